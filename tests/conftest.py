@@ -1,0 +1,45 @@
+"""Fixtures for precision and platform, and one compilation cache for all workers."""
+
+import jax
+import numpy as np
+import pytest
+
+pytest.register_assert_rewrite("calls", "reference")
+
+
+def pytest_configure(config):
+    # One worker may read an entry that another is still writing. It then compiles for itself.
+    config.addinivalue_line("filterwarnings", "ignore:Error .* persistent compilation cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(request, tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        folder = folder.parent
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == np.float64):
+        yield request.param
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def pretend_backend(monkeypatch):
+    """Make the library choose the methods and tiles of another platform."""
+
+    def pretend(name):
+        jax.clear_caches()  # a cached trace would keep the choices made for the real platform
+        monkeypatch.setattr(jax, "default_backend", lambda: name)
+
+    yield pretend
+    jax.clear_caches()
