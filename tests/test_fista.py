@@ -1,0 +1,88 @@
+"""`fista` as an optax transformation in a user's own loop."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference
+from calls import prior_of
+from cases import ALL_KINDS, random_case
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmap as jm
+
+
+def iterates(optimiser, loss, params, steps):
+    """The answer after each step."""
+
+    def step(carry, _):
+        params, state = carry
+        updates, state = optimiser.update(jax.grad(loss)(params), state, params)
+        return (optax.apply_updates(params, updates), state), jm.fista_params(state)
+
+    return jax.lax.scan(step, (params, optimiser.init(params)), length=steps)[1]
+
+
+def regression_iterates(case, steps, dtype=np.float64, wrap=lambda optimiser: optimiser):
+    case = case.astype(dtype)
+    X, b = (x.astype(dtype) for x in reference.least_squares_form(case.member()))
+    prior = prior_of(case.kind, case.arrays)
+    optimiser = wrap(jm.fista(prior.prox, 1 / float(np.linalg.norm(X, 2)) ** 2))
+
+    def loss(w):
+        return jnp.sum((b - jnp.matmul(X, w - case.loc, precision="highest")) ** 2) / 2
+
+    return np.asarray(iterates(optimiser, loss, jnp.asarray(case.loc), steps))
+
+
+@pytest.mark.parametrize("kind", ALL_KINDS)
+def test_reaches_the_map_estimate_with_exact_zeros(kind, x64):
+    case = random_case(kind)
+    coef, expected = regression_iterates(case, 300)[-1], reference.solve(case).coef
+    assert_allclose(coef, expected, atol=1e-11)
+    assert_array_equal(coef == case.loc, expected == case.loc)
+
+
+def test_works_on_a_pytree():
+    target = {"weights": jnp.array([[3.0, 0.5], [-2.0, 0.0]]), "bias": (jnp.array(0.25),)}
+
+    def loss(params):
+        squares = jax.tree.map(lambda a, b: jnp.sum((a - b) ** 2), params, target)
+        return sum(jax.tree.leaves(squares)) / 2
+
+    def prox(params, step_size):
+        return params | {"weights": jm.Laplace().prox(params["weights"], step_size)}
+
+    path = iterates(jm.fista(prox, 0.5), loss, jax.tree.map(jnp.zeros_like, target), 100)
+    assert_allclose(path["weights"][-1], [[2, 0], [-1, 0]], rtol=1e-5)
+    assert_allclose(path["bias"][0][-1], 0.25, rtol=1e-5)
+
+
+def test_sees_the_gradients_of_earlier_links_in_a_chain(x64):
+    case = random_case("laplace")
+    path = regression_iterates(case, 400, wrap=lambda last: optax.chain(optax.scale(0.5), last))
+    # Half the data's pull is the same problem as twice the penalty.
+    assert_allclose(path[-1], reference.solve(case.but(scale=case.scale / 2)).coef, atol=1e-11)
+
+
+def test_restarts_give_linear_convergence(x64):
+    # At this curvature, 3,000 steps leave 5e-2 without momentum, and 1e-4 without restarts.
+    curvature = jnp.array([1.0, 1e-3])
+    optimiser = jm.fista(lambda params, step_size: params, 1.0)
+    path = iterates(optimiser, lambda w: jnp.sum(curvature * w**2) / 2, jnp.ones(2), 3000)
+    assert np.abs(path[-100:]).max() < 1e-12
+
+
+@pytest.mark.parametrize("kind", ["laplace", "elastic"])
+def test_stays_at_the_solution_of_a_wide_problem(kind, dtype):
+    case = random_case(kind, n=10, p=100)
+    for coef in regression_iterates(case, 20000, dtype)[1999::2000]:
+        excess = reference.objective_excess(case.astype(dtype), coef)
+        assert excess <= reference.OBJECTIVE_EXCESS[coef.dtype.name]
+
+
+def test_update_needs_the_parameters():
+    optimiser = jm.fista(jm.Laplace().prox, 1.0)
+    with pytest.raises(ValueError, match="params"):
+        optimiser.update(jnp.ones(2), optimiser.init(jnp.ones(2)))
