@@ -1,0 +1,63 @@
+"""From well conditioned to hopeless: right where that is promised, and never silently wrong."""
+
+import numpy as np
+import pytest
+from calls import by_dtype, fit_case, standard_batch
+from cases import BATCH, N, P, conditioned_case, random_case, stack
+from reference import assert_honest, assert_right, assert_right_where_promised, is_promised
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
+SHAPES = {"tall": (N, P), "many columns": (80, 24), "wide": (12, 30)}
+
+
+def sweep(kind, conditions, shape, residual=0.1):
+    cases = [
+        conditioned_case(kind, condition, seed, *shape, residual=residual)
+        for seed, condition in enumerate(conditions)
+    ]
+    return stack(cases)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_gaussian_fits_keep_the_promise(shape, dtype):
+    case = sweep("gaussian", np.geomspace(1, 1e7, 64), SHAPES[shape])
+    assert sum(is_promised(case.member(index)) for index in range(64)) >= 24
+    assert_right_where_promised(case, fit_case(case, dtype))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_large_residuals_are_never_silently_wrong(shape, dtype):
+    for residual in (30, 1e4):
+        case = sweep("gaussian", np.geomspace(10, 1e7, 64), SHAPES[shape], residual)
+        assert_right_where_promised(case, fit_case(case, dtype))
+
+
+@pytest.mark.parametrize("shape", ["tall", "wide"])
+def test_a_shared_design_keeps_the_promise(shape, dtype):
+    for condition in np.geomspace(1, 1e7, 15):
+        case = conditioned_case("gaussian", condition, 0, *SHAPES[shape])
+        coefs = np.random.default_rng(0).normal(size=(8, case.X.shape[1]))
+        case = case.but(y=case.y + coefs @ case.X.T)
+        assert_right_where_promised(case, fit_case(case, dtype))
+
+
+@pytest.mark.parametrize(
+    ("method", "check"), [("qr", assert_right_where_promised), ("solve", assert_honest)]
+)
+def test_named_methods_are_never_silently_wrong(method, check):
+    case = sweep("gaussian", np.geomspace(1, 1e7, 64), SHAPES["tall"])
+    check(case, fit_case(case, np.float32, method=method))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_laplace_fits_are_honest_under_almost_no_penalty(shape, dtype):
+    case = sweep("laplace", np.geomspace(1, by_dtype(dtype, 1e5, 1e6), BATCH), SHAPES[shape])
+    assert_honest(case, fit_case(case, dtype))
+
+
+@pytest.mark.parametrize("kind", ["laplace", "positive", "elastic"])
+def test_sparse_fits_are_right_on_nearly_parallel_columns(kind, dtype):
+    for gap in (1e-1, 1e-2, 1e-4, 1e-6):
+        cases = [random_case(kind, seed, correlation=1 - gap) for seed in range(4)]
+        case = standard_batch([c.but(scale=c.scale * f) for c in cases for f in (1, 10, 1e2, 1e3)])
+        assert_right(case, fit_case(case, dtype))
