@@ -1,0 +1,73 @@
+"""FISTA, the accelerated proximal gradient method, as an optax transformation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+
+class FistaState(NamedTuple):
+    """The latest proximal point, and Nesterov's sequence t, which sets the momentum."""
+
+    iterate: Any
+    t: Array
+
+
+def fista(prox: Callable[[Any, Any], Any], step_size: ArrayLike) -> optax.GradientTransformation:
+    """Minimise `f + g`, given gradients of the smooth `f` and the proximal operator of `g`.
+
+    From the look-ahead point `z`, a step finds `x = prox(z - step_size * grad f(z), step_size)`,
+    then looks ahead to `x + momentum * (x - previous x)`. The momentum restarts whenever it points
+    uphill (O'Donoghue and Candès). The loop's own parameters are `z`, which is not sparse: read the
+    answer with `fista_params`.
+
+    Args:
+        prox: `prox(params, step_size) -> params`, on any pytree. Each prior's `prox` is one.
+        step_size: At most `1 / L`, where L is the Lipschitz constant of the gradient of `f`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, jaxmap as jm
+        >>> loss = lambda w: jnp.sum((w - jnp.array([3.0, 0.5])) ** 2) / 2
+        >>> optimiser = jm.fista(jm.Laplace().prox, step_size=1.0)
+        >>> params = jnp.zeros(2)
+        >>> state = optimiser.init(params)
+        >>> for _ in range(5):
+        ...     updates, state = optimiser.update(jax.grad(loss)(params), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> jm.fista_params(state).tolist()
+        [2.0, 0.0]
+    """
+
+    def init(params: Any) -> FistaState:
+        return FistaState(jax.tree.map(jnp.asarray, params), jnp.ones((), jnp.float32))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, FistaState]:
+        if params is None:
+            raise ValueError("fista needs the parameters: call update(grads, state, params).")
+        descended = jax.tree.map(
+            lambda z, g: z - jnp.asarray(step_size, jnp.result_type(z)) * g, params, updates
+        )
+        iterate = prox(descended, step_size)
+        step = jax.tree.map(jnp.subtract, iterate, params)
+        move = jax.tree.map(jnp.subtract, iterate, state.iterate)
+        alignment = jax.tree.map(lambda a, b: jnp.sum(a * b).astype(jnp.float32), step, move)
+        t = jnp.where(sum(jax.tree.leaves(alignment)) < 0, 1, state.t)
+        next_t = (1 + jnp.sqrt(1 + 4 * t * t)) / 2
+        momentum = (t - 1) / next_t
+        updates = jax.tree.map(lambda s, m: s + momentum.astype(m.dtype) * m, step, move)
+        return updates, FistaState(iterate, next_t)
+
+    return optax.GradientTransformation(init, update)
+
+
+def fista_params(state: Any) -> Any:
+    """The answer held in the state of `fista`, alone or inside an `optax.chain`."""
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, FistaState))
+    found = [node for node in nodes if isinstance(node, FistaState)]
+    if len(found) != 1:
+        raise ValueError(f"Expected the state of one fista optimiser, but found {len(found)}.")
+    return found[0].iterate

@@ -1,0 +1,1 @@
+"""Matrix kernels for one dataset, each safe and fast under `vmap`."""

@@ -1,0 +1,59 @@
+"""Library factorisations, taken one matrix at a time on a CPU.
+
+Independent batched LAPACK calls in one program can deadlock jax 0.10's thread pool. Nothing here
+is differentiable: callers stop gradients or bring their own rule.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+
+def _looping(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make `vmap` of `function(matrix, *sides)` a loop, unless the matrix is shared."""
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[bool], *args: Array) -> tuple[Any, Any]:
+        if batched[0]:
+            full = [
+                a if b else jnp.broadcast_to(a, (size, *a.shape))
+                for a, b in zip(args, batched, strict=True)
+            ]
+            out = lax.map(lambda one: wrapped(*one), full)
+        else:
+            out = _looping(jax.vmap(function, [0 if b else None for b in batched]))(*args)
+        return out, jax.tree.map(lambda _: True, out)
+
+    return wrapped
+
+
+def _looping_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(lax.platform_dependent, cpu=_looping(function), default=function)
+
+
+def _cholesky(matrix: Array) -> Array:
+    return lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def _lower_from_qr(matrix: Array) -> Array:
+    return jnp.linalg.qr(matrix, mode="r").T
+
+
+def _triangular_solve(lower: Array, side: Array, transpose: bool) -> Array:
+    return lax.linalg.triangular_solve(
+        lower, side, left_side=True, lower=True, transpose_a=transpose
+    )
+
+
+cholesky = _looping_on_cpu(_cholesky)
+lower_from_qr = _looping_on_cpu(_lower_from_qr)
+solve_lower = _looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, False))
+solve_lower_transposed = _looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, True))
+solve = _looping_on_cpu(lambda matrix, side: jnp.linalg.solve(matrix, side))
+eigh = _looping_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))

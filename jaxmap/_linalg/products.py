@@ -1,0 +1,85 @@
+"""Matrix products that keep their digits: on any device, over long sums, and beyond one float."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# XLA adds the terms of a product one after another, so rounding grows with their number. Sums
+# over more rows than the first figure are taken in blocks of the second.
+_LONGEST_PLAIN_SUM = 1024
+_BLOCK_ROWS = 256
+
+
+def roundoff(like: Array) -> float:
+    """The largest relative error of one operation in this array's precision."""
+    return float(jnp.finfo(like.dtype).eps) / 2
+
+
+def dot(a: Array, b: Array) -> Array:
+    """`a @ b`, never in the TF32 or bfloat16 that accelerators use by default."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def row_dot(a: Array, b: Array) -> Array:
+    """`a.T @ b`, for vectors or matrices with any number of rows."""
+    n = a.shape[0]
+    if n <= _LONGEST_PLAIN_SUM:
+        return jnp.tensordot(a, b, (0, 0), precision=lax.Precision.HIGHEST)
+    whole = n - n % _BLOCK_ROWS
+    blocks = [x[:whole].reshape(-1, _BLOCK_ROWS, *x.shape[1:]) for x in (a, b)]
+    partial = lax.dot_general(*blocks, (((1,), (1,)), ((0,), (0,))), lax.Precision.HIGHEST)
+    return partial.sum(0) + row_dot(a[whole:], b[whole:])
+
+
+def row_dot_error(rows: Array) -> float:
+    """The relative error of `row_dot` over these rows.
+
+    Roundings usually cancel. The term in n covers repeated values, whose roundings do not.
+    """
+    n = rows.shape[0]
+    return roundoff(rows) * (4 + (n if n <= _LONGEST_PLAIN_SUM else _BLOCK_ROWS) / 10)
+
+
+def norm(x: Array, axis: int | None = None) -> Array:
+    """The 2-norm, with no guard against overflow."""
+    return jnp.sqrt(jnp.sum(x * x, axis))
+
+
+def power_of_two(size: Array) -> Array:
+    """The power of two in `(size / 2, size]`, or 1 for 0. Scaling by it rounds nothing."""
+    bits = lax.bitcast_convert_type(size, jnp.dtype(f"int{8 * size.dtype.itemsize}"))
+    exponent_only = lax.bitcast_convert_type(bits & (-1 << jnp.finfo(size.dtype).nmant), size.dtype)
+    return jnp.where(exponent_only > 0, exponent_only, 1)
+
+
+def exact_difference(a: Array, b: Array) -> tuple[Array, Array]:
+    """`a - b` as rounded, and what the rounding lost (Knuth's two-sum)."""
+    difference = a - b
+    b_as_used = a - difference
+    return difference, (a - (difference + b_as_used)) + (b_as_used - b)
+
+
+class Split(NamedTuple):
+    """An array as the sum of a part with half the digits, on a grid, and a small remainder."""
+
+    coarse: Array
+    fine: Array
+
+
+def split(x: Array, size: Array | float) -> Split:
+    """Split `x` on a grid set by `size`, a power of two near the norm of the vectors in it."""
+    grid = size * 2.0 ** (1 - jnp.finfo(x.dtype).nmant // 2)
+    coarse = jnp.round(x / grid) * grid
+    return Split(coarse, x - coarse)
+
+
+def accurate_dot(vector: Array, matrix: Split, *, transpose: bool = False) -> Split:
+    """`vector @ matrix`, or `vector @ matrix.T`, with about a third more digits than a float.
+
+    The coarse parts are small whole multiples of their grids, so by Cauchy-Schwarz every partial
+    sum of their product is a float, and nothing rounds. Only the small terms do.
+    """
+    parts = split(vector, power_of_two(norm(vector)))
+    coarse, fine = (m.T if transpose else m for m in matrix)
+    return Split(row_dot(parts.coarse, coarse), row_dot(parts.fine, coarse) + row_dot(vector, fine))

@@ -1,0 +1,94 @@
+"""Square roots of a positive definite matrix with unit diagonal, and solves with them.
+
+A root is one square array: the lower factor L of `A = L Lᵀ`, or, when small, its inverse, so
+that a batch of solves is a product and needs no library call.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxmap._linalg import lapack
+from jaxmap._linalg.products import dot, norm
+
+# Up to this size, elimination across the batch is faster than a library call for each matrix.
+_LARGEST_INVERTED = 32
+# Each step multiplies the weakest direction's share by the condition number, so three find it
+# from any start that rounding has touched.
+_INVERSE_ITERATIONS = 3
+
+
+def _is_inverted(matrix: Array) -> bool:
+    return matrix.shape[-1] <= _LARGEST_INVERTED
+
+
+@custom_vmap
+def _inverse_cholesky(matrices: Array) -> Array:
+    """Eliminate with the batch on the last axis, where it fills the vector units.
+
+    Rows below the pivot hold what is left of A, and rows above it the growing inverse factor, so
+    each step is one rank-one update.
+    """
+    p = matrices.shape[-1]
+    index = jnp.arange(p)[:, None]
+
+    def eliminate(k: Array, work: Array) -> Array:
+        row = lax.dynamic_index_in_dim(work, k, 0, keepdims=False)
+        column = lax.dynamic_index_in_dim(work, k, 1, keepdims=False)
+        multipliers = jnp.where(index > k, row / lax.dynamic_index_in_dim(row, k), 0)
+        return work - jnp.where(index == k, column + 1, column)[:, None] * multipliers[None]
+
+    work = lax.fori_loop(0, p - 1, eliminate, jnp.moveaxis(matrices.reshape(-1, p, p), 0, -1))
+    diagonal = np.eye(p, dtype=bool)[..., None]
+    upper = jnp.where(diagonal, 1, jnp.where(np.tri(p, dtype=bool)[..., None], 0, work))
+    pivots = jnp.where(diagonal, work, 0).sum(0, keepdims=True)
+    return (upper * lax.rsqrt(pivots)).T.reshape(matrices.shape)
+
+
+_inverse_cholesky.def_vmap(lambda _size, _batched, matrices: (_inverse_cholesky(matrices), True))
+
+
+def from_gram(matrix: Array) -> Array:
+    """The root of `matrix`; not finite if that is not positive definite."""
+    return _inverse_cholesky(matrix) if _is_inverted(matrix) else lapack.cholesky(matrix)
+
+
+def from_rows(rows: Array) -> Array:
+    """The root of `rowsᵀ rows`, by QR, which does not square the condition number."""
+    lower = lapack.lower_from_qr(rows)
+    if _is_inverted(lower):
+        return lapack.solve_lower(lower, jnp.eye(len(lower), dtype=lower.dtype))
+    return lower
+
+
+def whiten(root: Array, side: Array) -> Array:
+    """`L⁻¹ side`."""
+    return dot(root, side) if _is_inverted(root) else lapack.solve_lower(root, side)
+
+
+def whiten_transposed(root: Array, side: Array) -> Array:
+    """`L⁻ᵀ side`."""
+    return dot(root.T, side) if _is_inverted(root) else lapack.solve_lower_transposed(root, side)
+
+
+def solve(root: Array, side: Array) -> Array:
+    """`A⁻¹ side`."""
+    return whiten_transposed(root, whiten(root, side))
+
+
+def probe(like: Array) -> Array:
+    """A fixed vector with no pattern that a design could share."""
+    return jnp.asarray(np.random.default_rng(0).standard_normal(like.shape[-1]), like.dtype)
+
+
+def inverse_norm(root: Array) -> Array:
+    """About `‖A⁻¹‖`, which measures the conditioning, as the diagonal is 1."""
+    p = len(root)
+    if _is_inverted(root):
+        # The other eigenvalues of A sum to under p, so their inverses make up at least this much
+        # of the trace of A⁻¹.
+        return jnp.sum(root * root) - (p - 1) ** 2 / p
+    start = probe(root)
+    image = lax.fori_loop(0, _INVERSE_ITERATIONS, lambda _, x: solve(root, x / norm(x)), start)
+    return jnp.maximum(norm(image), jnp.min(jnp.abs(jnp.diag(root))) ** -2)

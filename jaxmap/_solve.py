@@ -1,0 +1,103 @@
+"""Choose the solvers for a batch, run them in turn, and teach JAX to transform the result.
+
+A quick solver takes every dataset and vouches for those it can. The rest are gathered for a
+careful one, so only hard datasets pay for being hard.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
+
+from jaxmap._batching import Stage, map_stages, remap_stages
+from jaxmap._problem import UNFINISHED, Options, Problem, Solution
+from jaxmap._results import Status
+from jaxmap._solvers import dual, implicit, normal_equations, pivoting, refined_qr, support_newton
+
+Solver = Callable[[Problem, Options], list[Stage]]
+
+
+def solvers(problem: Problem, options: Options) -> list[Solver]:
+    """The solvers to try, quickest first. The last leaves no dataset unfinished."""
+    n, p = problem.X.shape[-2:]
+    if problem.penalty.laplace_scale is not None:
+        quick = [] if options.method == "fista" else [pivoting.stages]
+        return [*quick, support_newton.stages]
+    if options.method == "qr" or (p > n and problem.penalty.cov is not None):
+        return [refined_qr.stages]
+    use_dual = p > n and problem.penalty.precision is None
+    return [dual.stages if use_dual else normal_equations.stages, refined_qr.stages]
+
+
+def advance(
+    problem: Problem, options: Options, solver: Solver, previous: Solution | None
+) -> Solution:
+    """Run one solver: on every dataset, or on those that `previous` left unfinished."""
+    stages = solver(problem, options)
+    if previous is None:
+        return map_stages(stages, problem, problem.rank, options.tiling)
+    if problem.penalty.laplace_scale is not None:
+        target = problem.target._replace(init=previous.coef, steps_taken=previous.num_steps)
+        problem = problem._replace(target=target)
+    return remap_stages(stages, problem, options.tiling, previous.status == UNFINISHED, previous)
+
+
+def _solve_batch(options: Options, problem: Problem) -> Solution:
+    """Solve a batch. An enclosing `vmap` adds a batch axis, and so gets tiles and sharing too."""
+
+    @custom_vmap
+    def run(problem: Problem) -> Solution:
+        problem, result = problem.with_spectrum().symmetric(), None
+        for solver in solvers(problem, options):
+            result = advance(problem, options, solver, result)
+        assert result is not None
+        return result
+
+    @run.def_vmap
+    def run_batched(_: int, batched: list[Problem], problem: Problem) -> tuple[Solution, Solution]:
+        result = _solve_batch(
+            options, jax.tree.map(lambda b, x: x if b else x[None], *batched, problem)
+        )
+        return result, jax.tree.map(lambda _: True, result)
+
+    return run(problem)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def solve(options: Options, problem: Problem) -> Solution:
+    """Solve a batch, differentiably."""
+    return _solve_batch(options, problem)
+
+
+@partial(solve.defjvp, symbolic_zeros=True)
+def _solve_jvp(
+    options: Options, primals: tuple[Problem], tangents: tuple[Problem]
+) -> tuple[Solution, Solution]:
+    result = solve(options, *primals)
+    leaves, structure = jax.tree.flatten(*primals)
+    moving = {
+        k: t for k, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
+    }
+
+    def smooth(moved: dict[int, Array]) -> Any:
+        problem = structure.unflatten([moved.get(k, leaf) for k, leaf in enumerate(leaves)])
+        problem = problem.with_spectrum().symmetric()
+        answer = implicit.Answer(
+            problem.target, result.coef, result.status != Status.INVALID_INPUT.value
+        )
+        stages = implicit.stages(problem, options)
+        return map_stages(
+            stages, (*problem[:3], answer), problem.rank, options.tiling, checkpoint=True
+        )
+
+    coef, intercept = jax.jvp(smooth, ({k: leaves[k] for k in moving},), (moving,))[1]
+    no_change = np.zeros(result.status.shape, jax.dtypes.float0)
+    return result, Solution(
+        coef, intercept, no_change, no_change, jnp.zeros_like(result.optimality)
+    )  # type: ignore[arg-type]

@@ -1,0 +1,100 @@
+"""The Gaussian closed form in n × n: `w = loc + ΣXᵀ(XΣXᵀ + σ²W⁻¹)⁻¹(y - X loc)`, for p > n."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._batching import Stage
+from jaxmap._linalg import lapack, roots
+from jaxmap._linalg.products import dot, norm, row_dot, row_dot_error
+from jaxmap._moments import NEAR_ZERO, Moments, in_range, moment_stages, quick_tolerance, respond
+from jaxmap._problem import Options, Penalty, Problem, Solution, Target, quick_status, solution
+
+
+class _Kernel(NamedTuple):
+    """`M = √W X D Xᵀ √W + I`, with `D = (scale / σ)²`, in units that make its diagonal 1."""
+
+    moments: Moments
+    spread: Array  # √D
+    row_scale: Array  # √W times the unit
+    matrix: Array
+    root: Array
+    contraction: Array  # the relative error of a solve
+    valid: Array
+
+
+def _factorise(options: Options, state: tuple[Moments, Array], penalty: Penalty) -> _Kernel:
+    moments, products = state
+    assert penalty.gaussian_scale is not None
+    X, spread = moments.X, penalty.gaussian_scale / penalty.noise
+    if len(spread) == 1:
+        kernel = products * spread[0] ** 2
+    else:
+        kernel = row_dot((X * spread[None]).T, (X * spread[None]).T)
+    if options.fit_intercept:
+        # Centring leaves M weak along the constant. The intercept absorbs anything added there.
+        kernel += jnp.sum(moments.squares * spread**2) / moments.total / len(X)
+    weights = moments.weigh(jnp.ones_like(X[:, 0]))
+    diagonal = weights * jnp.diag(kernel) + 1
+    row_scale = jnp.sqrt(weights) * lax.rsqrt(diagonal)
+    matrix = jnp.where(
+        jnp.eye(len(X), dtype=bool), 1, kernel * row_scale[:, None] * row_scale[None]
+    )
+    root = roots.from_gram(matrix)
+    rounding = row_dot_error(X.T) + moments.rounding
+    usable = in_range(diagonal).all() & ((spread == 0) | in_range(spread**2)).all()
+    contraction = jnp.where(usable, rounding * roots.inverse_norm(root), jnp.inf)
+    valid = moments.valid & penalty.valid()
+    return _Kernel(moments, spread, row_scale, matrix, root, contraction, valid)
+
+
+def _solve(options: Options, kernel: _Kernel, target: Target) -> Solution:
+    moments, row_scale, spread = kernel.moments, kernel.row_scale, kernel.spread
+    response = respond(moments, target.y, options.fit_intercept)
+    loc = jnp.broadcast_to(target.loc, moments.squares.shape)
+
+    def inverse(side: Array) -> Array:
+        if options.method == "solve":
+            return lapack.solve(kernel.matrix, side)
+        return roots.solve(kernel.root, side)
+
+    side = row_scale * (response.y - dot(moments.X, loc))
+    if options.fit_intercept:
+        constant = inverse(row_scale)
+        mass = dot(constant, row_scale)
+        side -= row_scale * dot(constant, side) / jnp.where(mass > 0, mass, 1)
+    whitened = spread * row_dot(row_scale * inverse(side), moments.X)
+    coef = loc + spread * whitened
+
+    lengths = jnp.sqrt(moments.squares)
+    pull = moments.correlate(response.y - dot(moments.X, coef))[0] * spread - whitened
+    scale = jnp.sqrt(response.energy) + norm(loc * lengths)
+    optimality = jnp.max(jnp.abs(pull) / jnp.hypot(1, spread * lengths))
+    optimality /= jnp.where(scale > 0, scale, 1)
+    # The bound holds in the prior's units; the longest whitened column converts it to the data's.
+    size = norm(whitened) * jnp.max(spread * lengths) + norm(loc * lengths)
+    allowed = jnp.maximum(norm(coef * lengths), NEAR_ZERO * jnp.sqrt(response.energy))
+    trusted = kernel.contraction * size <= quick_tolerance(coef) * allowed
+    trusted &= response.in_range & jnp.isfinite(coef).all()
+    valid = kernel.valid & target.valid() & ~jnp.isnan(response.energy)
+    status = quick_status(trusted, optimality, target)
+    return solution(coef, response.intercept(moments, coef), status, 1, optimality, valid)
+
+
+def stages(problem: Problem, options: Options) -> list[Stage]:
+    """The pipeline for a Gaussian prior given by scales, and more columns than rows."""
+    n, p = problem.X.shape[-2:]
+    first, second = moment_stages(problem, options, with_gram=False)
+
+    def with_row_products(rows: Array, weights: Array | None) -> tuple[Moments, Array]:
+        moments = second.run(rows, weights)
+        return moments, row_dot(moments.X.T, moments.X.T)
+
+    return [
+        first,
+        Stage(with_row_products, second.floats + n * n),
+        Stage(partial(_factorise, options), 2 * n * n + n * p),
+        Stage(partial(_solve, options), 2 * (n + p)),
+    ]

@@ -1,0 +1,102 @@
+"""Derivatives of a fit, from its optimality conditions.
+
+On a fixed support with fixed signs the conditions are linear equations `K(θ) z = b(θ)`. Each
+pipeline here has the derivatives of their solution; its values are never used.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._batching import Stage
+from jaxmap._linalg import augmented
+from jaxmap._linalg.products import dot, row_dot
+from jaxmap._problem import Options, Penalty, Problem, Target
+from jaxmap._solvers import refined_qr
+from jaxmap._solvers.refined_qr import Factorised, Unknowns
+from jaxmap._standard_form import Columns, Shrinkage, standard_stages, standardise
+
+_SOLVES = 3
+
+
+class Answer(NamedTuple):
+    """A fit's target, and where it ended."""
+
+    target: Target
+    coef: Array
+    valid: Array
+
+
+def _apply(prior: Shrinkage, free: Array, z: Unknowns) -> Unknowns:
+    """`K z`, with signs that make K symmetric."""
+    weighted, x = prior.columns.weighted, jnp.where(free, z.x, 0)
+    pull, spread = prior.root_ridge**2 * x, None
+    if prior.precision is not None:
+        pull = dot(prior.precision, x)
+    elif prior.cov is not None and z.alpha is not None:
+        p = len(z.alpha)
+        pull, spread = jnp.pad(z.alpha, (0, len(x) - p)), dot(prior.cov, z.alpha) - x[:p]
+    return Unknowns(
+        z.u + dot(weighted, x), jnp.where(free, row_dot(z.u, weighted) - pull, 0), spread
+    )
+
+
+def _invert(system: Factorised, matvec: partial[Unknowns], side: Unknowns) -> Unknowns:
+    def refine(_: int, z: Unknowns) -> Unknowns:
+        f, g, h = jax.tree.map(jnp.subtract, side, matvec(z))
+        return jax.tree.map(jnp.add, z, system.correct(Unknowns(f, -g, h if h is None else -h)))
+
+    return lax.fori_loop(0, _SOLVES, refine, jax.tree.map(jnp.zeros_like, side))
+
+
+def _free(prior: Shrinkage) -> Array:
+    if prior.cov is None:
+        return prior.movable
+    return prior.movable | (jnp.arange(len(prior.movable)) < len(prior.cov))
+
+
+def _resolve(state: tuple[Shrinkage, Factorised | None], answer: Answer) -> tuple[Array, Array]:
+    prior, system = state
+    standard = standardise(prior, answer.target)
+    p, free = len(standard.loc), _free(prior)
+    signs = jnp.sign(lax.stop_gradient(jnp.where(answer.valid, answer.coef - standard.loc, 0)))
+    signs = jnp.pad(signs, (0, len(free) - p))
+    if system is None:
+        free &= (signs != 0) | ((prior.l1 == 0) & ~prior.one_sided)
+        system = refined_qr.factorise(lax.stop_gradient(prior), free)
+    columns = prior.columns
+    side = Unknowns(
+        jnp.sqrt(columns.omega) * (standard.y.coarse - dot(columns.Z, standard.centre)),
+        jnp.where(free, standard.l1 * signs, 0),
+        None if prior.cov is None else jnp.zeros_like(standard.loc),
+    )
+    matvec = partial(_apply, prior, free)
+    z = lax.custom_linear_solve(matvec, side, partial(_invert, system), symmetric=True)
+    offset = z.x * standard.y_scale * columns.unit
+    coef = standard.loc + offset[:p]
+    return jnp.where(answer.valid, coef, 0), jnp.where(
+        answer.valid, standard.intercept(offset[-1], coef), 0
+    )
+
+
+def stages(problem: Problem, options: Options) -> list[Stage]:
+    """The pipeline whose last group of arguments is an `Answer`."""
+    n, p = problem.X.shape[-2:]
+    *first, shrink = standard_stages(problem, options)
+    sparse = problem.penalty.laplace_scale is not None
+
+    def prepare(columns: Columns, penalty: Penalty) -> tuple[Shrinkage, Factorised | None]:
+        prior = shrink.run(columns, penalty)
+        return prior, None if sparse else refined_qr.factorise(
+            lax.stop_gradient(prior), _free(prior)
+        )
+
+    floats = augmented.floats(n, p)
+    return [
+        *first,
+        Stage(prepare, p if sparse else floats),
+        Stage(_resolve, floats if sparse else 4 * (n + p)),
+    ]
