@@ -1,0 +1,1 @@
+"""Speed and accuracy benchmarks: jaxmap beside its peers, every answer scored in float64."""
