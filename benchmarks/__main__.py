@@ -19,7 +19,8 @@ ACCELERATOR_SECONDS = 400
 FIRST_PEERS = ("numpy", "spams", "jax", "torch")
 METHOD = (
     "Times are the shortest of repeated warm calls, scaled from the datasets timed to the "
-    "workload's size. Answers are scored in float64 on a seeded random sample."
+    "workload's size. Answers are scored in float64 on a seeded random sample, and for the "
+    "lasso also on the timed datasets that are furthest from the optimality conditions."
 )
 
 

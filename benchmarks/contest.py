@@ -19,18 +19,19 @@ from threadpoolctl import threadpool_limits
 from benchmarks.contestants import OURS
 from benchmarks.contestants.entry import Entry
 from benchmarks.records import Record
-from benchmarks.scoring import Reference, Score, reference
-from benchmarks.timing import Call, best_times, burst, timed
+from benchmarks.scoring import Reference, Score, lasso_suspects, reference
+from benchmarks.timing import BURST_SECONDS, Call, best_times, burst, timed
 from benchmarks.workloads import Workload
 
 SCORED_DATASETS = 256
 SMALL_SAMPLE = 32
+SUSPECTS = 8
 # Loops and iterative peers are timed on as many datasets as take about this long.
 SAMPLE_SECONDS = 0.3
 # A peer that is near enough to finishing in that time runs the whole batch.
 WHOLE_BATCH_SECONDS = 1.5
 # A search for a passing setting is given up once one try on the sample takes this long.
-SEARCH_SECONDS = 3.0
+SEARCH_SECONDS = 2.0
 # On an accelerator the batch grows until it fills the card or a call takes this long.
 FILLED_SECONDS = 1.0
 FINAL_ROUNDS = 3
@@ -92,21 +93,28 @@ class Contest:
         total = len(self.order)
         sample = SMALL_SAMPLE if entry.small_sample else SCORED_DATASETS
         scored = min(total, max(1, sample // self.workload.targets))
-        setting, count = entry.settings[0], total
-        if entry.looped or len(entry.settings) > 1:
-            setting, seconds_each = self._search(entry, scored)
+        settings, count = entry.settings, total
+        if entry.looped or len(settings) > 1:
+            settings, seconds_each = self._search(entry, scored)
             if seconds_each * total > WHOLE_BATCH_SECONDS:
                 count = min(total, max(scored, int(SAMPLE_SECONDS / seconds_each)))
 
         problem = self.problem if count == total else self.problem.take(self.order[:count])
-        call = entry.prepare(problem, setting)
-        first_seconds, result = timed(call)
-        coef = entry.collect(result).reshape(*problem.batch_shape, -1)
-        score = self.truth(scored).score(
-            coef[self.order[:scored] if count == total else np.s_[:scored]]
-        )
-        times = burst(call)
-        if entry.on_device and (count < total or setting is None):  # else the search compiled it
+        sampled = self.order[:scored] if count == total else np.arange(scored)
+        for setting in settings:  # what passed on the sample may still fail on a rare dataset
+            call = entry.prepare(problem, setting)
+            first_seconds, result = timed(call)
+            coef = entry.collect(result).reshape(*problem.batch_shape, -1)
+            scores = [self.truth(scored).score(coef[sampled])]
+            if problem.prior == "laplace" and count > scored:
+                worst = lasso_suspects(problem, coef, SUSPECTS)
+                scores.append(reference(problem.take(worst)).score(coef[worst]))
+            if all(score.passed for score in scores) or first_seconds > SEARCH_SECONDS:
+                break
+        # A long call that compiled nothing is its own measurement; a finalist is timed again.
+        long_and_warm = first_seconds > BURST_SECONDS and not entry.on_device
+        times = [first_seconds] if long_and_warm else burst(call)
+        if entry.on_device and setting is None:  # a search would have compiled it already
             record["compile_seconds"] = max(0.0, first_seconds - min(times))
         if entry in OURS:
             record["converged_share"] = float(np.mean(result.converged))
@@ -118,18 +126,20 @@ class Contest:
             timed(call)
             times = burst(call)
         record |= {"method": entry.method.format(setting), "timed_datasets": problem.datasets}
-        record |= {"times": times, **_verdict(score)}
+        record |= {"times": times, **_verdict(scores)}
         return call
 
-    def _search(self, entry: Entry, scored: int) -> tuple[Any, float]:
-        """The first setting that passes, or else the last one tried, and its time a dataset."""
+    def _search(self, entry: Entry, scored: int) -> tuple[Sequence[Any], float]:
+        """The settings still worth trying after the sample, and the first one's time a dataset."""
         sample = self.problem.take(self.order[:scored])
         timed(entry.prepare(sample, entry.settings[0]))  # compile
-        for setting in entry.settings:
+        for rung, setting in enumerate(entry.settings):
             seconds, result = timed(entry.prepare(sample, setting))
-            if self.truth(scored).score(entry.collect(result)).passed or seconds > SEARCH_SECONDS:
+            if self.truth(scored).score(entry.collect(result)).passed:
+                return entry.settings[rung:], seconds / scored
+            if seconds > SEARCH_SECONDS:
                 break
-        return setting, seconds / scored
+        return [setting], seconds / scored
 
     def _truth(self, scored: int) -> Reference:
         return reference(self.problem.take(self.order[:scored]))
@@ -163,13 +173,13 @@ def _slowness(finalist: tuple[Record, Entry, Call]) -> float:
     return min(finalist[0]["times"]) / finalist[0]["timed_datasets"]
 
 
-def _verdict(score: Score) -> Record:
+def _verdict(scores: list[Score]) -> Record:
     return {
-        "passed": score.passed,
-        "scored_datasets": score.error.size,
-        "wrong_datasets": int(np.sum(~score.right)),
-        "worst_error": float(score.error.max()),
-        "missed_zeros": int(np.sum(score.missed_zeros)),
+        "passed": all(score.passed for score in scores),
+        "scored_datasets": sum(score.error.size for score in scores),
+        "wrong_datasets": sum(int(np.sum(~score.right)) for score in scores),
+        "worst_error": float(np.max([score.error.max() for score in scores])),
+        "missed_zeros": sum(int(np.sum(score.missed_zeros)) for score in scores),
     }
 
 

@@ -111,6 +111,14 @@ def reference(problem: Problem) -> Reference:
     return GaussianReference(problem) if problem.prior == "gaussian" else LaplaceReference(problem)
 
 
+def lasso_suspects(problem: Problem, coef: np.ndarray, count: int) -> np.ndarray:
+    """The datasets furthest from the optimality conditions, which a random sample would miss."""
+    residual = problem.y - (problem.X @ coef[..., None])[..., 0]
+    pull = (residual[..., None, :] @ problem.X)[..., 0, :] * problem.scale
+    violation = np.where(coef == 0, np.abs(pull) - 1, np.abs(pull - np.sign(coef)))
+    return np.argsort(violation.max(-1))[-count:]  # NaN sorts last
+
+
 def lasso_minimiser(X: np.ndarray, y: np.ndarray, penalty: float) -> np.ndarray:
     """Minimise ½‖y − Xw‖² + penalty·‖w‖₁ by an active-set method, which ends at the minimum."""
     coef, signs = np.zeros((2, X.shape[1]))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import Lasso, Ridge
 
-from benchmarks.scoring import reference
+from benchmarks.scoring import lasso_suspects, reference
 from benchmarks.workloads import CARD_SHARE, WORKLOADS, Problem
 
 GAUSSIAN = [name for name, workload in WORKLOADS.items() if workload.prior == "gaussian"]
@@ -45,6 +45,15 @@ def test_one_wrong_dataset_fails_alone(name, factor):
     score = truth.score(coef)
     assert not score.passed
     assert np.flatnonzero(~score.right).tolist() == [2]
+
+
+@pytest.mark.parametrize("name", LAPLACE)
+def test_the_screen_finds_the_wrong_datasets(name):
+    problem = small(name)
+    coef = reference(problem).coef
+    coef[1] *= 1.01
+    coef[4] = np.nan
+    assert set(lasso_suspects(problem, coef, 2)) == {1, 4}
 
 
 def test_the_gaussian_limit_is_sharp():

@@ -138,5 +138,12 @@ ENTRIES = (
         for name in ("celer", "skglm")
     ),
     _himalaya("gaussian", "SVD ridge", _himalaya_ridge, layouts=("shared", "scaled")),
-    _himalaya("laplace", "FISTA, tol {}", _himalaya_lasso, TOLERANCES[:14], layouts=("shared",)),
+    _himalaya(
+        "laplace",
+        "FISTA, tol {}",
+        _himalaya_lasso,
+        TOLERANCES[:14],
+        layouts=("shared",),
+        small_sample=True,
+    ),
 )
