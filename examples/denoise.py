@@ -27,7 +27,7 @@ CROP = np.s_[40:380, 30:370]  # the tower: 333² = 110,889 patches
 TINY_CROP = np.s_[150:190, 150:190]
 PATCH = 8
 NOISE = 0.1  # on a scale from black at 0 to white at 1
-SAMPLE = 1000  # patches for scikit-learn and the gradient check
+SAMPLE = 10_000  # patches for scikit-learn and the gradient check
 
 
 def dct_dictionary() -> np.ndarray:
@@ -38,23 +38,19 @@ def dct_dictionary() -> np.ndarray:
 
 
 def prior_scales(X: np.ndarray, patches: np.ndarray) -> dict[str, np.ndarray]:
-    """One scale a patch, since sky and roof tiles differ far more than frequencies do.
+    """One scale an atom, so that each prior has the variance that the picture shows there.
 
     The atoms are orthonormal, so a coefficient's mean square is the signal's variance plus the
-    noise's. The signal's is modelled as a patch's contrast times an atom's share of the spectrum.
+    noise's. An atom that holds nothing but noise gets scale 0, which leaves it out.
     """
-    power = (patches @ X) ** 2 - NOISE**2
-    floor = (0.1 * NOISE) ** 2  # a patch flatter than its noise still needs a proper prior
-    spectrum = np.maximum(power.mean(0), floor)
-    contrast = np.maximum(power.mean(1, keepdims=True), floor)
-    variance = contrast * spectrum / spectrum.mean()
+    variance = np.maximum(np.mean((patches @ X) ** 2, axis=0) - NOISE**2, 0)
     return {"Gaussian": np.sqrt(variance), "Laplace": np.sqrt(variance / 2)}
 
 
 def with_sklearn(prior: str, X: np.ndarray, patches: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """scikit-learn has one penalty for all columns, so the prior's scales go into the columns."""
-    model = Ridge(NOISE**2) if prior == "Gaussian" else Lasso(NOISE**2 / len(X))
-    return np.array([model.fit(X * s, y).coef_ * s for y, s in zip(patches, scale, strict=True)])
+    model = Ridge(NOISE**2) if prior == "Gaussian" else Lasso(NOISE**2 / len(X), precompute=True)
+    return model.fit(X * scale, patches.T).coef_ * scale
 
 
 def timed(function: Callable[..., Any], *args: Any, **options: Any) -> tuple[float, Any]:
@@ -69,15 +65,16 @@ def psnr(picture: np.ndarray, clean: np.ndarray) -> float:
 
 def fit_and_report(name: str, X: np.ndarray, patches: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Fit every patch under one prior, print how it went, and return the denoised patches."""
-    family = getattr(jm, name)
-    problem = jnp.asarray(X), jnp.asarray(patches), family(scale=jnp.asarray(scale))
+    prior = getattr(jm, name)(scale=scale)
+    problem = jnp.asarray(X), jnp.asarray(patches), prior
     first_seconds, _ = timed(jm.fit, *problem, noise_scale=NOISE, fit_intercept=True)
     seconds, fit = timed(jm.fit, *problem, noise_scale=NOISE, fit_intercept=True)
 
     some = np.random.default_rng(0).permutation(len(patches))[:SAMPLE]
-    coef, y, prior = fit.coef[some], patches[some], family(scale=scale[some])
+    coef, y = fit.coef[some], patches[some]
     check = jm.check_gradient(coef, X, y, prior, noise_scale=NOISE, intercept=fit.intercept[some])
-    their_seconds, their_coef = timed(with_sklearn, name, X, y, scale[some])
+    their_coef = with_sklearn(name, X, y, scale)  # its first call is not timed either
+    their_seconds, _ = timed(with_sklearn, name, X, y, scale)
 
     rate, their_rate = len(patches) / seconds, len(some) / their_seconds
     print(f"\n{name} prior")
@@ -85,7 +82,7 @@ def fit_and_report(name: str, X: np.ndarray, patches: np.ndarray, scale: np.ndar
     print(f"  converged       {int(fit.converged.sum()):,} of {len(patches):,}")
     print(f"  exact zeros     {float(jnp.mean(fit.coef == 0)):.0%} of the coefficients")
     print(f"  gradient check  {float(check.max()):.1e}, the worst of {len(some):,} patches")
-    print(f"  scikit-learn    {their_rate:,.0f} fits a second in a loop over those patches")
+    print(f"  scikit-learn    {their_rate:,.0f} fits a second on those patches, in one call")
     print(f"  speed-up        {rate / their_rate:,.1f}×, same coefficients to ", end="")
     print(f"{np.abs(their_coef - coef).max():.0e}")
     return np.asarray(fit.predict(X))
