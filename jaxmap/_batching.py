@@ -13,13 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxmap._control import select, when
 
-# A CPU tile should stay in the cache between steps. An accelerator's should fill the card, yet
+# A CPU tile should be large enough to share among threads, yet stay in the cache.
+# An accelerator's should fill the card, yet
 # keep every operand well under the 2 GiB at which library calls fail.
-_CPU_TILE_BYTES = 2**20
+_CPU_TILE_BYTES = 2**21
 _ACCELERATOR_TILE_BYTES = 2**29
+_CORE_CACHE_BYTES = 2**18
 # cuBLAS is reported to fail on more than 524,280 right-hand sides.
 _LARGEST_TILE = 2**18
 # Tiles are whole vector registers of datasets when they can be.
@@ -27,10 +30,14 @@ _LANES = 16
 
 
 class Stage(NamedTuple):
-    """`run(the previous stage's output, this stage's arguments)`, and the floats it keeps busy."""
+    """`run(the previous stage's output, one dataset's part of arguments)`.
+
+    Outputs are closed over and never passed through JAX, so they may hold any Python value.
+    """
 
     run: Callable[[Any, Any], Any]
-    floats: int
+    arguments: Any  # a pytree whose leaves all have the batch's rank
+    floats: int  # about how many it keeps busy for each dataset
 
 
 class Tiling(NamedTuple):
@@ -54,6 +61,33 @@ def batch_shape(tree: Any, rank: int) -> tuple[int, ...]:
     return np.broadcast_shapes(*(leaf.shape[:rank] for leaf in jax.tree.leaves(tree)))
 
 
+def count(tree: Any, rank: int) -> int:
+    """How many different datasets these arguments describe."""
+    return math.prod(batch_shape(tree, rank))
+
+
+def in_small_tiles(
+    function: Callable[[Any], Any], floats: int, tiling: Tiling
+) -> Callable[[Any], Any]:
+    """Make a CPU take an enclosing tile in parts that fit one core's cache.
+
+    This suits a long loop of small steps, which would also wait for the whole tile's slowest
+    dataset. The function must close over no array, and cannot be differentiated.
+    """
+    if not tiling.on_cpu:
+        return function
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[Any], tree: Any) -> tuple[Any, Any]:
+        tree = jax.tree.map(lambda b, leaf: leaf if b else leaf[None], *batched, tree)
+        tile = min(size, max(_CORE_CACHE_BYTES // (4 * floats), 2))
+        result = _loop(function, tree, _Level((), size, 0, tile), lambda f: f)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return wrapped
+
+
 def vmap_batch_axes(function: Callable[[Any], Any], rank: int) -> Callable[[Any], Any]:
     """Map over `rank` leading axes at once, sharing a leaf wherever it has length 1."""
     if rank == 0:
@@ -63,35 +97,28 @@ def vmap_batch_axes(function: Callable[[Any], Any], rank: int) -> Callable[[Any]
 
 
 def map_stages(
-    stages: Sequence[Stage],
-    groups: Sequence[Any],
-    rank: int,
-    tiling: Tiling,
-    *,
-    checkpoint: bool = False,
+    stages: Sequence[Stage], rank: int, tiling: Tiling, *, checkpoint: bool = False
 ) -> Any:
-    """Run the pipeline on every dataset. Each leaf of `groups` has `rank` batch axes.
+    """Run the pipeline on every dataset of a batch with `rank` axes.
 
     With `checkpoint`, reverse-mode differentiation recomputes each tile and stores none.
     """
-    return _run(stages, groups, rank, tiling, jax.checkpoint if checkpoint else lambda f: f, None)
+    return _run(stages, rank, tiling, jax.checkpoint if checkpoint else lambda f: f, None)
 
 
-def remap_stages(
-    stages: Sequence[Stage], groups: Sequence[Any], tiling: Tiling, pending: Array, previous: Any
-) -> Any:
+def remap_stages(stages: Sequence[Stage], tiling: Tiling, pending: Array, previous: Any) -> Any:
     """Replace the `pending` datasets of `previous`, gathered into fresh tiles of their own."""
-    return _run(stages, groups, pending.ndim, tiling, lambda f: f, (pending, previous))
+    return _run(stages, pending.ndim, tiling, lambda f: f, (pending, previous))
 
 
 def _run(
     stages: Sequence[Stage],
-    groups: Sequence[Any],
     rank: int,
     tiling: Tiling,
     wrap: Callable[[Any], Any],
     redo: tuple[Array, Any] | None,
 ) -> Any:
+    groups = [stage.arguments for stage in stages]
     batch = batch_shape(groups, rank)
     itemsize = jax.tree.leaves(groups)[0].dtype.itemsize
     levels = _choose_tiles(_find_levels(groups, batch), stages, tiling, itemsize)
@@ -220,17 +247,17 @@ def _loop_over_pending(
     if level.tile == level.size:
         return _map_tile(function, (groups, (pending, previous)), level.size)
     wanted = pending.reshape(level.size, -1).any(1)
-    count = jnp.sum(wanted, dtype=jnp.int32)
+    waiting = jnp.sum(wanted, dtype=jnp.int32)
     queue = jnp.nonzero(wanted, size=level.size)[0]
 
     def step(index: Array, result: Any) -> Any:
         # The last tile is filled by repeating its last dataset.
         places = jnp.minimum(
-            index * level.tile + jnp.arange(level.tile, dtype=jnp.int32), count - 1
+            index * level.tile + jnp.arange(level.tile, dtype=jnp.int32), waiting - 1
         )
         members = queue[places]
         tile = jax.tree.map(lambda x: x if len(x) == 1 else x[members], (groups, (pending, result)))
         solved = _map_tile(function, tile, level.tile)
         return jax.tree.map(lambda whole, part: whole.at[members].set(part), result, solved)
 
-    return lax.fori_loop(jnp.int32(0), (count + level.tile - 1) // level.tile, step, previous)
+    return lax.fori_loop(jnp.int32(0), (waiting + level.tile - 1) // level.tile, step, previous)

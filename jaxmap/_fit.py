@@ -146,4 +146,4 @@ def _solve_with(
 ) -> Solution:
     problem, empty = _pose(laplace, arguments, max_steps)
     solver = solvers(problem, options)[turn]
-    return empty or advance(problem.with_spectrum().symmetric(), options, solver, previous)
+    return empty or advance(problem.decomposed(), options, solver, previous)

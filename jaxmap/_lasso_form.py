@@ -5,14 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage
 from jaxmap._linalg.products import norm
-from jaxmap._moments import Moments, Response, in_range, moment_stages, respond
+from jaxmap._moments import Moments, Response, in_range, respond
 from jaxmap._priors import reciprocal
-from jaxmap._problem import Options, Penalty, Problem, Solution, Target, quick_status, solution
-
-# The Gram matrix is formed unless it is this many times the size of X.
-_WIDEST_GRAM = 4
+from jaxmap._problem import Penalty, Solution, Target, quick_status, solution
 
 
 def promised_gap(like: Array) -> float:
@@ -26,33 +22,18 @@ class Scaled(NamedTuple):
     moments: Moments
     ridge: Array
     unit: Array
-    l1: Array
+    slope: Array  # σ² over the Laplace scale
     movable: Array
     in_range: Array
     valid: Array
-
-    def matrix(self) -> Array:
-        """A itself."""
-        assert self.moments.gram is not None
-        scaled = self.moments.gram * self.unit[:, None] * self.unit[None]
-        return jnp.where(jnp.eye(len(self.unit), dtype=bool), 1, scaled)
 
     def multiply(self, v: Array) -> Array:
         """`A v`."""
         return self.unit * (self.moments.multiply(self.unit * v) + self.ridge * self.unit * v)
 
-    def row(self, index: Array) -> Array:
-        """One row of A."""
-        moments = self.moments
-        row = (
-            moments.correlate(moments.X[:, index])[0]
-            if moments.gram is None
-            else moments.gram[index]
-        )
-        return jnp.where(jnp.arange(len(row)) == index, 1, row * self.unit * self.unit[index])
 
-
-def _scale(moments: Moments, penalty: Penalty) -> Scaled:
+def scale_columns(moments: Moments, penalty: Penalty) -> Scaled:
+    """Bring in the noise and the prior's scales."""
     assert penalty.laplace_scale is not None
     noise, ridge = penalty.noise, jnp.zeros_like(moments.squares)
     if penalty.gaussian_scale is not None:
@@ -68,29 +49,36 @@ def _scale(moments: Moments, penalty: Penalty) -> Scaled:
     return Scaled(moments, ridge, unit, slope, ~pinned & ~empty, ordinary, valid)
 
 
+def excess(pull: Array, l1: Array, positive: bool) -> Array:
+    """By how much each correlation exceeds what would keep its coefficient at `loc`."""
+    return (pull if positive else jnp.abs(pull)) - l1
+
+
 class Lasso(NamedTuple):
     """One dataset's problem, with `coef = loc + size · unit · v`."""
 
     system: Scaled
+    target: Target
     response: Response
-    loc: Array
     size: Array
     correlations: Array  # b
-    l1: Array
+    l1: Array  # inf for a coefficient that cannot move
     baseline: Array  # at most twice the objective at `loc`
     start: Array
-    positive: Array
+    positive: bool
     usable: Array  # False if moments cannot settle this dataset
     valid: Array
 
     @property
-    def kinked(self) -> Array:
-        """The coefficients that can rest at `loc`."""
-        return (self.l1 > 0) | self.positive
+    def steps_taken(self) -> Array:
+        """The steps of earlier solvers."""
+        return jnp.int32(0) if self.target.steps_taken is None else self.target.steps_taken
 
-    def excess(self, pull: Array) -> Array:
-        """By how much each correlation exceeds what would keep its coefficient at `loc`."""
-        return jnp.where(self.positive, pull, jnp.abs(pull)) - self.l1
+    @property
+    def max_steps(self) -> Array:
+        """The user's limit, if any."""
+        limit = self.target.max_steps
+        return jnp.int32(jnp.iinfo(jnp.int32).max) if limit is None else limit
 
     def noise(self, v: Array) -> Array:
         """The rounding error in each entry of `b - A v`."""
@@ -98,57 +86,48 @@ class Lasso(NamedTuple):
 
     def violations(self, v: Array, pull: Array) -> Array:
         """How far each optimality condition fails, where `pull = b - A v`."""
-        failing = jnp.where(v == 0, jnp.maximum(self.excess(pull), 0), pull - self.l1 * jnp.sign(v))
-        return jnp.where(self.system.movable, failing, 0)
+        at_loc = jnp.maximum(excess(pull, self.l1, self.positive), 0)
+        return jnp.where(v == 0, at_loc, pull - self.l1 * jnp.sign(v))
 
-    def finish(
-        self, v: Array, pull: Array, sound: Array, gap: Array, steps: Array, target: Target
-    ) -> Solution:
+    def finish(self, v: Array, pull: Array, gap: Array, steps: Array) -> Solution:
         """The answer, trusted if `gap` bounds its objective's excess well within the promise."""
-        coef = jnp.where(v == 0, self.loc, self.loc + self.size * self.system.unit * v)
+        loc = self.target.loc
+        coef = jnp.where(v == 0, loc, loc + self.size * self.system.unit * v)
         optimality = jnp.abs(self.violations(v, pull)).max()
-        trusted = self.usable & sound & (gap <= promised_gap(v) * self.baseline / 8)
-        trusted |= self.usable & (self.size == 0)
-        status = quick_status(trusted & jnp.isfinite(coef).all(), optimality, target)
+        trusted = (gap <= promised_gap(v) * self.baseline / 8) | (self.size == 0)
+        trusted &= self.usable & jnp.isfinite(coef).all()
+        status = quick_status(trusted, optimality, self.target)
         intercept = self.response.intercept(self.system.moments, coef)
         return solution(coef, intercept, status, steps, optimality, self.valid)
 
 
-def pose(system: Scaled, target: Target, options: Options) -> Lasso:
+def pose(system: Scaled, target: Target, positive: bool) -> Lasso:
     """Bring in y and `loc`."""
-    moments, unit = system.moments, system.unit
-    response = respond(moments, target.y, options.fit_intercept)
-    loc = jnp.broadcast_to(target.loc, unit.shape)
-    explained = moments.multiply(loc)
+    moments, unit, loc = system.moments, system.unit, target.loc
+    response = respond(moments, target.y)
     size = jnp.sqrt(response.energy) + norm(loc * jnp.sqrt(moments.squares))
     shrink = 1 / jnp.where(size > 0, size, 1)
-    correlations = response.correlations - explained
-    baseline = response.energy - moments.total * response.mean**2
+    correlations = response.correlations - moments.multiply_loc(loc)
+    baseline = response.energy - moments.design.total * response.mean**2
     baseline -= jnp.sum(loc * (response.correlations + correlations))
-    start = jnp.zeros_like(loc)
+    start = jnp.zeros_like(unit)
     if target.init is not None:
         start = (target.init - loc) / unit * shrink
-        allowed = system.movable & jnp.isfinite(start**2) & ((start > 0) | (not options.positive))
+        allowed = system.movable & jnp.isfinite(start**2) & ((start > 0) | (not positive))
         start = jnp.where(allowed & (size > 0), start, 0)
     valid = system.valid & target.valid() & ~jnp.isnan(response.energy)
     # An empty column with a correlation is one whose squares underflowed.
-    hidden = jnp.any((unit == 0) & (jnp.abs(correlations) > system.l1))
+    hidden = jnp.any((unit == 0) & (jnp.abs(correlations) > system.slope))
     return Lasso(
         system,
+        target,
         response,
-        loc,
         size,
         unit * correlations * shrink,
-        unit * system.l1 * shrink,
+        jnp.where(system.movable, unit * system.slope * shrink, jnp.inf),
         baseline * shrink * shrink - moments.rounding,
         start,
-        jnp.bool_(options.positive),
+        positive,
         valid & system.in_range & response.in_range & ~hidden,
         valid,
     )
-
-
-def lasso_stages(problem: Problem, options: Options) -> list[Stage]:
-    """The stages that take X, the weights and the penalty to `Scaled`."""
-    n, p = problem.X.shape[-2:]
-    return [*moment_stages(problem, options, p <= _WIDEST_GRAM * n), Stage(_scale, 2 * p)]

@@ -9,14 +9,17 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage
+from jaxmap._batching import Stage, count
 from jaxmap._control import any_in_tile
-from jaxmap._linalg.products import dot, row_dot, row_dot_error
+from jaxmap._linalg.products import combine_columns, combine_rows, row_dot, row_dot_error
 from jaxmap._problem import Options, Problem
 
 # The products of each row with itself are kept, to serve many masks, up to this many floats.
 _MOST_ROW_PRODUCTS = 2**22
-# Under this share of a quick solver's tolerance times ‖y‖, an answer counts as near zero.
+# With up to this many columns, and rows, a matrix product is slower than plain sums.
+_NARROW = 6
+_LONGEST_NARROW = 1024
+# Under this share of ‖y‖, an answer counts as near zero.
 NEAR_ZERO = 0.1
 
 
@@ -44,35 +47,77 @@ def typical_row(values: Array, weights: Array | None) -> Array:
     return jnp.where(weights.any(), mean, 0)
 
 
-class Moments(NamedTuple):
-    """The design, centred if there is an intercept, and its Gram matrix."""
+class Design(NamedTuple):
+    """X and its weights, nearly centred if there is an intercept."""
 
     X: Array  # less `shift`, and finite in absent rows
     weights: Array | None
-    shift: Array
-    mean: Array  # what is left of the weighted mean after the shift
-    total: Array  # the sum of the weights, or 1 if that is 0
-    gram: Array | None  # about the mean; None where p × p is too large
-    squares: Array  # the Gram matrix's diagonal
-    rounding: Array  # the relative error of the Gram matrix
-    valid: Array  # False only if the input is certainly invalid
-    fit_intercept: Array  # 1 or 0
+    shift: Array | None
+    own: bool  # whether each dataset of the tile has its own X
 
     def weigh(self, rows: Array) -> Array:
         """`W rows`."""
         return rows if self.weights is None else rows * self.weights
 
-    def correlate(self, rows: Array) -> tuple[Array, Array]:
-        """`XᵀW rows` about the means, and the mean of `rows` if there is an intercept."""
-        weighted = self.weigh(rows)
-        total = weighted.sum() * self.fit_intercept
-        return row_dot(weighted, self.X) - self.mean * total, total / self.total
+    def predict(self, coef: Array) -> Array:
+        """`X coef`."""
+        if self.narrow:
+            return combine_rows(coef, self.X.T, self.own)
+        return combine_columns(self.X, coef, self.own)
+
+    def sum_rows(self, weighted: Array) -> Array:
+        """`Xᵀ weighted`."""
+        if self.narrow:
+            return combine_columns(self.X.T, weighted, self.own)
+        return combine_rows(weighted, self.X, self.own)
+
+    @property
+    def narrow(self) -> bool:
+        """Whether X is best read transposed, with its rows filling the vector units."""
+        return self.own and self.X.shape[1] <= _NARROW and len(self.X) <= _LONGEST_NARROW
+
+    @property
+    def total(self) -> Array:
+        """The sum of the weights, or 1 if that is 0."""
+        if self.weights is None:
+            return jnp.asarray(len(self.X), self.X.dtype)
+        total = self.weights.sum()
+        return jnp.where(total == 0, 1, total)
+
+    def average(self, rows: Array) -> Array:
+        """The weighted mean if there is an intercept, else 0."""
+        if self.shift is None:
+            return jnp.zeros((), rows.dtype)
+        return self.weigh(rows).sum() / self.total
+
+
+class Moments(NamedTuple):
+    """A design and its Gram matrix."""
+
+    design: Design
+    mean: Array  # what is left of the weighted mean after the shift
+    gram: Array | None  # about the mean; None where p × p is too large
+    squares: Array  # the Gram matrix's diagonal
+    rounding: Array  # the relative error of the Gram matrix
+    valid: Array  # False only if the input is certainly invalid
+    own_gram: bool  # whether each dataset of the tile has its own Gram matrix
+
+    def correlate(self, rows: Array) -> Array:
+        """`XᵀW rows`, about the means."""
+        weighted = self.design.weigh(rows)
+        sums = self.design.sum_rows(weighted)
+        return sums if self.design.shift is None else sums - self.mean * weighted.sum()
 
     def multiply(self, coef: Array) -> Array:
         """The Gram matrix times a vector."""
         if self.gram is None:
-            return self.correlate(dot(self.X, coef))[0]
-        return dot(coef, self.gram)
+            return self.correlate(self.design.predict(coef))
+        return combine_rows(coef, self.gram, self.own_gram)
+
+    def multiply_loc(self, loc: Array) -> Array:
+        """As `multiply`, but free when every `loc` of the tile is 0, as it usually is."""
+        loc = jnp.broadcast_to(loc, self.squares.shape)
+        return lax.cond(any_in_tile(loc.any()), self.multiply, jnp.zeros_like, loc)
 
 
 class Response(NamedTuple):
@@ -86,7 +131,9 @@ class Response(NamedTuple):
 
     def intercept(self, moments: Moments, coef: Array) -> Array:
         """The best intercept for these coefficients."""
-        return self.shift + self.mean - jnp.sum((moments.shift + moments.mean) * coef)
+        if moments.design.shift is None:
+            return self.shift
+        return self.shift + self.mean - jnp.sum((moments.design.shift + moments.mean) * coef)
 
     @property
     def in_range(self) -> Array:
@@ -94,101 +141,101 @@ class Response(NamedTuple):
         return (self.energy == 0) | in_range(self.energy)
 
 
-def respond(moments: Moments, y: Array, fit_intercept: bool) -> Response:
+def respond(moments: Moments, y: Array) -> Response:
     """Centre and correlate one response."""
-    shift = typical_row(y, moments.weights) if fit_intercept else jnp.zeros((), y.dtype)
-    y = y - shift
-    if moments.weights is not None:
-        y = jnp.where(moments.weights == 0, 0, y)
-    correlations, mean = moments.correlate(y)
-    squares = jnp.maximum(moments.weigh(y) * y, jnp.finfo(y.dtype).tiny)
-    return Response(y, shift, mean, correlations, jnp.where(y == 0, 0, squares).sum())
+    design, shift = moments.design, jnp.zeros((), y.dtype)
+    if design.shift is not None:
+        shift = typical_row(y, design.weights)
+        y = y - shift
+    if design.weights is not None:
+        y = jnp.where(design.weights == 0, 0, y)
+    energy = jnp.sum(design.weigh(y) * y)
+    # Squares that underflow must not pass for a y of zeros.
+    vanished = lax.cond(any_in_tile(energy == 0), jnp.any, lambda _: jnp.bool_(False), y)
+    energy = jnp.where(vanished & (energy == 0), jnp.finfo(y.dtype).tiny, energy)
+    return Response(y, shift, design.average(y), moments.correlate(y), energy)
 
 
 def moment_stages(problem: Problem, options: Options, with_gram: bool = True) -> list[Stage]:
     """The stages that take X, and then the weights, to `Moments`."""
     n, p = problem.X.shape[-2:]
-    centre = options.fit_intercept
-    gram_floats = p * p if with_gram else 0
-    if not problem.shares_rows:
-        return [
-            Stage(lambda _, X: X, 0),
-            Stage(lambda X, weights: _own_rows(X, weights, centre, with_gram), n * p + gram_floats),
-        ]
-    by_product = with_gram and n * p * p <= _MOST_ROW_PRODUCTS
+    shared = problem.shares_rows
+    by_product = shared and with_gram and n * p * p <= _MOST_ROW_PRODUCTS
+    own_gram = 1 < count(problem[:2], problem.rank) == count(problem, problem.rank)
+
+    def measure(rows: tuple[Array, Array | None], weights: Array | None) -> Moments:
+        design = centred(*rows, weights, options.fit_intercept, problem.owns_design)
+        gram = _gram(design, by_product) if with_gram else None
+        return _about_the_mean(design, gram, rows[1], own_gram)
+
+    rows_floats = n if shared and (by_product or not with_gram) else n * p
     return [
-        Stage(lambda _, X: _finite_rows(X), n * p * (p if by_product else 1)),
         Stage(
-            lambda rows, weights: _shared_rows(*rows, weights, centre, with_gram, by_product),
-            gram_floats + (n * p if with_gram and not by_product else n),
+            lambda _, X: finite_rows(X) if shared else (X, None), problem.X, n * p * p * by_product
         ),
+        Stage(measure, problem.weights, rows_floats + p * p * with_gram),
     ]
 
 
-def _own_rows(X: Array, weights: Array | None, centre: bool, with_gram: bool) -> Moments:
-    shift = typical_row(X, weights) if centre else jnp.zeros_like(X[0])
-    X = X - shift[None] if centre else X
-    if weights is None:
-        weighted = X
-    else:
-        X = jnp.where(weights[:, None] == 0, 0, X)
-        weighted = X * weights[:, None]
-    gram = row_dot(weighted, X) if with_gram else None
-    squares = jnp.sum(weighted * X, 0) if gram is None else _diagonal(gram)
-    return _about_the_mean(X, weights, shift, gram, squares, ~jnp.isnan(squares).any(), centre)
-
-
-def _finite_rows(X: Array) -> tuple[Array, Array]:
+def finite_rows(X: Array) -> tuple[Array, Array]:
+    """X with zeros in the rows that are not finite, and which rows are."""
     finite = jnp.isfinite(X).all(1)
     return jnp.where(finite[:, None], X, 0), finite
 
 
-def _shared_rows(
-    X: Array, finite: Array, weights: Array, centre: bool, with_gram: bool, by_product: bool
-) -> Moments:
-    """As `_own_rows`, but nothing of X's size depends on this dataset's weights."""
-    shift = jnp.zeros_like(X[0])
-    if centre:
-        used = any_in_tile(lax.stop_gradient(weights) > 0) & finite
-        shift = typical_row(X, used.astype(X.dtype))
-        X = jnp.where(used[:, None], X - shift[None], 0)
-    gram = None
-    if by_product:
-        n, p = X.shape
-        gram = row_dot(weights, (X[:, :, None] * X[:, None, :]).reshape(n, p * p)).reshape(p, p)
-    elif with_gram:
-        gram = row_dot(X * weights[:, None], X)
-    squares = row_dot(weights, X * X) if gram is None else _diagonal(gram)
-    return _about_the_mean(X, weights, shift, gram, squares, finite, centre)
+def centred(
+    X: Array, finite: Array | None, weights: Array | None, fit_intercept: bool, own: bool
+) -> Design:
+    """Shift X and clear its absent rows.
+
+    An X that serves many sets of weights comes from `finite_rows`, and is shifted once for all.
+    """
+    shift = None
+    if finite is not None and weights is not None:
+        if fit_intercept:
+            used = any_in_tile(lax.stop_gradient(weights) > 0) & finite
+            shift = typical_row(X, used.astype(X.dtype))
+            X = jnp.where(used[:, None], X - shift[None], 0)
+        return Design(X, weights, shift, own)
+    if fit_intercept:
+        shift = typical_row(X, weights)
+        X = X - shift[None]
+    if weights is not None:
+        X = jnp.where(weights[:, None] == 0, 0, X)
+    return Design(X, weights, shift, own)
 
 
-def _diagonal(matrix: Array) -> Array:
-    return matrix.reshape(-1)[:: len(matrix) + 1]
+def _gram(design: Design, by_product: bool) -> Array:
+    X, weights = design.X, design.weights
+    n, p = X.shape
+    if by_product and weights is not None:
+        return row_dot(weights, (X[:, :, None] * X[:, None, :]).reshape(n, p * p)).reshape(p, p)
+    weighted = X if weights is None else X * weights[:, None]
+    if design.narrow:
+        return jnp.sum(weighted.T[:, None] * X.T[None], 2)
+    return row_dot(weighted, X)
 
 
 def _about_the_mean(
-    X: Array,
-    weights: Array | None,
-    shift: Array,
-    gram: Array | None,
-    squares: Array,
-    usable: Array,
-    centre: bool,
+    design: Design, gram: Array | None, finite: Array | None, own_gram: bool
 ) -> Moments:
     """Take out what the shift left of the mean, and count the digits that this cancels."""
-    rounding = jnp.asarray(row_dot_error(X), X.dtype)
-    total, mean = jnp.asarray(len(X), X.dtype), jnp.zeros_like(shift)
-    valid = usable
+    X, weights = design.X, design.weights
+    every_row = design.weigh(jnp.ones_like(X[:, 0]))
+    if gram is None:
+        squares = design._replace(X=X * X).sum_rows(every_row)
+    else:
+        squares = gram.reshape(-1)[:: len(gram) + 1]
+    valid = ~jnp.isnan(squares).any() if finite is None else jnp.bool_(True)
     if weights is not None:
-        valid = jnp.all((weights == 0) | ((weights > 0) & (weights < jnp.inf) & usable))
-    if centre:
-        if weights is not None:
-            total = jnp.where(weights.any(), weights.sum(), 1)
-        mean = (X.sum(0) if weights is None else row_dot(weights, X)) / total
-        about_shift, squares = squares, squares - total * mean * mean
-        kept = jnp.where(about_shift == 0, 1, jnp.maximum(squares, 0) / about_shift)
-        rounding /= kept.min()
+        # Only a row that is absent, or usable, has a weight within these bounds.
+        highest = jnp.where(True if finite is None else finite, jnp.finfo(X.dtype).max, 0)
+        valid &= jnp.all((weights >= 0) & (weights <= highest))
+    rounding, mean = jnp.asarray(row_dot_error(X), X.dtype), jnp.zeros_like(squares)
+    if design.shift is not None:
+        mean = design.sum_rows(every_row) / design.total
+        about_shift, squares = squares, squares - design.total * mean * mean
+        rounding /= jnp.where(about_shift == 0, 1, jnp.maximum(squares, 0) / about_shift).min()
         if gram is not None:
-            gram -= total * mean[:, None] * mean[None]
-    flag = jnp.asarray(centre, X.dtype)
-    return Moments(X, weights, shift, mean, total, gram, squares, rounding, valid, flag)
+            gram -= design.total * mean[:, None] * mean[None]
+    return Moments(design, mean, gram, squares, rounding, valid, own_gram)

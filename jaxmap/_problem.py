@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._arguments import Aligned
-from jaxmap._batching import Tiling
+from jaxmap._batching import Tiling, count
 from jaxmap._linalg.semidefinite import Spectrum, spectrum, symmetrised
 from jaxmap._results import Status
 
@@ -61,8 +61,7 @@ class Target(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """All arrays of a fit, each with the same number of batch axes. The fields are the groups of
-    arguments that a solver's four stages take."""
+    """All arrays of a fit, each with the same number of batch axes."""
 
     X: Array
     weights: Array | None
@@ -75,23 +74,26 @@ class Problem(NamedTuple):
         return self.X.ndim - 2
 
     @property
+    def owns_design(self) -> bool:
+        """Whether there are many datasets, each with an X of its own."""
+        return 1 < count(self.X, self.rank) == count(self, self.rank)
+
+    @property
     def shares_rows(self) -> bool:
         """Whether one X serves datasets with different weights."""
         return self.weights is not None and any(
             x == 1 and w != 1 for x, w in zip(self.X.shape[:-2], self.weights.shape, strict=False)
         )
 
-    def with_spectrum(self) -> "Problem":
-        """Decompose the prior's matrix, once for all the datasets that share it."""
-        matrix = self.penalty.precision if self.penalty.cov is None else self.penalty.cov
-        if matrix is None:
-            return self
-        return self._replace(penalty=self.penalty._replace(spectrum=spectrum(matrix)))
-
-    def symmetric(self) -> "Problem":
-        """Drop the rounding that keeps the prior's matrix from being symmetric."""
-        cov, precision = (m if m is None else symmetrised(m) for m in self.penalty[3:5])
-        return self._replace(penalty=self.penalty._replace(cov=cov, precision=precision))
+    def decomposed(self) -> "Problem":
+        """Decompose and symmetrise the prior's matrix, once for all the datasets that share it."""
+        penalty = self.penalty
+        if penalty.cov is not None:
+            penalty = penalty._replace(cov=symmetrised(penalty.cov), spectrum=spectrum(penalty.cov))
+        elif penalty.precision is not None:
+            given = penalty.precision
+            penalty = penalty._replace(precision=symmetrised(given), spectrum=spectrum(given))
+        return self._replace(penalty=penalty)
 
 
 class Options(NamedTuple):

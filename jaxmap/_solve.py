@@ -16,9 +16,17 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
 from jaxmap._batching import Stage, map_stages, remap_stages
+from jaxmap._derivatives import augmented_form, normal_form
 from jaxmap._problem import UNFINISHED, Options, Problem, Solution
-from jaxmap._results import Status
-from jaxmap._solvers import dual, implicit, normal_equations, pivoting, refined_qr, support_newton
+from jaxmap._solvers import (
+    dual,
+    normal_equations,
+    pivoting,
+    refined_qr,
+    spectral,
+    splitting,
+    support_newton,
+)
 
 Solver = Callable[[Problem, Options], list[Stage]]
 
@@ -26,26 +34,29 @@ Solver = Callable[[Problem, Options], list[Stage]]
 def solvers(problem: Problem, options: Options) -> list[Solver]:
     """The solvers to try, quickest first. The last leaves no dataset unfinished."""
     n, p = problem.X.shape[-2:]
+    if options.method == "fista":
+        return [support_newton.stages]
     if problem.penalty.laplace_scale is not None:
-        quick = [] if options.method == "fista" else [pivoting.stages]
-        return [*quick, support_newton.stages]
+        shared = [splitting.stages] if splitting.suits(problem) else []
+        return [*shared, pivoting.stages, support_newton.stages]
     if options.method == "qr" or (p > n and problem.penalty.cov is not None):
         return [refined_qr.stages]
+    shared = [spectral.stages] if options.method == "auto" and spectral.suits(problem) else []
     use_dual = p > n and problem.penalty.precision is None
-    return [dual.stages if use_dual else normal_equations.stages, refined_qr.stages]
+    return [*shared, dual.stages if use_dual else normal_equations.stages, refined_qr.stages]
 
 
 def advance(
     problem: Problem, options: Options, solver: Solver, previous: Solution | None
 ) -> Solution:
     """Run one solver: on every dataset, or on those that `previous` left unfinished."""
-    stages = solver(problem, options)
     if previous is None:
-        return map_stages(stages, problem, problem.rank, options.tiling)
+        return map_stages(solver(problem, options), problem.rank, options.tiling)
     if problem.penalty.laplace_scale is not None:
         target = problem.target._replace(init=previous.coef, steps_taken=previous.num_steps)
         problem = problem._replace(target=target)
-    return remap_stages(stages, problem, options.tiling, previous.status == UNFINISHED, previous)
+    pending = previous.status == UNFINISHED
+    return remap_stages(solver(problem, options), options.tiling, pending, previous)
 
 
 def _solve_batch(options: Options, problem: Problem) -> Solution:
@@ -53,7 +64,7 @@ def _solve_batch(options: Options, problem: Problem) -> Solution:
 
     @custom_vmap
     def run(problem: Problem) -> Solution:
-        problem, result = problem.with_spectrum().symmetric(), None
+        problem, result = problem.decomposed(), None
         for solver in solvers(problem, options):
             result = advance(problem, options, solver, result)
         assert result is not None
@@ -85,16 +96,15 @@ def _solve_jvp(
         k: t for k, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
     }
 
+    (standing,) = primals
+    n, p = standing.X.shape[-2:]
+    dual_is_better = p > n and standing.penalty.precision is None
+    form = augmented_form if dual_is_better or standing.penalty.cov is not None else normal_form
+
     def smooth(moved: dict[int, Array]) -> Any:
         problem = structure.unflatten([moved.get(k, leaf) for k, leaf in enumerate(leaves)])
-        problem = problem.with_spectrum().symmetric()
-        answer = implicit.Answer(
-            problem.target, result.coef, result.status != Status.INVALID_INPUT.value
-        )
-        stages = implicit.stages(problem, options)
-        return map_stages(
-            stages, (*problem[:3], answer), problem.rank, options.tiling, checkpoint=True
-        )
+        stages = form.stages(problem.decomposed(), standing.decomposed(), result, options)
+        return map_stages(stages, problem.rank, options.tiling, checkpoint=True)
 
     coef, intercept = jax.jvp(smooth, ({k: leaves[k] for k in moving},), (moving,))[1]
     no_change = np.zeros(result.status.shape, jax.dtypes.float0)

@@ -217,9 +217,15 @@ def standard_stages(problem: Problem, options: Options) -> list[Stage]:
     """The stages that take X, the weights and the penalty to a `Shrinkage`."""
     n, p = problem.X.shape[-2:]
     return [
-        Stage(lambda _, X: X, 0),
+        Stage(lambda _, X: X, problem.X, 0),
         Stage(
-            lambda X, weights: _standardise_columns(X, weights, options.fit_intercept), 3 * n * p
+            lambda X, weights: _standardise_columns(X, weights, options.fit_intercept),
+            problem.weights,
+            6 * n * p,
         ),
-        Stage(lambda columns, penalty: _standardise_prior(columns, penalty, options.positive), p),
+        Stage(
+            lambda columns, penalty: _standardise_prior(columns, penalty, options.positive),
+            problem.penalty,
+            p,
+        ),
     ]

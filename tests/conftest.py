@@ -1,8 +1,17 @@
 """Fixtures for precision and platform, and one compilation cache for all workers."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
+
+# Compiling is nearly all of the suite's time, so by default LLVM does not optimise. Set XLA_FLAGS,
+# even to nothing, to test the optimised code.
+_QUICK_COMPILE = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    _QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILE)
 
 pytest.register_assert_rewrite("calls", "reference")
 

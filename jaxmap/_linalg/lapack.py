@@ -14,6 +14,14 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 
+def broadcast_unbatched(size: int, batched: list[bool], args: tuple[Array, ...]) -> list[Array]:
+    """Give every argument of a `custom_vmap` rule the batch axis."""
+    return [
+        a if b else jnp.broadcast_to(a, (size, *a.shape))
+        for a, b in zip(args, batched, strict=True)
+    ]
+
+
 def _looping(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make `vmap` of `function(matrix, *sides)` a loop, unless the matrix is shared."""
     wrapped = custom_vmap(function)
@@ -21,11 +29,7 @@ def _looping(function: Callable[..., Any]) -> Callable[..., Any]:
     @wrapped.def_vmap
     def rule(size: int, batched: list[bool], *args: Array) -> tuple[Any, Any]:
         if batched[0]:
-            full = [
-                a if b else jnp.broadcast_to(a, (size, *a.shape))
-                for a, b in zip(args, batched, strict=True)
-            ]
-            out = lax.map(lambda one: wrapped(*one), full)
+            out = lax.map(lambda one: wrapped(*one), broadcast_unbatched(size, batched, args))
         else:
             out = _looping(jax.vmap(function, [0 if b else None for b in batched]))(*args)
         return out, jax.tree.map(lambda _: True, out)
@@ -33,7 +37,8 @@ def _looping(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def _looping_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+def looping_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function(matrix, *sides)`, safe under `vmap`."""
     return partial(lax.platform_dependent, cpu=_looping(function), default=function)
 
 
@@ -51,9 +56,9 @@ def _triangular_solve(lower: Array, side: Array, transpose: bool) -> Array:
     )
 
 
-cholesky = _looping_on_cpu(_cholesky)
-lower_from_qr = _looping_on_cpu(_lower_from_qr)
-solve_lower = _looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, False))
-solve_lower_transposed = _looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, True))
-solve = _looping_on_cpu(lambda matrix, side: jnp.linalg.solve(matrix, side))
-eigh = _looping_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+cholesky = looping_on_cpu(_cholesky)
+lower_from_qr = looping_on_cpu(_lower_from_qr)
+solve_lower = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, False))
+solve_lower_transposed = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, True))
+solve = looping_on_cpu(lambda matrix, side: jnp.linalg.solve(matrix, side))
+eigh = looping_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))

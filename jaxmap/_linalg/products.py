@@ -32,6 +32,24 @@ def row_dot(a: Array, b: Array) -> Array:
     return partial.sum(0) + row_dot(a[whole:], b[whole:])
 
 
+def combine_rows(vector: Array, matrix: Array, own: bool) -> Array:
+    """`vector @ matrix`, where `own` says that each dataset of a tile has its own matrix.
+
+    A shared matrix makes the tile one matrix product. Otherwise XLA's batched product is several
+    times slower than its fused multiply and sum.
+    """
+    if own and len(vector) <= _LONGEST_PLAIN_SUM:
+        return jnp.sum(vector[:, None] * matrix, 0)
+    return row_dot(vector, matrix)
+
+
+def combine_columns(matrix: Array, vector: Array, own: bool) -> Array:
+    """`matrix @ vector`; see `combine_rows`."""
+    if own:
+        return jnp.sum(matrix * vector[None], 1)
+    return jnp.tensordot(vector, matrix, (0, 1), precision=lax.Precision.HIGHEST)
+
+
 def row_dot_error(rows: Array) -> float:
     """The relative error of `row_dot` over these rows.
 

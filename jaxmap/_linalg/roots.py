@@ -4,10 +4,13 @@ A root is one square array: the lower factor L of `A = L Lᵀ`, or, when small, 
 that a batch of solves is a product and needs no library call.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.scipy.linalg import cho_solve
 
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm
@@ -82,13 +85,74 @@ def probe(like: Array) -> Array:
     return jnp.asarray(np.random.default_rng(0).standard_normal(like.shape[-1]), like.dtype)
 
 
+def _bound_from_trace(trace: Array, p: int) -> Array:
+    """The other eigenvalues of A sum to under p, so their inverses make up this much of A⁻¹'s trace."""
+    return trace - (p - 1) ** 2 / p
+
+
 def inverse_norm(root: Array) -> Array:
     """About `‖A⁻¹‖`, which measures the conditioning, as the diagonal is 1."""
     p = len(root)
     if _is_inverted(root):
-        # The other eigenvalues of A sum to under p, so their inverses make up at least this much
-        # of the trace of A⁻¹.
-        return jnp.sum(root * root) - (p - 1) ** 2 / p
+        return _bound_from_trace(jnp.sum(root * root), p)
     start = probe(root)
     image = lax.fori_loop(0, _INVERSE_ITERATIONS, lambda _, x: solve(root, x / norm(x)), start)
     return jnp.maximum(norm(image), jnp.min(jnp.abs(jnp.diag(root))) ** -2)
+
+
+class Solved(NamedTuple):
+    """`x = A⁻¹ side`, the largest entry of `side - A x`, and `inverse_norm`."""
+
+    x: Array
+    misfit: Array
+    inverse_norm: Array
+
+
+@custom_vmap
+def _sweep_solve(matrices: Array, sides: Array) -> Solved:
+    """Gauss-Jordan elimination, batch last. Sweeping every row turns `[A, b]` into `[2I - A⁻¹, x]`."""
+    p = sides.shape[-1]
+    matrix = jnp.moveaxis(matrices.reshape(-1, p, p), 0, -1)
+    side = sides.reshape(-1, p).T
+    index = jnp.arange(p)[:, None]
+
+    def pivot_on(k: Array | int, work: Array) -> tuple[Array, Array, Array]:
+        row = lax.dynamic_index_in_dim(work, k, 0, keepdims=False)
+        pivot = lax.dynamic_index_in_dim(row, k)
+        vector = row - (index == k).astype(row.dtype)
+        return vector, vector / pivot, pivot[0]
+
+    # Carrying the next pivot's vectors keeps their arithmetic out of the large update's kernel.
+    def sweep(k: Array, state: tuple) -> tuple:
+        work, x, smallest, (vector, multipliers, pivot) = state
+        work -= multipliers[:, None] * vector[None]
+        x -= multipliers * lax.dynamic_index_in_dim(x, k)
+        return work, x, jnp.minimum(smallest, pivot), pivot_on(k + 1, work)
+
+    first = (matrix, side, jnp.ones_like(side[0]), pivot_on(0, matrix))
+    work, x, smallest, _ = lax.fori_loop(0, p, sweep, first)
+    trace = jnp.sum(2 - work.reshape(p * p, -1)[:: p + 1], 0)
+    misfit = jnp.abs(side - jnp.sum(matrix * x[:, None], 0)).max(0)
+    bound = jnp.where(smallest > 0, _bound_from_trace(trace, p), jnp.inf)
+    return Solved(x.T.reshape(sides.shape), *(a.reshape(sides.shape[:-1]) for a in (misfit, bound)))
+
+
+@_sweep_solve.def_vmap
+def _sweep_solve_batched(size: int, batched: list[bool], *args: Array) -> tuple[Solved, Solved]:
+    return _sweep_solve(*lapack.broadcast_unbatched(size, batched, args)), Solved(True, True, True)  # type: ignore[arg-type]
+
+
+@lapack.looping_on_cpu
+def _library_solve(matrix: Array, side: Array) -> Solved:
+    # The transpose of a symmetric matrix is already in the order that LAPACK wants.
+    lower = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    both = cho_solve((lower, True), jnp.stack([side, probe(side)]).T).T
+    x, image = both
+    for _ in range(_INVERSE_ITERATIONS - 1):
+        image = cho_solve((lower, True), image / norm(image))
+    return Solved(x, jnp.abs(side - dot(matrix, x)).max(), norm(image))
+
+
+def solve_once(matrix: Array, side: Array) -> Solved:
+    """Solve with a matrix that has no other use. This is quicker than keeping its root."""
+    return _sweep_solve(matrix, side) if _is_inverted(matrix) else _library_solve(matrix, side)

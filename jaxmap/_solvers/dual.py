@@ -28,15 +28,15 @@ class _Kernel(NamedTuple):
 def _factorise(options: Options, state: tuple[Moments, Array], penalty: Penalty) -> _Kernel:
     moments, products = state
     assert penalty.gaussian_scale is not None
-    X, spread = moments.X, penalty.gaussian_scale / penalty.noise
+    X, spread = moments.design.X, penalty.gaussian_scale / penalty.noise
     if len(spread) == 1:
         kernel = products * spread[0] ** 2
     else:
         kernel = row_dot((X * spread[None]).T, (X * spread[None]).T)
     if options.fit_intercept:
         # Centring leaves M weak along the constant. The intercept absorbs anything added there.
-        kernel += jnp.sum(moments.squares * spread**2) / moments.total / len(X)
-    weights = moments.weigh(jnp.ones_like(X[:, 0]))
+        kernel += jnp.sum(moments.squares * spread**2) / moments.design.total / len(X)
+    weights = moments.design.weigh(jnp.ones_like(X[:, 0]))
     diagonal = weights * jnp.diag(kernel) + 1
     row_scale = jnp.sqrt(weights) * lax.rsqrt(diagonal)
     matrix = jnp.where(
@@ -52,7 +52,7 @@ def _factorise(options: Options, state: tuple[Moments, Array], penalty: Penalty)
 
 def _solve(options: Options, kernel: _Kernel, target: Target) -> Solution:
     moments, row_scale, spread = kernel.moments, kernel.row_scale, kernel.spread
-    response = respond(moments, target.y, options.fit_intercept)
+    response = respond(moments, target.y)
     loc = jnp.broadcast_to(target.loc, moments.squares.shape)
 
     def inverse(side: Array) -> Array:
@@ -60,16 +60,16 @@ def _solve(options: Options, kernel: _Kernel, target: Target) -> Solution:
             return lapack.solve(kernel.matrix, side)
         return roots.solve(kernel.root, side)
 
-    side = row_scale * (response.y - dot(moments.X, loc))
+    side = row_scale * (response.y - moments.design.predict(loc))
     if options.fit_intercept:
         constant = inverse(row_scale)
         mass = dot(constant, row_scale)
         side -= row_scale * dot(constant, side) / jnp.where(mass > 0, mass, 1)
-    whitened = spread * row_dot(row_scale * inverse(side), moments.X)
+    whitened = spread * moments.design.sum_rows(row_scale * inverse(side))
     coef = loc + spread * whitened
 
     lengths = jnp.sqrt(moments.squares)
-    pull = moments.correlate(response.y - dot(moments.X, coef))[0] * spread - whitened
+    pull = moments.correlate(response.y - moments.design.predict(coef)) * spread - whitened
     scale = jnp.sqrt(response.energy) + norm(loc * lengths)
     optimality = jnp.max(jnp.abs(pull) / jnp.hypot(1, spread * lengths))
     optimality /= jnp.where(scale > 0, scale, 1)
@@ -86,15 +86,13 @@ def _solve(options: Options, kernel: _Kernel, target: Target) -> Solution:
 def stages(problem: Problem, options: Options) -> list[Stage]:
     """The pipeline for a Gaussian prior given by scales, and more columns than rows."""
     n, p = problem.X.shape[-2:]
-    first, second = moment_stages(problem, options, with_gram=False)
 
-    def with_row_products(rows: Array, weights: Array | None) -> tuple[Moments, Array]:
-        moments = second.run(rows, weights)
-        return moments, row_dot(moments.X.T, moments.X.T)
+    def with_row_products(moments: Moments, _: None) -> tuple[Moments, Array]:
+        return moments, row_dot(moments.design.X.T, moments.design.X.T)
 
     return [
-        first,
-        Stage(with_row_products, second.floats + n * n),
-        Stage(partial(_factorise, options), 2 * n * n + n * p),
-        Stage(partial(_solve, options), 2 * (n + p)),
+        *moment_stages(problem, options, with_gram=False),
+        Stage(with_row_products, None, n * n),
+        Stage(partial(_factorise, options), problem.penalty, 2 * n * n + n * p),
+        Stage(partial(_solve, options), problem.target, 2 * (n + p)),
     ]

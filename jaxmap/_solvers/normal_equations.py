@@ -6,10 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage
-from jaxmap._control import when
+from jaxmap._batching import Stage, count
 from jaxmap._linalg import lapack, roots
-from jaxmap._linalg.products import dot, norm, roundoff
+from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._moments import NEAR_ZERO, Moments, in_range, moment_stages, quick_tolerance, respond
 from jaxmap._priors import reciprocal
 from jaxmap._problem import Options, Penalty, Problem, Solution, Target, quick_status, solution
@@ -17,6 +16,8 @@ from jaxmap._problem import Options, Penalty, Problem, Solution, Target, quick_s
 # Each refinement step multiplies the error by `rounding · ‖A⁻¹‖`. Beyond this, QR is quicker.
 _SLOWEST_CONTRACTION = 0.05
 _REFINEMENT_STEPS = 3
+# Float64 has digits to spare under the promise, but its users expect to get them.
+_UNREFINED_ROUNDINGS = 2000
 # Inverting a covariance loses this many roundings for each unit of its condition number.
 _INVERSION_ROUNDINGS = 4
 
@@ -28,14 +29,31 @@ class Normal(NamedTuple):
     ridge: Array  # σ² times the prior's precision: a diagonal or a matrix
     unit: Array  # 0 for a coefficient that is held at `loc`
     matrix: Array
-    root: Array
-    inverse_norm: Array  # inf if the moments cannot be trusted
+    in_range: Array
     prior_rounding: Array  # the relative error of a matrix `ridge`, which refinement cannot see
     valid: Array
+    factor: tuple[Array, Array] | None = None  # the root and ‖A⁻¹‖, if many datasets share them
 
-    def penalise(self, offset: Array) -> Array:
-        """`ridge · offset`."""
-        return self.ridge * offset if self.ridge.ndim == 1 else dot(offset, self.ridge)
+    def factorised(self) -> "Normal":
+        """Keep a root, for many solves."""
+        root = roots.from_gram(self.matrix)
+        return self._replace(factor=(root, roots.inverse_norm(root)))
+
+    def solve(self, side: Array) -> roots.Solved:
+        """Solve in the scaled units."""
+        if self.factor is None:
+            return roots.solve_once(self.matrix, side)
+        return self.check(roots.solve(self.factor[0], side), side)
+
+    def check(self, x: Array, side: Array) -> roots.Solved:
+        """Measure a solution of a factorised system."""
+        assert self.factor is not None
+        return roots.Solved(x, jnp.abs(side - dot(x, self.matrix)).max(), self.factor[1])
+
+    def contraction(self, inverse_norm: Array) -> Array:
+        """The relative error of a solve."""
+        rounding = self.moments.rounding + self.prior_rounding
+        return jnp.where(self.in_range, rounding * inverse_norm, jnp.inf)
 
 
 def ridge_of(penalty: Penalty, p: int) -> Array:
@@ -49,8 +67,13 @@ def ridge_of(penalty: Penalty, p: int) -> Array:
     return jnp.broadcast_to((penalty.noise * reciprocal(penalty.gaussian_scale)) ** 2, p)
 
 
-def factorise(moments: Moments, penalty: Penalty, held: Array | None = None) -> Normal:
-    """Factorise A, without the coefficients that are pinned or `held`."""
+def penalise(ridge: Array, offset: Array) -> Array:
+    """`ridge · offset`."""
+    return ridge * offset if ridge.ndim == 1 else dot(offset, ridge)
+
+
+def normal_form(moments: Moments, penalty: Penalty, held: Array | None = None) -> Normal:
+    """A, without the coefficients that are pinned or `held`."""
     assert moments.gram is not None
     p = len(moments.squares)
     held = penalty.pinned(p) if held is None else held
@@ -59,69 +82,99 @@ def factorise(moments: Moments, penalty: Penalty, held: Array | None = None) -> 
     unit = jnp.where(held, 0, lax.rsqrt(diagonal))
     coupling = moments.gram if ridge.ndim == 1 else moments.gram + ridge
     matrix = jnp.where(jnp.eye(p, dtype=bool), 1, coupling * unit[:, None] * unit[None])
-    root = roots.from_gram(matrix)
-    inverse_norm = jnp.where((held | in_range(diagonal)).all(), roots.inverse_norm(root), jnp.inf)
     prior_rounding = jnp.asarray(0 if ridge.ndim == 1 else roundoff(ridge), ridge.dtype)
     if penalty.cov is not None and penalty.spectrum is not None:
         prior_rounding *= _INVERSION_ROUNDINGS * penalty.spectrum.condition
+    ordinary = (held | in_range(diagonal)).all()
     valid = moments.valid & penalty.valid()
-    return Normal(moments, ridge, unit, matrix, root, inverse_norm, prior_rounding, valid)
+    return Normal(moments, ridge, unit, matrix, ordinary, prior_rounding, valid)
 
 
-def _solve(options: Options, system: Normal, target: Target) -> Solution:
+class _Projection(NamedTuple):
+    """`A⁻¹XᵀW` written out, so that each of many responses costs one product."""
+
+    matrix: Array
+    misfit: Array  # bounds that of any response of length 1
+
+
+def _project(system: Normal) -> _Projection:
+    assert system.factor is not None
+    design = system.moments.design
+    root_weights = jnp.sqrt(design.weigh(jnp.ones_like(design.X[:, 0])))[None]
+    sides = ((design.X - system.moments.mean[None]) * system.unit[None]).T * root_weights
+    solved = roots.solve(system.factor[0], sides)
+    return _Projection((solved * root_weights).T, norm(sides - dot(system.matrix, solved), 1).max())
+
+
+def _solve(method: str, prepared: tuple[Normal, _Projection | None], target: Target) -> Solution:
+    system, projection = prepared
     moments, unit = system.moments, system.unit
-    response = respond(moments, target.y, options.fit_intercept)
+    response = respond(moments, target.y)
     loc = jnp.broadcast_to(target.loc, unit.shape)
     valid = system.valid & target.valid() & ~jnp.isnan(response.energy)
-    tolerance, lengths = quick_tolerance(unit), jnp.sqrt(moments.squares)
+    lengths, y_length = jnp.sqrt(moments.squares), jnp.sqrt(response.energy)
 
-    def inverse(side: Array) -> Array:
-        if options.method == "solve":
-            return lapack.solve(system.matrix, side)
-        return roots.solve(system.root, side)
+    def solve(side: Array) -> roots.Solved:
+        if method == "solve":
+            return system.check(lapack.solve(system.matrix, side), side)
+        return system.solve(side)
 
     def allowed(scaled: Array) -> Array:
         size = norm((loc + unit * scaled) * lengths)
-        return tolerance * jnp.maximum(size, NEAR_ZERO * jnp.sqrt(response.energy))
+        return quick_tolerance(unit) * jnp.maximum(size, NEAR_ZERO * y_length)
 
-    side = unit * (response.correlations - moments.multiply(loc))
-    scaled = inverse(side)
-    violation = jnp.abs(side - dot(scaled, system.matrix)).max()
-    contraction = (moments.rounding + system.prior_rounding) * system.inverse_norm
-    size = jnp.maximum(norm(scaled) + norm(loc * lengths), NEAR_ZERO * jnp.sqrt(response.energy))
-    error = contraction * size
+    explained = unit * moments.multiply_loc(loc)
+    if projection is None:
+        scaled, violation, inverse_norm = solve(unit * response.correlations - explained)
+    else:
+        scaled, violation, inverse_norm = solve(-explained)
+        scaled += row_dot(response.y, projection.matrix)
+        violation += (projection.misfit + moments.rounding) * y_length
+    contraction = system.contraction(inverse_norm)
+    error = contraction * jnp.maximum(norm(scaled) + norm(loc * lengths), NEAR_ZERO * y_length)
 
-    def refine(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def refine(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         offset = unit * state[0]
-        residual = response.y - dot(moments.X, loc + offset)
-        gradient = unit * (moments.correlate(residual)[0] - system.penalise(offset))
-        step = inverse(gradient)
+        residual = response.y - moments.design.predict(loc + offset)
+        gradient = unit * (moments.correlate(residual) - penalise(system.ridge, offset))
+        step = solve(gradient).x
         # The gradient's own rounding passes for signal, so the step does not show it.
-        unseen = roundoff(unit) * jnp.sqrt(jnp.sum(moments.weigh(residual) * residual))
+        unseen = roundoff(unit) * jnp.sqrt(jnp.sum(moments.design.weigh(residual) * residual))
         unseen += system.prior_rounding * norm(state[0])
-        error = 2 * norm(step) + unseen * system.inverse_norm
-        return state[0] + step, error, jnp.abs(gradient).max()
+        error = 2 * norm(step) + unseen * inverse_norm
+        return state[0] + step, error, jnp.abs(gradient).max(), state[3] + 1
 
-    refinable = valid & (error > allowed(scaled)) & (contraction < _SLOWEST_CONTRACTION)
-    scaled, error, violation = when(
-        refinable,
-        partial(lax.fori_loop, 0, _REFINEMENT_STEPS, refine),
-        (scaled, error, violation),
+    def inexact(state: tuple[Array, Array, Array, Array]) -> Array:
+        scaled, error, _, steps = state
+        spare = (steps == 1) & (contraction > _UNREFINED_ROUNDINGS * roundoff(unit))
+        refinable = valid & (contraction < _SLOWEST_CONTRACTION) & (steps <= _REFINEMENT_STEPS)
+        return refinable & (spare | (error > allowed(scaled)))
+
+    scaled, error, violation, steps = lax.while_loop(
+        inexact, refine, (scaled, error, violation, jnp.int32(1))
     )
     coef = loc + unit * scaled
-    scale = jnp.sqrt(response.energy) + norm(loc * lengths)
+    scale = y_length + norm(loc * lengths)
     optimality = violation / jnp.where(scale > 0, scale, 1)
     trusted = (error <= allowed(scaled)) & (contraction < _SLOWEST_CONTRACTION) & response.in_range
     status = quick_status(trusted & jnp.isfinite(coef).all(), optimality, target)
-    steps = jnp.where(refinable, 1 + _REFINEMENT_STEPS, 1)
     return solution(coef, response.intercept(moments, coef), status, steps, optimality, valid)
 
 
 def stages(problem: Problem, options: Options) -> list[Stage]:
     """The pipeline for a Gaussian prior and no more columns than rows."""
     n, p = problem.X.shape[-2:]
+    uses = count(problem, problem.rank) // count(problem[:3], problem.rank)
+
+    def prepare(moments: Moments, penalty: Penalty) -> tuple[Normal, _Projection | None]:
+        system = normal_form(moments, penalty)
+        if uses > 1 or options.method == "solve":
+            system = system.factorised()
+        # Projecting costs two solves for each row, and saves a solve and its check at each use.
+        return system, _project(system) if uses > 2 * n and options.method == "auto" else None
+
     return [
         *moment_stages(problem, options),
-        Stage(factorise, 2 * p * p),
-        Stage(partial(_solve, options), n + 2 * p),
+        Stage(prepare, problem.penalty, 2 * p * p),
+        Stage(partial(_solve, options.method), problem.target, n + 2 * p),
     ]

@@ -1,186 +1,231 @@
 """The quick Laplace solver: an active-set method that pivots one column in or out at each step.
 
 Sweeping the Gram matrix on the support S gives a tableau whose row j holds, for the columns in S,
-how their coefficients answer to j, and for the others, how their correlations do. So one row is
-all that a step needs, and a step changes the tableau by rank one. As in Lawson and Hanson's
-method, the point moves toward the minimum on the support until a coefficient reaches `loc`.
+how their coefficients answer to j, and for the others, how their correlations do. A step needs one
+row, and changes the tableau by rank one, so the tableau is kept as the list of those changes. As
+in Lawson and Hanson's method, the point moves toward the minimum on the support until a
+coefficient reaches `loc`, and the objective never rises.
 """
 
-import os
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage
+from jaxmap._batching import Stage, in_small_tiles
 from jaxmap._control import any_in_tile
-from jaxmap._lasso_form import Lasso, Scaled, lasso_stages, pose
-from jaxmap._linalg.products import dot, roundoff
+from jaxmap._lasso_form import Lasso, Scaled, excess, pose, scale_columns
+from jaxmap._linalg.products import combine_rows, roundoff, row_dot
+from jaxmap._moments import moment_stages
 from jaxmap._problem import Options, Problem, Solution, Target
 
-_BLOCK = int(os.environ.get("BLOCK", 16))
-_LARGEST_DENSE = int(os.environ.get("DENSE", 32))
-GAIN = int(os.environ.get("GAIN", 0))
+# The Gram matrix is formed unless it is more than this many times the size of X.
+_WIDEST_GRAM = 4
+# A CPU reads only the changes made so far, this many at a time.
+_BLOCK = 8
+# When the list of changes is full, the tableau is built afresh on the current support.
+_MOST_ATTEMPTS = 8
 # A pivot under this many roundings of the Gram matrix has too few digits to go on with.
 _SMALLEST_PIVOT = 50
+# The tableau stands for the inverse of the support's matrix while its relative error is below this.
+_LARGEST_DRIFT = 0.02
 # A violation under this many roundings of ‖y‖ does not bring a column in.
 _SLACK_ROUNDINGS = 4
+# One score ranks all candidates: entering columns in (0, 1], leaving ones by how soon they
+# block, and above all those that a warm start or a flat prior puts in the support.
 _LEAVING, _FORCED = 4.0, 8.0
 
 
-class _Dense(NamedTuple):
-    """The tableau written out, which is quickest while it is small."""
+class _Task(NamedTuple):
+    """The arrays that the loop needs."""
 
-    matrix: Array
+    source: Array | tuple[Array, Array, Array]  # the Gram matrix, or X, the weights and the mean
+    unit: Array
+    correlations: Array
+    l1: Array
+    smallest_pivot: Array
+    start: Array
+    steps: Array
+    max_steps: Array
+    usable: Array
 
-    def row(self, _: Scaled, index: Array, __: Array) -> Array:
-        return self.matrix[index]
-
-    def times(self, _: Scaled, vector: Array, __: Array) -> Array:
-        return dot(vector, self.matrix)
-
-    def pivot(self, vector: Array, weight: Array, _: Array) -> "_Dense":
-        return _Dense(self.matrix - (vector * weight)[:, None] * vector[None])
-
-
-class _History(NamedTuple):
-    """The tableau as the Gram matrix less the rank-one changes so far."""
-
-    vectors: Array
-    weights: Array
-
-    def _subtract(self, start: Array, project: Callable[[Array], Array], count: Array) -> Array:
-        def subtract_block(k: Array, total: Array) -> Array:
-            vectors, weights = (lax.dynamic_slice_in_dim(x, k * _BLOCK, _BLOCK) for x in self)
-            return total - dot(project(vectors) * weights, vectors)
-
-        return lax.fori_loop(0, (count + _BLOCK - 1) // _BLOCK, subtract_block, start)
-
-    def row(self, system: Scaled, index: Array, count: Array) -> Array:
-        return self._subtract(system.row(index), lambda vectors: vectors[:, index], count)
-
-    def times(self, system: Scaled, vector: Array, count: Array) -> Array:
-        return self._subtract(system.multiply(vector), lambda vectors: dot(vectors, vector), count)
-
-    def pivot(self, vector: Array, weight: Array, count: Array) -> "_History":
-        return _History(
-            lax.dynamic_update_index_in_dim(self.vectors, vector, count, 0),
-            lax.dynamic_update_index_in_dim(self.weights, weight, count, 0),
-        )
+    def row(self, index: Array) -> Array:
+        """One row of A, but for its diagonal entry."""
+        if isinstance(self.source, tuple):
+            X, weights, mean = self.source
+            row = row_dot(weights * (_entry(X.T, index) - _entry(mean, index)), X)
+        else:
+            row = _entry(self.source, index)
+        return row * self.unit * _entry(self.unit, index)
 
 
 class _State(NamedTuple):
-    tableau: _Dense | _History
+    vectors: Array  # the tableau is A - Σ weight · vector vectorᵀ - 2 diag(active)
+    weights: Array
+    diagonal: Array
     point: Array
     aim: Array  # on the support, its minimum; elsewhere, the correlation at that minimum
     signs: Array
     active: Array
-    diagonal: Array
     steps: Array
     running: Array
     count: Array
 
 
+def _entry(array: Array, *index: Array) -> Array:
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def _capacity(n: int, p: int) -> int:
-    return _BLOCK * (2 * min(n, p) // _BLOCK + 2)
+    """Room for a full support, and for some columns to leave on the way."""
+    return _BLOCK * ((min(n, p) * 5 // 4 + 16) // _BLOCK)
 
 
-def _step(lasso: Lasso, max_steps: Array, state: _State) -> _State:
-    system, l1 = lasso.system, lasso.l1
-    tableau, point, aim, signs, active, diagonal, steps, running, count = state
-    u, columns = roundoff(aim), jnp.arange(len(aim), dtype=jnp.int32)
-    forced = ~active & system.movable & ((point != 0) | ~lasso.kinked)
-    blocking = active & (signs * aim < 0)
-    excess = lasso.excess(aim) - _SLACK_ROUNDINGS * u
-    if GAIN:
-        excess = excess * lax.rsqrt(jnp.maximum(diagonal, 1e-4)) * 0.01
-    score = jnp.where(active | ~system.movable, 0, jnp.minimum(excess, 1))
-    score = jnp.where(blocking, _LEAVING - point / (point - aim), score)
+def _tableau_row(task: _Task, state: _State, index: Array, on_cpu: bool) -> Array:
+    if not on_cpu:
+        shares = _entry(state.vectors.T, index) * state.weights
+        return task.row(index) - combine_rows(shares, state.vectors, own=True)
+
+    def subtract_block(block: Array, row: Array) -> Array:
+        start = block * _BLOCK
+        shares = lax.dynamic_slice(
+            state.vectors, (start, index), (_BLOCK, 1), allow_negative_indices=False
+        )[:, 0]
+        shares *= lax.dynamic_slice_in_dim(
+            state.weights, start, _BLOCK, allow_negative_indices=False
+        )
+        for k in range(_BLOCK):
+            row -= shares[k] * lax.dynamic_index_in_dim(
+                state.vectors, start + k, keepdims=False, allow_negative_indices=False
+            )
+        return row
+
+    blocks = (state.count + _BLOCK - 1) // _BLOCK
+    return lax.fori_loop(jnp.int32(0), blocks, subtract_block, task.row(index))
+
+
+def _step(options: Options, task: _Task, state: _State) -> _State:
+    _, _, diagonal, point, aim, signs, active, steps, running, count = state
+    columns = jnp.arange(len(aim), dtype=jnp.int32)
+    forced = ~active & ((point != 0) | ((task.l1 == 0) & (not options.positive)))
+    violation = excess(aim, task.l1, options.positive) - _SLACK_ROUNDINGS * roundoff(aim)
+    score = jnp.where(active, 0, jnp.minimum(violation, 1))
+    score = jnp.where(active & (signs * aim < 0), _LEAVING - point / (point - aim), score)
     score = jnp.where(forced, _FORCED, score)
     best = score.max()
     index = jnp.where(score == best, columns, len(aim) - 1).min()
-    chosen = columns == index
-    leaving, forcing = (best > 2) & (best < _FORCED), best == _FORCED
+    leaving, forcing = (best > 1) & (best < _FORCED), best == _FORCED
 
-    row = tableau.row(system, index, count)
-    pivot, value, sign = diagonal[index], aim[index], signs[index]
-    share = jnp.where(leaving, _LEAVING - best, ~forcing & running)
+    row = _tableau_row(task, state, index, options.tiling.on_cpu)
+    pivot, value, sign, l1 = (_entry(x, index) for x in (diagonal, aim, signs, task.l1))
+    share = jnp.where(running & ~forcing, jnp.where(leaving, _LEAVING - best, 1), 0)
     point = jnp.where(active, point + share * (aim - point), point)
-    running &= (best > 0) & (leaving | (pivot > _SMALLEST_PIVOT * system.moments.rounding))
-    running &= forcing | (steps < max_steps)
+    running &= (best > 0) & (leaving | (pivot > task.smallest_pivot))
+    running &= forcing | (steps < task.max_steps)
     sign = jnp.where(leaving | forcing, sign, jnp.sign(value))
-    weight = jnp.where(running, 1 / pivot, 0)
-    bound = sign * l1[index]
+    weight, bound = jnp.where(running, 1 / pivot, 0), jnp.where(running, sign * l1, 0)
     move = jnp.where(leaving, value, value - bound) * weight
-    chosen &= running
-    vector = jnp.where(chosen, pivot + jnp.where(leaving, 1, -1), row)
+    chosen = (columns == index) & running
+    vector = jnp.where(chosen, jnp.where(leaving, pivot + 1, pivot - 1), row)
     return _State(
-        tableau.pivot(vector, weight, count),
+        lax.dynamic_update_index_in_dim(state.vectors, vector, count, 0),
+        lax.dynamic_update_index_in_dim(state.weights, weight, count, 0),
+        jnp.where(chosen, -weight, diagonal - weight * row * row),
         jnp.where(chosen & leaving, 0, point),
         jnp.where(chosen, jnp.where(leaving, bound - move, move), aim - move * row),
         jnp.where(chosen, jnp.where(leaving, 0, sign), signs),
         active ^ chosen,
-        jnp.where(chosen, -weight, diagonal - weight * row * row),
-        steps + (running & ~forcing),
+        steps + (running & ~forcing).astype(jnp.int32),
         running,
         count + 1,
     )
 
 
-def _solve(options: Options, system: Scaled, target: Target) -> Solution:
-    lasso = pose(system, target, options)
-    n, p = system.moments.X.shape
-    capacity = _capacity(n, p)
-    tableau: _Dense | _History
-    if p <= _LARGEST_DENSE and system.moments.gram is not None:
-        tableau = _Dense(system.matrix())
-    else:
-        tableau = _History(
-            jnp.zeros((capacity, p), lasso.l1.dtype), jnp.zeros(capacity, lasso.l1.dtype)
+class _Outcome(NamedTuple):
+    point: Array
+    diagonal: Array
+    steps: Array
+    unfinished: Array
+    attempts: Array
+
+
+def _pivot(options: Options, capacity: int, task: _Task) -> _Outcome:
+    def attempt(last: _Outcome) -> _Outcome:
+        p, dtype = len(task.l1), task.l1.dtype
+        first = _State(
+            jnp.zeros((capacity, p), dtype),
+            jnp.zeros(capacity, dtype),
+            jnp.ones(p, dtype),
+            last.point,
+            task.correlations,
+            jnp.where((task.l1 > 0) | options.positive, jnp.sign(last.point), 0),
+            jnp.zeros(p, bool),
+            last.steps,
+            last.unfinished,
+            jnp.int32(0),
         )
-    first = _State(
-        tableau,
-        lasso.start,
-        lasso.correlations,
-        jnp.where(lasso.kinked, jnp.sign(lasso.start), 0),
-        jnp.zeros(p, bool),
-        jnp.ones_like(lasso.l1),
-        jnp.int32(0),
-        lasso.usable,
-        jnp.int32(0),
-    )
-    state = lax.while_loop(
-        lambda state: any_in_tile(state.running) & (state.count < capacity),
-        partial(_step, lasso, capacity if target.max_steps is None else target.max_steps),
-        first,
+        state = lax.while_loop(
+            lambda state: any_in_tile(state.running) & (state.count < capacity),
+            partial(_step, options, task),
+            first,
+        )
+        again = state.running & (state.steps > last.steps)
+        return _Outcome(state.point, state.diagonal, state.steps, again, last.attempts + 1)
+
+    first = _Outcome(task.start, jnp.ones_like(task.l1), task.steps, task.usable, jnp.int32(0))
+    return lax.while_loop(
+        lambda last: last.unfinished & (last.attempts < _MOST_ATTEMPTS), attempt, first
     )
 
-    # The tableau has gathered rounding, so check against the Gram matrix and correct once.
-    active, bounds = state.active, state.signs * lasso.l1
-    misfit = jnp.where(active, lasso.correlations - system.multiply(state.point) - bounds, 0)
-    correction = 2 * misfit - state.tableau.times(system, misfit, state.count)
-    corrected = jnp.where(active, state.point + correction, state.point)
-    kept_signs = jnp.all(~lasso.kinked | (jnp.sign(corrected) == state.signs))
-    point = jnp.where(kept_signs, corrected, state.point)
-    pull = lasso.correlations - system.multiply(point)
-    noise = lasso.noise(point)
-    inverse_trace = -jnp.where(active, state.diagonal, 0).sum()
-    on_support = jnp.where(active, pull - bounds, 0)
-    gap = inverse_trace * (jnp.sum(on_support**2) + noise**2)
-    # A column that may violate its condition can gain at most this, by its Schur complement.
-    doubt = jnp.where(active | ~system.movable, 0, jnp.maximum(lasso.excess(pull) + noise, 0))
-    resolved = jnp.maximum(state.diagonal - _SMALLEST_PIVOT * system.moments.rounding, 0)
-    gap += jnp.where(doubt > 0, doubt**2 / resolved, 0).sum()
-    sound = (
-        kept_signs & (system.moments.rounding * inverse_trace < 0.02) & (doubt <= 4 * noise).all()
+
+def _gap(lasso: Lasso, point: Array, pull: Array, diagonal: Array) -> Array:
+    """Bound how far the objective is above its minimum, by the Gram matrix and not the tableau.
+
+    The tableau lends only its diagonal: minus that of the inverse on the support, and the Schur
+    complements elsewhere. A gradient g in a direction of curvature c can gain `g² / 2c`.
+    """
+    rounding, noise = lasso.system.moments.rounding, lasso.noise(point)
+    support = diagonal < 0
+    inverse_trace = -jnp.where(support, diagonal, 0).sum()
+    failing = lasso.violations(point, pull)
+    doubt = jnp.where(support, 0, jnp.maximum(excess(pull, lasso.l1, lasso.positive) + noise, 0))
+    curvature = jnp.maximum(diagonal - _SMALLEST_PIVOT * rounding, 0)
+    gap = inverse_trace * (jnp.where(support, failing**2, 0).sum() + noise**2)
+    gap += jnp.where(doubt > 0, doubt**2 / curvature, 0).sum()
+    sound = jnp.all((support | (point == 0)) & (jnp.abs(failing) <= 4 * noise))
+    return jnp.where(sound & (rounding * inverse_trace < _LARGEST_DRIFT), gap / 2, jnp.inf)
+
+
+def _solve(options: Options, system: Scaled, target: Target) -> Solution:
+    lasso, moments = pose(system, target, options.positive), system.moments
+    design = moments.design
+    n, p = design.X.shape
+    rows = (design.X, design.weigh(jnp.ones_like(design.X[:, 0])), moments.mean)
+    task = _Task(
+        rows if moments.gram is None else moments.gram,
+        system.unit,
+        lasso.correlations,
+        lasso.l1,
+        _SMALLEST_PIVOT * moments.rounding,
+        lasso.start,
+        lasso.steps_taken,
+        lasso.max_steps,
+        lasso.usable,
     )
-    return lasso.finish(point, pull, sound, gap / 2, state.steps, target)
+    capacity = _capacity(n, p)
+    pivot = in_small_tiles(partial(_pivot, options, capacity), capacity * p // 4, options.tiling)
+    point, diagonal, steps, *_ = pivot(task)
+    pull = lasso.correlations - system.multiply(point)
+    return lasso.finish(point, pull, _gap(lasso, point, pull, diagonal), steps)
 
 
 def stages(problem: Problem, options: Options) -> list[Stage]:
     """The pipeline for a Laplace or elastic net prior."""
     n, p = problem.X.shape[-2:]
-    floats = p * (p if p <= _LARGEST_DENSE else _capacity(n, p) // 4)
-    return [*lasso_stages(problem, options), Stage(partial(_solve, options), n + floats + 8 * p)]
+    history = 0 if options.tiling.on_cpu else _capacity(n, p) * p
+    return [
+        *moment_stages(problem, options, with_gram=p <= _WIDEST_GRAM * n),
+        Stage(scale_columns, problem.penalty, 2 * p),
+        Stage(partial(_solve, options), problem.target, n + 8 * p + history),
+    ]

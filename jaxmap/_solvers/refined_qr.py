@@ -17,10 +17,9 @@ from jax import Array, lax
 from jaxmap._batching import Stage
 from jaxmap._linalg import augmented
 from jaxmap._linalg.products import accurate_dot, dot, norm, power_of_two, roundoff, row_dot, split
-from jaxmap._problem import Options, Penalty, Problem, Solution, Target, solution
+from jaxmap._problem import Options, Problem, Solution, Target, solution
 from jaxmap._results import Status
 from jaxmap._standard_form import (
-    Columns,
     Shrinkage,
     Standard,
     relative_violation,
@@ -179,10 +178,8 @@ def _solve(system: Factorised, target: Target) -> Solution:
 def stages(problem: Problem, options: Options) -> list[Stage]:
     """The pipeline for any Gaussian prior and any shape."""
     n, p = problem.X.shape[-2:]
-    *first, shrink = standard_stages(problem, options)
-
-    def prepare(columns: Columns, penalty: Penalty) -> Factorised:
-        prior = shrink.run(columns, penalty)
-        return factorise(prior, prior.movable)
-
-    return [*first, Stage(prepare, augmented.floats(n, p)), Stage(_solve, 4 * (n + p))]
+    return [
+        *standard_stages(problem, options),
+        Stage(lambda prior, _: factorise(prior, prior.movable), None, augmented.floats(n, p)),
+        Stage(_solve, problem.target, 4 * (n + p)),
+    ]

@@ -15,11 +15,10 @@ from jaxmap._batching import Stage
 from jaxmap._lasso_form import promised_gap
 from jaxmap._linalg import augmented
 from jaxmap._linalg.products import Split, dot, norm, roundoff, row_dot
-from jaxmap._problem import Options, Penalty, Problem, Solution, Target, solution
+from jaxmap._problem import Options, Problem, Solution, Target, solution
 from jaxmap._results import Status
 from jaxmap._solvers import proximal
 from jaxmap._standard_form import (
-    Columns,
     Shrinkage,
     Standard,
     relative_violation,
@@ -101,7 +100,9 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
     settled = unblocked & (jnp.where(factor.singular, gain, decrement) <= noise)
     signs = jnp.where(kinked, jnp.sign(x - standard.centre), 0)
     left = (state.signs != 0) & (signs == 0)
-    idle = jnp.where(gain > noise, 0, state.idle + ~(left & (state.x != x)).any())
+    idle = jnp.where(
+        gain > noise, 0, state.idle + (~(left & (state.x != x)).any()).astype(jnp.int32)
+    )
     barred = (state.barred | (left & (state.x == x) & (state.idle > 0))) & (idle > 0)
 
     # The conditions are judged at the exact minimum on the support, which x can only round.
@@ -192,10 +193,8 @@ def _solve(prepared: tuple[Shrinkage, proximal.Metric], target: Target) -> Solut
 def stages(problem: Problem, options: Options) -> list[Stage]:
     """The pipeline for any Laplace or elastic net prior and any shape."""
     n, p = problem.X.shape[-2:]
-    *first, shrink = standard_stages(problem, options)
-
-    def prepare(columns: Columns, penalty: Penalty) -> tuple[Shrinkage, proximal.Metric]:
-        prior = shrink.run(columns, penalty)
-        return prior, proximal.metric(prior)
-
-    return [*first, Stage(prepare, p), Stage(_solve, augmented.floats(n, p))]
+    return [
+        *standard_stages(problem, options),
+        Stage(lambda prior, _: (prior, proximal.metric(prior)), None, p),
+        Stage(_solve, problem.target, 4 * augmented.floats(n, p)),
+    ]

@@ -1,7 +1,7 @@
-"""Derivatives of a fit, from its optimality conditions.
+"""Solve `K(θ) z = b(θ)` afresh, with the residual among the unknowns z, and differentiate that.
 
-On a fixed support with fixed signs the conditions are linear equations `K(θ) z = b(θ)`. Each
-pipeline here has the derivatives of their solution; its values are never used.
+This is slower than the normal form, but never builds a p × p matrix for a wide design, never
+inverts a covariance, and keeps the digits of a residual that is nearly zero.
 """
 
 from functools import partial
@@ -14,15 +14,16 @@ from jax import Array, lax
 from jaxmap._batching import Stage
 from jaxmap._linalg import augmented
 from jaxmap._linalg.products import dot, row_dot
-from jaxmap._problem import Options, Penalty, Problem, Target
+from jaxmap._problem import Options, Problem, Solution, Target
+from jaxmap._results import Status
 from jaxmap._solvers import refined_qr
 from jaxmap._solvers.refined_qr import Factorised, Unknowns
-from jaxmap._standard_form import Columns, Shrinkage, standard_stages, standardise
+from jaxmap._standard_form import Shrinkage, standard_stages, standardise
 
 _SOLVES = 3
 
 
-class Answer(NamedTuple):
+class _Answer(NamedTuple):
     """A fit's target, and where it ended."""
 
     target: Target
@@ -58,7 +59,7 @@ def _free(prior: Shrinkage) -> Array:
     return prior.movable | (jnp.arange(len(prior.movable)) < len(prior.cov))
 
 
-def _resolve(state: tuple[Shrinkage, Factorised | None], answer: Answer) -> tuple[Array, Array]:
+def _resolve(state: tuple[Shrinkage, Factorised | None], answer: _Answer) -> tuple[Array, Array]:
     prior, system = state
     standard = standardise(prior, answer.target)
     p, free = len(standard.loc), _free(prior)
@@ -82,21 +83,20 @@ def _resolve(state: tuple[Shrinkage, Factorised | None], answer: Answer) -> tupl
     )
 
 
-def stages(problem: Problem, options: Options) -> list[Stage]:
-    """The pipeline whose last group of arguments is an `Answer`."""
-    n, p = problem.X.shape[-2:]
-    *first, shrink = standard_stages(problem, options)
-    sparse = problem.penalty.laplace_scale is not None
+def stages(moving: Problem, _: Problem, result: Solution, options: Options) -> list[Stage]:
+    """The pipeline for any prior and any shape."""
+    n, p = moving.X.shape[-2:]
+    sparse = moving.penalty.laplace_scale is not None
 
-    def prepare(columns: Columns, penalty: Penalty) -> tuple[Shrinkage, Factorised | None]:
-        prior = shrink.run(columns, penalty)
+    def prepare(prior: Shrinkage, _: None) -> tuple[Shrinkage, Factorised | None]:
         return prior, None if sparse else refined_qr.factorise(
             lax.stop_gradient(prior), _free(prior)
         )
 
+    answer = _Answer(moving.target, result.coef, result.status != Status.INVALID_INPUT.value)
     floats = augmented.floats(n, p)
     return [
-        *first,
-        Stage(prepare, p if sparse else floats),
-        Stage(_resolve, floats if sparse else 4 * (n + p)),
+        *standard_stages(moving, options),
+        Stage(prepare, None, 0 if sparse else floats),
+        Stage(_resolve, answer, floats if sparse else 4 * (n + p)),
     ]
