@@ -15,11 +15,12 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmap._control import select, when
+from jaxmap._control import alike, fori_loop, select, when
+from jaxmap._sharding import leading_spread, on_each_device
 
 # A CPU tile should be large enough to share among threads, yet stay in the cache.
-# An accelerator's should fill the card, yet
-# keep every operand well under the 2 GiB at which library calls fail.
+# An accelerator's should fill the card, yet keep every operand well under the 2 GiB at which
+# library calls fail.
 _CPU_TILE_BYTES = 2**21
 _ACCELERATOR_TILE_BYTES = 2**29
 _CORE_CACHE_BYTES = 2**18
@@ -45,6 +46,12 @@ class Tiling(NamedTuple):
 
     chunk_size: int | None
     on_cpu: bool
+    mesh_axes: tuple[str, ...] | None = None  # those of the leading batch axis, where known
+
+
+def tiling_for(arguments: Any, chunk_size: int | None) -> Tiling:
+    """The tiling for a call with these arguments."""
+    return Tiling(chunk_size, jax.default_backend() == "cpu", leading_spread(arguments))
 
 
 class _Level(NamedTuple):
@@ -118,7 +125,21 @@ def _run(
     wrap: Callable[[Any], Any],
     redo: tuple[Array, Any] | None,
 ) -> Any:
-    groups = [stage.arguments for stage in stages]
+    def run_locally(tree: Any) -> Any:
+        return _run_locally(stages, rank, tiling, wrap, *tree)
+
+    tree = ([stage.arguments for stage in stages], redo)
+    return on_each_device(run_locally, tree, batch_shape(tree, rank), tiling.mesh_axes)
+
+
+def _run_locally(
+    stages: Sequence[Stage],
+    rank: int,
+    tiling: Tiling,
+    wrap: Callable[[Any], Any],
+    groups: list[Any],
+    redo: tuple[Array, Any] | None,
+) -> Any:
     batch = batch_shape(groups, rank)
     itemsize = jax.tree.leaves(groups)[0].dtype.itemsize
     levels = _choose_tiles(_find_levels(groups, batch), stages, tiling, itemsize)
@@ -238,7 +259,7 @@ def _loop(
 
     shapes = solve_tile.eval_shape(tile_at(0))
     blank = jax.tree.map(lambda x: jnp.zeros((level.size, *x.shape[1:]), x.dtype), shapes)
-    return lax.fori_loop(0, math.ceil(level.size / level.tile), step, blank)
+    return fori_loop(math.ceil(level.size / level.tile), step, alike(blank, tree))
 
 
 def _loop_over_pending(
@@ -260,4 +281,4 @@ def _loop_over_pending(
         solved = _map_tile(function, tile, level.tile)
         return jax.tree.map(lambda whole, part: whole.at[members].set(part), result, solved)
 
-    return lax.fori_loop(jnp.int32(0), (waiting + level.tile - 1) // level.tile, step, previous)
+    return fori_loop((waiting + level.tile - 1) // level.tile, step, previous)

@@ -1,7 +1,8 @@
-"""Control flow that stays lazy under `vmap`."""
+"""Control flow that stays lazy under `vmap`, and type-checks inside a user's `shard_map`."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,49 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 T = TypeVar("T")
+
+
+def alike(tree: T, *others: Any) -> T:
+    """Mark every array as varying across the devices that any leaf, here or in `others`, does."""
+
+    def varying(leaf: Array) -> frozenset[str]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    def mark(leaf: Any) -> Any:
+        if not isinstance(leaf, Array):
+            return leaf
+        return lax.pcast(leaf, tuple(axes - varying(leaf)), to="varying")
+
+    arrays = [leaf for leaf in jax.tree.leaves((tree, others)) if isinstance(leaf, Array)]
+    axes = frozenset().union(*map(varying, arrays))
+    return jax.tree.map(mark, tree) if axes else tree
+
+
+def linear_solve(
+    multiply: Callable[[T, Array], Array],
+    solve: Callable[[T, Array], Array],
+    system: T,
+    side: Array,
+) -> Array:
+    """`solve(system, side)`, with the derivatives that the symmetric `multiply` implies.
+
+    The two functions must take their arrays from `system`, and close over none.
+    """
+    system, side = alike((system, side))
+    return lax.custom_linear_solve(
+        partial(multiply, system), side, lambda _, b: solve(system, b), symmetric=True
+    )
+
+
+def while_loop(test: Callable[[T], Any], step: Callable[[T], T], first: T) -> T:
+    """`lax.while_loop`, for a state that starts with constants beside data."""
+    return lax.while_loop(test, lambda state: alike(step(state), state), alike(first))
+
+
+def fori_loop(count: int | Array, step: Callable[[Any, T], T], first: T) -> T:
+    """`lax.fori_loop` from 0, likewise."""
+    start = 0 if isinstance(count, int) else jnp.zeros_like(count)
+    return lax.fori_loop(start, count, lambda k, state: alike(step(k, state), state), alike(first))
 
 
 @custom_vmap
@@ -30,7 +74,7 @@ def when(condition: Array, change: Callable[[T], T], value: T) -> T:
     A batched `cond` runs both branches. A batched loop runs only if some member asks, so a tile
     pays for `change` only when one of its datasets needs it.
     """
-    return lax.while_loop(
+    return while_loop(
         lambda state: state[0],
         lambda state: (jnp.zeros_like(state[0]), change(state[1])),
         (condition, value),

@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 
 from jaxmap._arguments import align, collect, require_memory
 from jaxmap._arrays import is_concrete, warn_if_rounding_loses
-from jaxmap._batching import Tiling, batch_shape
+from jaxmap._batching import batch_shape, tiling_for
 from jaxmap._priors import Gaussian, Prior
 from jaxmap._problem import UNFINISHED, Options, Problem, Solution, build_problem
-from jaxmap._results import ConvergenceWarning, Fit, describe_failures
+from jaxmap._results import ConvergenceWarning, Fit, describe_failures, gather_status
 from jaxmap._solve import advance, solve, solvers
 
 _GAUSSIAN_METHODS = ("auto", "solve", "qr")
@@ -78,10 +78,7 @@ def fit(
     if isinstance(tol, float | int) and not tol >= 0:
         raise ValueError(f"tol must be 0 or more, or None, but is {tol}.")
     options = Options(
-        Tiling(
-            None if chunk_size is None else _count("chunk_size", chunk_size, 1),
-            jax.default_backend() == "cpu",
-        ),
+        tiling_for(arguments, None if chunk_size is None else _count("chunk_size", chunk_size, 1)),
         bool(fit_intercept),
         bool(getattr(prior, "positive", False)),
         method,
@@ -96,7 +93,7 @@ def fit(
     result, turn = _solve_with(options, laplace, 0, arguments, max_steps, None), 1
     if not is_concrete(result):
         return Fit(*_solve_traced(options, laplace, arguments, max_steps))
-    while (status := np.asarray(result.status)).any():
+    while (status := gather_status(result.status)).any():
         if (status != UNFINISHED).all():
             warnings.warn(describe_failures(status), ConvergenceWarning, stacklevel=2)
             break

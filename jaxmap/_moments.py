@@ -151,7 +151,7 @@ def respond(moments: Moments, y: Array) -> Response:
         y = jnp.where(design.weights == 0, 0, y)
     energy = jnp.sum(design.weigh(y) * y)
     # Squares that underflow must not pass for a y of zeros.
-    vanished = lax.cond(any_in_tile(energy == 0), jnp.any, lambda _: jnp.bool_(False), y)
+    vanished = lax.cond(any_in_tile(energy == 0), jnp.any, lambda y: y[0] != 0, y)
     energy = jnp.where(vanished & (energy == 0), jnp.finfo(y.dtype).tiny, energy)
     return Response(y, shift, design.average(y), moments.correlate(y), energy)
 

@@ -49,7 +49,7 @@ def _gradient_distance(data: _Dataset, prior: Prior) -> Array:
     X, residual, weights = _residual(data)
     coef, noise = data["coef"], data["noise_scale"]
     automatic = jax.grad(lambda w: _value({**data, "coef": w}, prior))(coef)
-    # y and Xw are terms of the formula, and do not vanish at a perfect fit as their difference does.
+    # y and Xw are terms of the formula, and unlike their difference outlast a perfect fit.
     row_sizes = jnp.where(weights == 0, 0, jnp.abs(residual) + dot(jnp.abs(X), jnp.abs(coef)))
     size = row_dot(weights * row_sizes / noise, jnp.abs(X)) / noise
     size += prior._form().gradient(coef)[1]

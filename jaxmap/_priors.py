@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.scipy.special import erfc
 from jax.typing import ArrayLike
 
+from jaxmap._control import linear_solve
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._linalg.semidefinite import pseudo_inverse, symmetrised
@@ -134,12 +135,7 @@ class _Correlated:
                 system, side = jnp.diag(1 / step) + matrix, (params - loc) / step
             else:
                 system, side = jnp.diag(step) + matrix, params - loc
-            solution = lax.custom_linear_solve(
-                lambda x: dot(symmetrised(system), x),
-                side,
-                lambda _, b: lapack.solve(symmetrised(system), b),
-                symmetric=True,
-            )
+            solution = linear_solve(dot, lapack.solve, symmetrised(system), side)
             return loc + (solution if self.is_precision else dot(matrix, solution))
 
         return self._map(one, "(p)", params, step_size)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._arguments import Aligned
-from jaxmap._batching import Tiling, count
+from jaxmap._batching import Stage, Tiling, count, map_stages, tiling_for
 from jaxmap._linalg.semidefinite import Spectrum, spectrum, symmetrised
 from jaxmap._results import Status
 
@@ -87,13 +87,16 @@ class Problem(NamedTuple):
 
     def decomposed(self) -> "Problem":
         """Decompose and symmetrise the prior's matrix, once for all the datasets that share it."""
-        penalty = self.penalty
-        if penalty.cov is not None:
-            penalty = penalty._replace(cov=symmetrised(penalty.cov), spectrum=spectrum(penalty.cov))
-        elif penalty.precision is not None:
-            given = penalty.precision
-            penalty = penalty._replace(precision=symmetrised(given), spectrum=spectrum(given))
-        return self._replace(penalty=penalty)
+        name = "precision" if self.penalty.cov is None else "cov"
+        matrix = getattr(self.penalty, name)
+        if matrix is None:
+            return self
+        stage = Stage(
+            lambda _, one: spectrum(one), lax.stop_gradient(matrix), 4 * matrix.shape[-1] ** 2
+        )
+        decomposition = map_stages([stage], self.rank, tiling_for(None, None))
+        changes = {name: symmetrised(matrix), "spectrum": decomposition}
+        return self._replace(penalty=self.penalty._replace(**changes))  # type: ignore[arg-type]
 
 
 class Options(NamedTuple):

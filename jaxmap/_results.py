@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import multihost_utils
 from jax.typing import ArrayLike
 
 from jaxmap._arrays import as_array, broadcast_batches, is_concrete
@@ -50,6 +51,13 @@ class ConvergenceWarning(UserWarning):
 
 class FitError(RuntimeError):
     """Raised by `Fit.raise_for_status` when some datasets did not converge."""
+
+
+def gather_status(status: Array) -> np.ndarray:
+    """The statuses on the host. If they span several hosts, all of those must ask together."""
+    if isinstance(status, Array) and not status.is_fully_addressable:
+        return multihost_utils.process_allgather(status, tiled=True)
+    return np.asarray(status)
 
 
 def describe_failures(status: np.ndarray) -> str:
@@ -106,13 +114,16 @@ class Fit:
 
     def raise_for_status(self) -> None:
         """Raise `FitError` unless every dataset converged. For use outside `jit`."""
-        status = np.asarray(self.status)
+        status = gather_status(self.status)
         if status.any():
             raise FitError(describe_failures(status))
 
     def __repr__(self) -> str:
         if not (isinstance(self.coef, Array | np.ndarray) and is_concrete(self)):
             return f"Fit(coef={self.coef!r}, status={self.status!r})"
-        status = np.asarray(self.status)
+        # Printing on one host must not wait for the others.
+        status = np.asarray(
+            self.status if getattr(self.status, "is_fully_addressable", True) else []
+        )
         counts = [f"{n} {s.name}" for s in Status if (n := np.count_nonzero(status == s))]
         return f"Fit({', '.join([f'coef={self.coef.dtype}{list(self.coef.shape)}', *counts])})"

@@ -9,11 +9,9 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxmap._batching import Stage, map_stages, remap_stages
 from jaxmap._derivatives import augmented_form, normal_form
@@ -107,7 +105,5 @@ def _solve_jvp(
         return map_stages(stages, problem.rank, options.tiling, checkpoint=True)
 
     coef, intercept = jax.jvp(smooth, ({k: leaves[k] for k in moving},), (moving,))[1]
-    no_change = np.zeros(result.status.shape, jax.dtypes.float0)
-    return result, Solution(
-        coef, intercept, no_change, no_change, jnp.zeros_like(result.optimality)
-    )  # type: ignore[arg-type]
+    no_change = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), result)
+    return result, no_change._replace(coef=coef, intercept=intercept)

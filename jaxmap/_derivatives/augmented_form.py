@@ -4,14 +4,14 @@ This is slower than the normal form, but never builds a p × p matrix for a wide
 inverts a covariance, and keeps the digits of a residual that is nearly zero.
 """
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxmap._batching import Stage
+from jaxmap._control import fori_loop, linear_solve
 from jaxmap._linalg import augmented
 from jaxmap._linalg.products import dot, row_dot
 from jaxmap._problem import Options, Problem, Solution, Target
@@ -45,12 +45,21 @@ def _apply(prior: Shrinkage, free: Array, z: Unknowns) -> Unknowns:
     )
 
 
-def _invert(system: Factorised, matvec: partial[Unknowns], side: Unknowns) -> Unknowns:
-    def refine(_: int, z: Unknowns) -> Unknowns:
-        f, g, h = jax.tree.map(jnp.subtract, side, matvec(z))
-        return jax.tree.map(jnp.add, z, system.correct(Unknowns(f, -g, h if h is None else -h)))
+def _solve(system: Factorised, prior: Shrinkage, free: Array, side: Unknowns) -> Unknowns:
+    """`K⁻¹ side`. Derivatives follow `prior`, and `system` only approximates the inverse."""
+    flat_side, unravel = ravel_pytree(side)
 
-    return lax.fori_loop(0, _SOLVES, refine, jax.tree.map(jnp.zeros_like, side))
+    def multiply(parts: tuple, z: Array) -> Array:
+        return ravel_pytree(_apply(*parts[1:], unravel(z)))[0]
+
+    def invert(parts: tuple, b: Array) -> Array:
+        def refine(_: int, z: Array) -> Array:
+            f, g, h = unravel(b - multiply(parts, z))
+            return z + ravel_pytree(parts[0].correct(Unknowns(f, -g, h if h is None else -h)))[0]
+
+        return fori_loop(_SOLVES, refine, jnp.zeros_like(b))
+
+    return unravel(linear_solve(multiply, invert, (system, prior, free), flat_side))
 
 
 def _free(prior: Shrinkage) -> Array:
@@ -74,8 +83,7 @@ def _resolve(state: tuple[Shrinkage, Factorised | None], answer: _Answer) -> tup
         jnp.where(free, standard.l1 * signs, 0),
         None if prior.cov is None else jnp.zeros_like(standard.loc),
     )
-    matvec = partial(_apply, prior, free)
-    z = lax.custom_linear_solve(matvec, side, partial(_invert, system), symmetric=True)
+    z = _solve(system, prior, free, side)
     offset = z.x * standard.y_scale * columns.unit
     coef = standard.loc + offset[:p]
     return jnp.where(answer.valid, coef, 0), jnp.where(

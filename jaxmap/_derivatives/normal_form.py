@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching import Stage, count
-from jaxmap._control import when
+from jaxmap._control import fori_loop, linear_solve, when
 from jaxmap._linalg import augmented
 from jaxmap._linalg.products import norm
 from jaxmap._moments import Design, Moments, centred, moment_stages, quick_tolerance, typical_row
@@ -22,6 +22,8 @@ from jaxmap._results import Status
 from jaxmap._solvers.normal_equations import Normal, normal_form, penalise, ridge_of
 
 _CAREFUL_SOLVES = 3
+# The error bound is pessimistic, and a derivative may have this many times a fit's.
+_LOOSER = 4
 
 
 class _Model(NamedTuple):
@@ -57,22 +59,42 @@ def _model(design: Design, penalty: Penalty) -> _Model:
     return _Model(design, ridge_of(arrays, p), slope)
 
 
-def _solve_by_qr(model: _Model, penalty: Penalty, free: Array, side: Array) -> Array:
-    design = model.design
-    root_weights = jnp.sqrt(design.weigh(jnp.ones_like(design.X[:, 0])))
-    rows = (design.X - jax.vmap(design.average, 1)(design.X)[None]) * root_weights[:, None]
-    root_ridge = jnp.zeros_like(side)
-    if penalty.spectrum is None:
-        root_ridge = jnp.sqrt(model.ridge)
-    else:
-        rows = jnp.concatenate([rows, penalty.noise * penalty.spectrum.root.T])
-    factor = augmented.factorise(rows, root_ridge, free)
+class _Support(NamedTuple):
+    """A, for the coefficients that are not held at `loc`."""
 
-    def refine(_: int, x: Array) -> Array:
-        misfit = side + model.pull(-design.predict(x), x)
-        return x + factor.solve(jnp.zeros_like(rows[:, 0]), misfit)[1]
+    model: _Model
+    penalty: Penalty
+    system: Normal
+    held: Array
+    valid: Array
 
-    return lax.fori_loop(0, _CAREFUL_SOLVES, refine, jnp.zeros_like(side))
+    def multiply(self, x: Array) -> Array:
+        x = jnp.where(self.held, 0, x)
+        return jnp.where(self.held, 0, self.model.pull(self.model.design.predict(x), -x))
+
+    def solve(self, side: Array) -> Array:
+        system = self.system
+        scaled, _, inverse_norm = system.solve(system.unit * side)
+        trusted = system.contraction(inverse_norm) <= _LOOSER * quick_tolerance(side)
+        careful = self.valid & ~(trusted & jnp.isfinite(norm(scaled)))
+        x = when(careful, lambda _: self._solve_by_qr(side), system.unit * scaled)
+        return jnp.where(self.valid, x, 0)
+
+    def _solve_by_qr(self, side: Array) -> Array:
+        design, penalty = self.model.design, self.penalty
+        root_weights = jnp.sqrt(design.weigh(jnp.ones_like(design.X[:, 0])))
+        rows = (design.X - jax.vmap(design.average, 1)(design.X)[None]) * root_weights[:, None]
+        root_ridge = jnp.zeros_like(side)
+        if penalty.spectrum is None:
+            root_ridge = jnp.sqrt(self.model.ridge)
+        else:
+            rows = jnp.concatenate([rows, penalty.noise * penalty.spectrum.root.T])
+        factor = augmented.factorise(rows, root_ridge, ~self.held)
+
+        def refine(_: int, x: Array) -> Array:
+            return x + factor.solve(jnp.zeros_like(rows[:, 0]), side - self.multiply(x))[1]
+
+        return fori_loop(_CAREFUL_SOLVES, refine, jnp.zeros_like(side))
 
 
 class _Prepared(NamedTuple):
@@ -104,20 +126,9 @@ def _newton_step(options: Options, prepared: _Prepared, arguments: tuple) -> tup
     residual = jnp.where(present, y - shift - design.predict(coef), 0)
     misfit = jnp.where(held, 0, moving.pull(residual, coef - loc) - moving.slope * signs)
 
-    def multiply(x: Array) -> Array:
-        x = jnp.where(held, 0, x)
-        return jnp.where(held, 0, -standing.pull(-standing.design.predict(x), x))
-
-    def solve(_: object, side: Array) -> Array:
-        scaled, _, inverse_norm = system.solve(system.unit * side)
-        trusted = system.contraction(inverse_norm) <= 4 * quick_tolerance(side)
-        trusted &= jnp.isfinite(norm(scaled))
-        careful = partial(_solve_by_qr, standing, penalty, ~held, side)
-        return jnp.where(
-            valid, when(valid & ~trusted, lambda _: careful(), system.unit * scaled), 0
-        )
-
-    step = lax.custom_linear_solve(multiply, misfit, solve, symmetric=True)
+    step = linear_solve(
+        _Support.multiply, _Support.solve, _Support(standing, penalty, system, held, valid), misfit
+    )
     intercept = jnp.zeros_like(step[0])
     if design.shift is not None:
         intercept = design.average(residual) - standing.design.average(

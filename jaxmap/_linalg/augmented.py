@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap._control import fori_loop, while_loop
 from jaxmap._linalg import roots
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 
@@ -104,7 +105,7 @@ def factorise(design: Array, root_ridge: Array, free: Array) -> Factor:
             return direction, scaled.solve(no_rows, direction)[1]
 
         start = roots.probe(unit) + jnp.zeros_like(unit)
-        direction, image = lax.fori_loop(0, 2, iterate, (start, start))
+        direction, image = fori_loop(2, iterate, (start, start))
         curvature = norm(dot(design, image)) ** 2 + norm(root * image) ** 2
         believed = jnp.abs(curvature / dot(direction, image) - 1) < _CURVATURE_MISMATCH
         resolved = norm(image) < (_RESOLVED_ROUNDINGS * roundoff(unit)) ** -2
@@ -115,7 +116,7 @@ def factorise(design: Array, root_ridge: Array, free: Array) -> Factor:
         damping = jnp.where(state[0] == 0, 0, roundoff(unit) ** _DAMPING_POWER).astype(unit.dtype)
         return state[0] + 1, attempt(damping)
 
-    attempts, (scaled, inverse_norm, _) = lax.while_loop(
+    attempts, (scaled, inverse_norm, _) = while_loop(
         lambda state: (state[0] < 2) & ~state[1][2],
         again,
         (jnp.int32(0), (_blank(design), jnp.zeros((), unit.dtype), jnp.bool_(False))),

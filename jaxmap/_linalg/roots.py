@@ -7,11 +7,11 @@ that a batch of solves is a product and needs no library call.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve
 
+from jaxmap._control import alike, fori_loop
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm
 
@@ -20,6 +20,8 @@ _LARGEST_INVERTED = 32
 # Each step multiplies the weakest direction's share by the condition number, so three find it
 # from any start that rounding has touched.
 _INVERSE_ITERATIONS = 3
+# Any rate that turns the probe's phase many times from one entry to the next will do.
+_CHIRP = 78.233
 
 
 def _is_inverted(matrix: Array) -> bool:
@@ -42,9 +44,9 @@ def _inverse_cholesky(matrices: Array) -> Array:
         multipliers = jnp.where(index > k, row / lax.dynamic_index_in_dim(row, k), 0)
         return work - jnp.where(index == k, column + 1, column)[:, None] * multipliers[None]
 
-    work = lax.fori_loop(0, p - 1, eliminate, jnp.moveaxis(matrices.reshape(-1, p, p), 0, -1))
-    diagonal = np.eye(p, dtype=bool)[..., None]
-    upper = jnp.where(diagonal, 1, jnp.where(np.tri(p, dtype=bool)[..., None], 0, work))
+    work = fori_loop(p - 1, eliminate, jnp.moveaxis(matrices.reshape(-1, p, p), 0, -1))
+    diagonal = jnp.eye(p, dtype=bool)[..., None]
+    upper = jnp.where(diagonal, 1, jnp.where(jnp.tri(p, dtype=bool)[..., None], 0, work))
     pivots = jnp.where(diagonal, work, 0).sum(0, keepdims=True)
     return (upper * lax.rsqrt(pivots)).T.reshape(matrices.shape)
 
@@ -82,11 +84,12 @@ def solve(root: Array, side: Array) -> Array:
 
 def probe(like: Array) -> Array:
     """A fixed vector with no pattern that a design could share."""
-    return jnp.asarray(np.random.default_rng(0).standard_normal(like.shape[-1]), like.dtype)
+    index = jnp.arange(1, like.shape[-1] + 1, dtype=like.dtype)
+    return jnp.sin(index * jnp.sqrt(index) * _CHIRP)
 
 
 def _bound_from_trace(trace: Array, p: int) -> Array:
-    """The other eigenvalues of A sum to under p, so their inverses make up this much of A⁻¹'s trace."""
+    """Take from the trace of A⁻¹ the least that A's other eigenvalues, of sum under p, can add."""
     return trace - (p - 1) ** 2 / p
 
 
@@ -95,8 +98,8 @@ def inverse_norm(root: Array) -> Array:
     p = len(root)
     if _is_inverted(root):
         return _bound_from_trace(jnp.sum(root * root), p)
-    start = probe(root)
-    image = lax.fori_loop(0, _INVERSE_ITERATIONS, lambda _, x: solve(root, x / norm(x)), start)
+    start = alike(probe(root), root)
+    image = fori_loop(_INVERSE_ITERATIONS, lambda _, x: solve(root, x / norm(x)), start)
     return jnp.maximum(norm(image), jnp.min(jnp.abs(jnp.diag(root))) ** -2)
 
 
@@ -110,7 +113,7 @@ class Solved(NamedTuple):
 
 @custom_vmap
 def _sweep_solve(matrices: Array, sides: Array) -> Solved:
-    """Gauss-Jordan elimination, batch last. Sweeping every row turns `[A, b]` into `[2I - A⁻¹, x]`."""
+    """Gauss-Jordan elimination, batch last: the sweeps turn `[A, b]` into `[2I - A⁻¹, x]`."""
     p = sides.shape[-1]
     matrix = jnp.moveaxis(matrices.reshape(-1, p, p), 0, -1)
     side = sides.reshape(-1, p).T
@@ -130,7 +133,7 @@ def _sweep_solve(matrices: Array, sides: Array) -> Solved:
         return work, x, jnp.minimum(smallest, pivot), pivot_on(k + 1, work)
 
     first = (matrix, side, jnp.ones_like(side[0]), pivot_on(0, matrix))
-    work, x, smallest, _ = lax.fori_loop(0, p, sweep, first)
+    work, x, smallest, _ = fori_loop(p, sweep, first)
     trace = jnp.sum(2 - work.reshape(p * p, -1)[:: p + 1], 0)
     misfit = jnp.abs(side - jnp.sum(matrix * x[:, None], 0)).max(0)
     bound = jnp.where(smallest > 0, _bound_from_trace(trace, p), jnp.inf)

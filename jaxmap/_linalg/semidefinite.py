@@ -1,6 +1,5 @@
 """A user's covariance or precision, which may be singular: validity, root and pseudo-inverse."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -66,19 +65,14 @@ def _decompose(matrix: Array) -> tuple[_Eigensystem, Array]:
     return system, finite & semidefinite(system) & (asymmetry <= allowed)
 
 
-@partial(jnp.vectorize, signature="(p,p)->(p,p),(p,p),(),()")
-def _spectrum(matrix: Array) -> tuple[Array, ...]:
+def spectrum(matrix: Array) -> Spectrum:
+    """Decompose one matrix, which must carry no derivative."""
     (values, vectors, scale), valid = _decompose(matrix)
     resolved = values > _EIGENVALUE_ROUNDINGS * roundoff(values) * values[-1]
     values = jnp.where(resolved & valid, values, 0)
     root = jnp.where(jnp.diag(matrix) > 0, scale, 0)[:, None] * vectors * jnp.sqrt(values)[None]
     inverse_root = vectors / scale[:, None] * lax.rsqrt(values)[None]
-    return root, dot(inverse_root, inverse_root.T), values[-1] / values[0], valid
-
-
-def spectrum(matrices: Array) -> Spectrum:
-    """Decompose `(..., p, p)` matrices. No derivative passes through."""
-    return Spectrum(*_spectrum(lax.stop_gradient(matrices)))
+    return Spectrum(root, dot(inverse_root, inverse_root.T), values[-1] / values[0], valid)
 
 
 class PseudoInverse(NamedTuple):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching import Stage, count
+from jaxmap._control import while_loop
 from jaxmap._linalg import lapack, roots
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._moments import NEAR_ZERO, Moments, in_range, moment_stages, quick_tolerance, respond
@@ -16,8 +17,9 @@ from jaxmap._problem import Options, Penalty, Problem, Solution, Target, quick_s
 # Each refinement step multiplies the error by `rounding · ‖A⁻¹‖`. Beyond this, QR is quicker.
 _SLOWEST_CONTRACTION = 0.05
 _REFINEMENT_STEPS = 3
-# Float64 has digits to spare under the promise, but its users expect to get them.
-_UNREFINED_ROUNDINGS = 2000
+# Float64 has digits to spare under the promise, but its users expect to get them: it is
+# refined whenever ‖A⁻¹‖ is above this.
+_UNREFINED_FLOAT64 = 30
 # Inverting a covariance loses this many roundings for each unit of its condition number.
 _INVERSION_ROUNDINGS = 4
 
@@ -146,11 +148,11 @@ def _solve(method: str, prepared: tuple[Normal, _Projection | None], target: Tar
 
     def inexact(state: tuple[Array, Array, Array, Array]) -> Array:
         scaled, error, _, steps = state
-        spare = (steps == 1) & (contraction > _UNREFINED_ROUNDINGS * roundoff(unit))
+        spare = (steps == 1) & (inverse_norm > _UNREFINED_FLOAT64) & (unit.dtype == jnp.float64)
         refinable = valid & (contraction < _SLOWEST_CONTRACTION) & (steps <= _REFINEMENT_STEPS)
         return refinable & (spare | (error > allowed(scaled)))
 
-    scaled, error, violation, steps = lax.while_loop(
+    scaled, error, violation, steps = while_loop(
         inexact, refine, (scaled, error, violation, jnp.int32(1))
     )
     coef = loc + unit * scaled

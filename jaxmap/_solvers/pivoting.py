@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching import Stage, in_small_tiles
-from jaxmap._control import any_in_tile
+from jaxmap._control import any_in_tile, fori_loop, while_loop
 from jaxmap._lasso_form import Lasso, Scaled, excess, pose, scale_columns
 from jaxmap._linalg.products import combine_rows, roundoff, row_dot
 from jaxmap._moments import moment_stages
@@ -102,7 +102,7 @@ def _tableau_row(task: _Task, state: _State, index: Array, on_cpu: bool) -> Arra
         return row
 
     blocks = (state.count + _BLOCK - 1) // _BLOCK
-    return lax.fori_loop(jnp.int32(0), blocks, subtract_block, task.row(index))
+    return fori_loop(blocks, subtract_block, task.row(index))
 
 
 def _step(options: Options, task: _Task, state: _State) -> _State:
@@ -165,7 +165,7 @@ def _pivot(options: Options, capacity: int, task: _Task) -> _Outcome:
             last.unfinished,
             jnp.int32(0),
         )
-        state = lax.while_loop(
+        state = while_loop(
             lambda state: any_in_tile(state.running) & (state.count < capacity),
             partial(_step, options, task),
             first,
@@ -174,7 +174,7 @@ def _pivot(options: Options, capacity: int, task: _Task) -> _Outcome:
         return _Outcome(state.point, state.diagonal, state.steps, again, last.attempts + 1)
 
     first = _Outcome(task.start, jnp.ones_like(task.l1), task.steps, task.usable, jnp.int32(0))
-    return lax.while_loop(
+    return while_loop(
         lambda last: last.unfinished & (last.attempts < _MOST_ATTEMPTS), attempt, first
     )
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
-from jaxmap._control import select
+from jaxmap._control import fori_loop, select, while_loop
 from jaxmap._fista import fista, fista_params
 from jaxmap._linalg import roots
 from jaxmap._linalg.products import dot, norm, row_dot
@@ -35,7 +35,7 @@ def metric(prior: Shrinkage) -> Metric:
     def iterate(_: int, x: Array) -> Array:
         return unit * row_dot(dot(design, unit * x / (norm(x) + jnp.finfo(x.dtype).tiny)), design)
 
-    largest = norm(lax.fori_loop(0, _POWER_STEPS, iterate, roots.probe(unit) * unit))
+    largest = norm(fori_loop(_POWER_STEPS, iterate, roots.probe(unit) * unit))
     return Metric(unit, 1 / (_LIPSCHITZ_MARGIN * jnp.maximum(largest, 1)))
 
 
@@ -80,9 +80,9 @@ def descend(
         return (relative_violation(standard, failing, length) > tol) & (loop[2] < max_steps)
 
     first = (start - standard.centre) / unit
-    _, state, steps = lax.while_loop(
+    _, state, steps = while_loop(
         unfinished,
-        lambda loop: lax.fori_loop(0, _STEPS_PER_TEST, step, loop),
+        lambda loop: fori_loop(_STEPS_PER_TEST, step, loop),
         (first, optimiser.init(first), jnp.int32(0)),
     )
     last = fista_params(state)

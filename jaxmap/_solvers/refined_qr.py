@@ -12,9 +12,10 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxmap._batching import Stage
+from jaxmap._control import while_loop
 from jaxmap._linalg import augmented
 from jaxmap._linalg.products import accurate_dot, dot, norm, power_of_two, roundoff, row_dot, split
 from jaxmap._problem import Options, Problem, Solution, Target, solution
@@ -144,7 +145,7 @@ def _solve(system: Factorised, target: Target) -> Solution:
 
     alpha = None if prior.cov is None else jnp.zeros_like(standard.loc)
     first = Unknowns(jnp.zeros_like(residual), start, alpha)
-    state = lax.while_loop(
+    state = while_loop(
         improving, refine, _State(first, jnp.ones_like(length), jnp.bool_(False), jnp.int32(0))
     )
     x = jnp.where(jnp.isfinite(state.point.x).all(), state.point.x, start)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching import Stage, count
-from jaxmap._control import any_in_tile
+from jaxmap._control import any_in_tile, fori_loop, while_loop
 from jaxmap._lasso_form import Scaled, pose, scale_columns
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm
@@ -93,7 +93,7 @@ def _solve(options: Options, prepared: tuple[Scaled, _Resolvent], target: Target
         return _State(z, point, pull, steps, running)
 
     def advance(state: _State) -> _State:
-        z = lax.fori_loop(0, _STEPS_PER_TEST, step, state.z)
+        z = fori_loop(_STEPS_PER_TEST, step, state.z)
         steps = state.steps + jnp.where(state.running, _STEPS_PER_TEST, 0).astype(jnp.int32)
         return measured(
             z, jnp.where(state.running, prox(z) / share, state.point), steps, state.running
@@ -101,9 +101,7 @@ def _solve(options: Options, prepared: tuple[Scaled, _Resolvent], target: Target
 
     first = measured(lasso.start, lasso.start, lasso.steps_taken, lasso.usable & suitable)
     first = first._replace(z=share * lasso.start + first.pull / (share * coupling))
-    _, point, pull, steps, _ = lax.while_loop(
-        lambda state: any_in_tile(state.running), advance, first
-    )
+    _, point, pull, steps, _ = while_loop(lambda state: any_in_tile(state.running), advance, first)
     failing = norm(lasso.violations(point, pull))
     gap = (failing + lasso.noise(point) * len(point) ** 0.5) ** 2 / (2 * least)
     return lasso.finish(

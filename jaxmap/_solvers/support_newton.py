@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxmap._batching import Stage
+from jaxmap._control import while_loop
 from jaxmap._lasso_form import promised_gap
 from jaxmap._linalg import augmented
 from jaxmap._linalg.products import Split, dot, norm, roundoff, row_dot
@@ -173,7 +174,7 @@ def _solve(prepared: tuple[Shrinkage, proximal.Metric], target: Target) -> Solut
         no,
         steps,
     )
-    state = lax.while_loop(
+    state = while_loop(
         lambda state: ~state.done & (state.steps < budget) & ~within_tol(state),
         lambda state: _round(standard, length, state),
         first,
