@@ -1,0 +1,67 @@
+"""Derivatives under a prior given by its covariance Σ, which need neither `Σ⁻¹` nor a root of Σ.
+
+They are polynomials in three matrices that are smooth in Σ and in the data's Gram matrix G, even
+where both are singular.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._linalg import lapack
+from jaxmap._linalg.products import dot, row_dot
+from jaxmap._posterior.prior_form import Covariance
+from jaxmap._posterior.scatter import Scatter
+from jaxmap._posterior.spread import Dense
+
+
+class Gains(NamedTuple):
+    """How the posterior answers to the data and to the prior."""
+
+    cov: Array  # C = K Σ
+    retained: Array  # K = (I + ΣG)⁻¹: the share of `loc` that stays in the mean
+    surprise: Array  # H = G K: the curvature of the log evidence in `loc`
+    log_volume: Array  # half of log det K
+
+
+@jax.custom_jvp
+def _following(gains: Gains, gram: Array, prior_cov: Array) -> Gains:
+    """The gains, with the derivatives that they have as functions of G and Σ."""
+    return gains
+
+
+@_following.defjvp
+def _following_jvp(
+    primals: tuple[Gains, Array, Array], tangents: tuple[Gains, Array, Array]
+) -> tuple[Gains, Gains]:
+    gains = _following(*primals)
+    cov, retained, surprise, _ = gains
+    _, gram_change, prior_change = tangents
+    from_prior, from_data = dot(retained, prior_change), dot(cov, gram_change)
+    return gains, Gains(
+        dot(from_prior, retained.T) - dot(from_data, cov),
+        -dot(from_prior, surprise) - dot(from_data, retained),
+        dot(retained.T, dot(gram_change, retained)) - dot(surprise, dot(prior_change, surprise)),
+        -jnp.sum(surprise * prior_change + cov * gram_change) / 2,
+    )
+
+
+def gains_of(
+    scatter: Scatter, noise: Array, prior: Covariance, spread: Dense
+) -> tuple[Gains, Array]:
+    """The gains, and a constant root W of `H = WᵀW`."""
+    rows, gram = scatter.whitened(noise)
+    rows, prior_root, spread = lax.stop_gradient((rows, prior.root, spread))
+    root, identity = spread.inverse.root, jnp.eye(len(rows), dtype=rows.dtype)
+    # As `Rᵀ(I + RΣRᵀ)⁻¹R`, H keeps its digits when the data outweigh the prior.
+    kernel = lapack.lower_from_qr(jnp.concatenate([dot(rows, prior_root).T, identity]))
+    surprise_root = lapack.solve_lower(kernel, rows)
+    gains = Gains(
+        dot(root, root.T),
+        identity - dot(root, row_dot(dot(rows, root), rows)),
+        row_dot(surprise_root, surprise_root),
+        spread.log_volume,
+    )
+    return _following(gains, gram, prior.matrix), surprise_root

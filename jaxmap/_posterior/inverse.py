@@ -1,0 +1,123 @@
+"""A root F of `A⁻¹ = F Fᵀ`, from rows with `rowsᵀ rows = A`, even if A is singular."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
+
+from jaxmap._control import when
+from jaxmap._linalg import lapack
+from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._posterior.arithmetic import length, ratio
+
+# QR moves a unit column by about one rounding. A singular value counts as resolved while that is
+# under this share of it, which keeps the spread along it right to 1e-2.
+_RESOLVED_SHARE = 3e-3
+
+svd = lapack.looping_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix)))
+
+
+def triangle(rows: Array) -> Array:
+    """The square R of `rows = Q R`, with no negative pivot. No derivative passes through."""
+    n, p = rows.shape
+    rows = jnp.pad(lax.stop_gradient(rows), ((0, max(p - n, 0)), (0, 0)))
+    upper = lapack.lower_from_qr(rows).T
+    return jnp.where(jnp.diag(upper)[:, None] < 0, -upper, upper)
+
+
+class Inverse(NamedTuple):
+    """F, one column a direction. Its rows are zero for the coefficients that A does not see."""
+
+    columns: Array
+    log_determinant: Array  # of A, without the unbounded directions and the unseen coefficients
+    unit: Array  # makes the diagonal of A 1; and is 0 for an unseen coefficient
+    weak: Array  # the directions that rounding hides
+    unbounded: Array  # those among them along which nothing bounds the spread
+
+    @property
+    def root(self) -> Array:
+        """F, without the unbounded directions."""
+        return jnp.where(self.unbounded[None], 0, self.columns)
+
+    @property
+    def resolved_root(self) -> Array:
+        """F, without the weak directions."""
+        return jnp.where(self.weak[None], 0, self.columns)
+
+
+def largest_gain(matrix: Array) -> Array:
+    """About the 2-norm: one power iteration, from the longest row."""
+    row = matrix[jnp.argmax(norm(matrix, 1))]
+    image = dot(matrix, ratio(row, norm(row)))
+    return norm(row_dot(ratio(image, norm(image)), matrix))
+
+
+def _invert(rows: Array, proper: Array) -> Inverse:
+    lengths = length(rows, 0)
+    unit = jnp.where(lengths == 0, 0, 1 / lengths)
+    upper = triangle(jnp.concatenate([rows * unit[None], jnp.diag((unit == 0).astype(unit.dtype))]))
+    columns = lapack.solve_lower(upper.T, jnp.eye(len(upper), dtype=upper.dtype)).T
+    least = roundoff(rows) / _RESOLVED_SHARE
+
+    def reveal_rank(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        _, values, directions = svd(upper)
+        weak = ~(values > least)
+        values = jnp.where(weak & ~proper, 1, jnp.maximum(values, roundoff(rows) ** 2))
+        return directions.T / values[None], values, weak
+
+    columns, pivots, weak = when(
+        ~(largest_gain(columns) * least < 1),
+        reveal_rank,
+        (columns, jnp.diag(upper), jnp.zeros(len(upper), bool)),
+    )
+    log_determinant = 2 * jnp.sum(jnp.log(pivots) + jnp.log(jnp.where(unit == 0, 1, lengths)))
+    return Inverse(unit[:, None] * columns, log_determinant, unit, weak, weak & ~proper)
+
+
+def _corrected(inverse: Inverse, remainder: Array) -> Inverse:
+    """The inverse of `A + remainder`: whitened by F, that is nearly the identity."""
+    root = inverse.resolved_root
+    identity = jnp.eye(len(root), dtype=root.dtype)
+    lower = lapack.cholesky(identity + dot(root.T, dot(remainder, root)))
+    definite = jnp.isfinite(lower).all()
+    lower = jnp.where(definite, lower, identity)
+    return inverse._replace(
+        columns=lapack.solve_lower(lower, inverse.columns.T).T,
+        log_determinant=inverse.log_determinant + 2 * jnp.log(jnp.diag(lower)).sum(),
+        weak=inverse.weak.at[-1].set(inverse.weak[-1] | ~definite),
+    )
+
+
+@jax.custom_jvp
+def _following(inverse: Inverse, gram: Array) -> Inverse:
+    """The inverse, with the derivatives that it has as a function of A."""
+    return inverse
+
+
+@_following.defjvp
+def _following_jvp(
+    primals: tuple[Inverse, Array], tangents: tuple[Inverse, Array]
+) -> tuple[Inverse, Inverse]:
+    """`Fᵀ A F = I` fixes the symmetric part of `F⁻¹ dF`, and keeping F triangular the rest."""
+    inverse = _following(*primals)
+    root = inverse.root
+    change = dot(root.T, dot(tangents[1], root))
+    turn = (jnp.triu(change) + jnp.triu(change, 1)) / 2
+    no_change = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), inverse)
+    return inverse, no_change._replace(columns=-dot(root, turn), log_determinant=jnp.trace(change))
+
+
+def invert(
+    rows: Array, gram: Array, proper: Array | bool = True, remainder: Array | None = None
+) -> Inverse:
+    """Invert `gram`, which gives the derivatives, by way of `rows`, which give the values.
+
+    `proper` says that it is known to be positive definite. `remainder` is `gram - rowsᵀ rows`.
+    """
+    inverse = _invert(lax.stop_gradient(rows), jnp.asarray(proper))
+    if remainder is not None:
+        inverse = _corrected(inverse, lax.stop_gradient(remainder))
+    return _following(inverse, gram)
