@@ -21,13 +21,15 @@ from jaxmap._sharding import leading_spread, on_each_device
 # A CPU tile should be large enough to share among threads, yet stay in the cache.
 # An accelerator's should fill the card, yet keep every operand well under the 2 GiB at which
 # library calls fail.
-_CPU_TILE_BYTES = 2**21
+_CPU_TILE_BYTES = 3 * 2**20
 _ACCELERATOR_TILE_BYTES = 2**29
 _CORE_CACHE_BYTES = 2**18
 # cuBLAS is reported to fail on more than 524,280 right-hand sides.
 _LARGEST_TILE = 2**18
 # Tiles are whole vector registers of datasets when they can be.
 _LANES = 16
+# Serial work gains nothing from a larger tile, and one straggler would pay for all of it.
+_SERIAL_TILE = 8
 
 
 class Stage(NamedTuple):
@@ -39,6 +41,7 @@ class Stage(NamedTuple):
     run: Callable[[Any, Any], Any]
     arguments: Any  # a pytree whose leaves all have the batch's rank
     floats: int  # about how many it keeps busy for each dataset
+    serial: bool = False  # whether a CPU spends most of it on one dataset at a time
 
 
 class Tiling(NamedTuple):
@@ -204,13 +207,16 @@ def _choose_tiles(
     budget = (_CPU_TILE_BYTES if tiling.on_cpu else _ACCELERATOR_TILE_BYTES) // itemsize
     room = tiling.chunk_size or _LARGEST_TILE
     tiled: list[_Level] = []
-    floats, end = 0, len(stages)
+    floats, serial, end = 0, False, len(stages)
     for level in reversed(levels):
         floats += sum(stage.floats for stage in stages[level.first_stage : end])
+        serial |= any(stage.serial for stage in stages[level.first_stage : end])
         end = level.first_stage
         # Each tile reads all the shared work, so it should be at least as large to repay that.
         shared = sum(stage.floats for stage in stages[:end])
         tile = room if tiling.chunk_size else min(room, max(budget, shared) // max(floats, 1))
+        if serial and tiling.on_cpu and not tiling.chunk_size:
+            tile = min(tile, _SERIAL_TILE)
         if tile >= level.size:
             tile = level.size
         elif not tiling.chunk_size:
@@ -221,6 +227,7 @@ def _choose_tiles(
         tiled.insert(0, level._replace(tile=tile))
         room = max(room // max(tile, 1), 1) if tile == level.size else 1
         floats *= tile
+        room = min(room, max(_SERIAL_TILE // tile, 1)) if serial and tiling.on_cpu else room
     return tiled
 
 
@@ -230,8 +237,10 @@ def _map_tile(function: Callable[[Any], Any], tree: Any, size: int) -> Any:
     axes = [None if len(leaf) == 1 else 0 for leaf in leaves]
     leaves = [leaf[0] if len(leaf) == 1 else leaf for leaf in leaves]
     if size == 1:
-        return jax.tree.map(lambda leaf: leaf[None], function(structure.unflatten(leaves)))
-    return jax.vmap(lambda *flat: function(structure.unflatten(flat)), axes)(*leaves)
+        return jax.tree.map(
+            lambda leaf: leaf[None], function(jax.tree.unflatten(structure, leaves))
+        )
+    return jax.vmap(lambda *flat: function(jax.tree.unflatten(structure, flat)), axes)(*leaves)
 
 
 def _loop(

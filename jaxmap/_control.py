@@ -71,14 +71,16 @@ any_in_tile.def_vmap(lambda _size, _batched, flags: (any_in_tile(flags.any(0)), 
 def when(condition: Array, change: Callable[[T], T], value: T) -> T:
     """`change(value)` if the condition holds, else `value`.
 
-    A batched `cond` runs both branches. A batched loop runs only if some member asks, so a tile
-    pays for `change` only when one of its datasets needs it.
+    A batched `cond` would run both branches, and XLA moves work out of a loop even if that never
+    runs. This way a tile pays for `change` only when one of its datasets needs it.
     """
-    return while_loop(
-        lambda state: state[0],
-        lambda state: (jnp.zeros_like(state[0]), change(state[1])),
-        (condition, value),
-    )[1]
+    condition, value = alike((lax.stop_gradient(condition), value))
+    return lax.cond(
+        any_in_tile(condition),
+        lambda old: alike(select(condition, change(old), old), old),
+        lambda old: old,
+        value,
+    )
 
 
 def select(condition: Array, if_true: T, if_false: T) -> T:

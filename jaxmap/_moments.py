@@ -61,19 +61,15 @@ class Design(NamedTuple):
 
     def predict(self, coef: Array) -> Array:
         """`X coef`."""
-        if self.narrow:
-            return combine_rows(coef, self.X.T, self.own)
         return combine_columns(self.X, coef, self.own)
 
     def sum_rows(self, weighted: Array) -> Array:
         """`Xᵀ weighted`."""
-        if self.narrow:
-            return combine_columns(self.X.T, weighted, self.own)
-        return combine_rows(weighted, self.X, self.own)
+        return combine_rows(weighted, self.X, self.own and not self.narrow)
 
     @property
     def narrow(self) -> bool:
-        """Whether X is best read transposed, with its rows filling the vector units."""
+        """Whether a row of X is too short to fill a vector unit."""
         return self.own and self.X.shape[1] <= _NARROW and len(self.X) <= _LONGEST_NARROW
 
     @property

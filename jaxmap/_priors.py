@@ -1,6 +1,7 @@
 """The priors. Each owns its density, the density's gradient and its proximal operator."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -37,7 +38,7 @@ def _log_erfcx(x: Array) -> Array:
     )
 
 
-def _aligned(coef: ArrayLike, *parameters: Any) -> list[Array]:
+def _aligned(coef: ArrayLike, *parameters: Any) -> Sequence[Array]:
     """The coefficients and the parameters, in one float type and shape."""
     coef = jnp.asarray(coef)
     dtype = coef.dtype if jnp.issubdtype(coef.dtype, jnp.floating) else jnp.result_type(float)
@@ -53,7 +54,7 @@ class _Separable:
     gaussian_scale: Any
     positive: bool
 
-    def _with(self, coef: ArrayLike) -> list[Array]:
+    def _with(self, coef: ArrayLike) -> Sequence[Array]:
         return _aligned(coef, self.loc, self.laplace_scale, self.gaussian_scale)
 
     def neg_log_density(self, coef: ArrayLike) -> Array:

@@ -100,7 +100,9 @@ def _solve_jvp(
     form = augmented_form if dual_is_better or standing.penalty.cov is not None else normal_form
 
     def smooth(moved: dict[int, Array]) -> Any:
-        problem = structure.unflatten([moved.get(k, leaf) for k, leaf in enumerate(leaves)])
+        problem = jax.tree.unflatten(
+            structure, [moved.get(k, leaf) for k, leaf in enumerate(leaves)]
+        )
         stages = form.stages(problem.decomposed(), standing.decomposed(), result, options)
         return map_stages(stages, problem.rank, options.tiling, checkpoint=True)
 

@@ -20,6 +20,7 @@ from jaxmap._solvers import refined_qr
 from jaxmap._solvers.refined_qr import Factorised, Unknowns
 from jaxmap._standard_form import Shrinkage, standard_stages, standardise
 
+# Each solve removes most of the error that the last one left.
 _SOLVES = 3
 
 
@@ -50,7 +51,7 @@ def _solve(system: Factorised, prior: Shrinkage, free: Array, side: Unknowns) ->
     flat_side, unravel = ravel_pytree(side)
 
     def multiply(parts: tuple, z: Array) -> Array:
-        return ravel_pytree(_apply(*parts[1:], unravel(z)))[0]
+        return ravel_pytree(_apply(parts[1], parts[2], unravel(z)))[0]
 
     def invert(parts: tuple, b: Array) -> Array:
         def refine(_: int, z: Array) -> Array:

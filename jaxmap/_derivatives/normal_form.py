@@ -21,7 +21,7 @@ from jaxmap._problem import Options, Penalty, Problem, Solution
 from jaxmap._results import Status
 from jaxmap._solvers.normal_equations import Normal, normal_form, penalise, ridge_of
 
-_CAREFUL_SOLVES = 3
+_CAREFUL_SOLVES = 2
 # The error bound is pessimistic, and a derivative may have this many times a fit's.
 _LOOSER = 4
 
@@ -161,7 +161,8 @@ def stages(moving: Problem, standing: Problem, result: Solution, options: Option
         system = None if sparse else normal_form(moments, penalty)
         if system is not None and reused:
             system = system.factorised()
-        return _Prepared(*map(_model, state[0], pair), penalty, moments, system)
+        moving, standing = map(_model, state[0], pair)
+        return _Prepared(moving, standing, penalty, moments, system)
 
     valid = result.status != Status.INVALID_INPUT.value
     ends = (moving.target.y, moving.target.loc, result.coef, valid)

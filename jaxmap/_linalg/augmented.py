@@ -15,8 +15,8 @@ from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 
 # QR moves a unit column by a few roundings, so it cannot resolve singular values below this many.
 _RESOLVED_ROUNDINGS = 16
-# The factor is believed if it predicts the curvature of its weakest direction to within this.
-_CURVATURE_MISMATCH = 0.3
+# The factor is believed if, in its weakest direction, a second pass corrects under this share.
+_LARGEST_CORRECTION = 0.25
 # Damping of `roundoff` to this power drowns the noise in a null space, and little else.
 _DAMPING_POWER = 1 / 3
 
@@ -62,17 +62,40 @@ def _wide(design: Array, root_ridge: Array) -> _Wide:
     return _Wide(kept, spread, rest, kernel_root, inner)
 
 
+class _Scaled(NamedTuple):
+    """The system with columns of length 1, and its factorisation."""
+
+    design: Array
+    root_ridge: Array
+    factors: _Tall | _Wide
+
+    def solve(self, f: Array, g: Array) -> tuple[Array, Array, Array]:
+        """`u`, `v` and the last correction to `v`.
+
+        R without Q squares the condition number in one pass. A second pass undoes that.
+        """
+
+        def correct(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            u, v = state[:2]
+            u_step, v_step = self.factors.solve(
+                f - dot(self.design, v) - u, g + row_dot(u, self.design) - self.root_ridge**2 * v
+            )
+            return u + u_step, v + v_step, v_step
+
+        return fori_loop(2, correct, (jnp.zeros_like(f), jnp.zeros_like(g), jnp.zeros_like(g)))
+
+
 class Factor(NamedTuple):
     """A factorised system. If it is singular, a damped one stands in for it."""
 
-    scaled: _Tall | _Wide
+    scaled: _Scaled
     unit: Array
     inverse_norm: Array  # of the normal matrix with unit diagonal
     singular: Array
 
     def solve(self, f: Array, g: Array) -> tuple[Array, Array]:
         """`(u, v)`, with v = 0 in the columns that are not free."""
-        u, v = self.scaled.solve(f, jnp.where(self.unit == 0, 0, self.unit * g))
+        u, v, _ = self.scaled.solve(f, jnp.where(self.unit == 0, 0, self.unit * g))
         return u, self.unit * v
 
 
@@ -96,18 +119,15 @@ def factorise(design: Array, root_ridge: Array, free: Array) -> Factor:
     build = _wide if is_wide(*design.shape) else _tall
     no_rows = jnp.zeros_like(design[:, 0])
 
-    def attempt(damping: Array) -> tuple[_Tall | _Wide, Array, Array]:
+    def attempt(damping: Array) -> tuple[_Scaled, Array, Array]:
         root = jnp.maximum(root_ridge, damping)
-        scaled = build(design, root)
+        scaled = _Scaled(design, root, build(design, root))
 
         def iterate(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            direction = state[1] / norm(state[1])
-            return direction, scaled.solve(no_rows, direction)[1]
+            return scaled.solve(no_rows, state[0] / norm(state[0]))[1:]
 
-        start = roots.probe(unit) + jnp.zeros_like(unit)
-        direction, image = fori_loop(2, iterate, (start, start))
-        curvature = norm(dot(design, image)) ** 2 + norm(root * image) ** 2
-        believed = jnp.abs(curvature / dot(direction, image) - 1) < _CURVATURE_MISMATCH
+        image, correction = fori_loop(2, iterate, (roots.probe(unit), unit))
+        believed = norm(correction) < _LARGEST_CORRECTION * norm(image)
         resolved = norm(image) < (_RESOLVED_ROUNDINGS * roundoff(unit)) ** -2
         return scaled, norm(image), believed & resolved
 
@@ -119,7 +139,14 @@ def factorise(design: Array, root_ridge: Array, free: Array) -> Factor:
     attempts, (scaled, inverse_norm, _) = while_loop(
         lambda state: (state[0] < 2) & ~state[1][2],
         again,
-        (jnp.int32(0), (_blank(design), jnp.zeros((), unit.dtype), jnp.bool_(False))),
+        (
+            jnp.int32(0),
+            (
+                _Scaled(design, root_ridge, _blank(design)),
+                jnp.zeros((), unit.dtype),
+                jnp.bool_(False),
+            ),
+        ),
     )
     return Factor(scaled, unit, inverse_norm, attempts > 1)
 

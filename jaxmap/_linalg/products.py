@@ -27,8 +27,8 @@ def row_dot(a: Array, b: Array) -> Array:
     if n <= _LONGEST_PLAIN_SUM:
         return jnp.tensordot(a, b, (0, 0), precision=lax.Precision.HIGHEST)
     whole = n - n % _BLOCK_ROWS
-    blocks = [x[:whole].reshape(-1, _BLOCK_ROWS, *x.shape[1:]) for x in (a, b)]
-    partial = lax.dot_general(*blocks, (((1,), (1,)), ((0,), (0,))), lax.Precision.HIGHEST)
+    left, right = (x[:whole].reshape(-1, _BLOCK_ROWS, *x.shape[1:]) for x in (a, b))
+    partial = lax.dot_general(left, right, (((1,), (1,)), ((0,), (0,))), lax.Precision.HIGHEST)
     return partial.sum(0) + row_dot(a[whole:], b[whole:])
 
 

@@ -4,6 +4,7 @@ A root is one square array: the lower factor L of `A = L Lᵀ`, or, when small, 
 that a batch of solves is a product and needs no library call.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -52,6 +53,14 @@ def _inverse_cholesky(matrices: Array) -> Array:
 
 
 _inverse_cholesky.def_vmap(lambda _size, _batched, matrices: (_inverse_cholesky(matrices), True))
+
+
+def unit_diagonal(coupling: Array, unit: Array) -> Array:
+    """`unit · coupling · unit` off the diagonal and 1 on it. Any batch axes come last."""
+    on_diagonal = jnp.eye(len(unit), dtype=bool).reshape(
+        coupling.shape[:2] + (1,) * (unit.ndim - 1)
+    )
+    return jnp.where(on_diagonal, 1, coupling * unit[:, None] * unit[None])
 
 
 def from_gram(matrix: Array) -> Array:
@@ -112,11 +121,11 @@ class Solved(NamedTuple):
 
 
 @custom_vmap
-def _sweep_solve(matrices: Array, sides: Array) -> Solved:
+def _sweep_solve(couplings: Array, units: Array, sides: Array) -> Solved:
     """Gauss-Jordan elimination, batch last: the sweeps turn `[A, b]` into `[2I - A⁻¹, x]`."""
     p = sides.shape[-1]
-    matrix = jnp.moveaxis(matrices.reshape(-1, p, p), 0, -1)
-    side = sides.reshape(-1, p).T
+    unit, side = units.reshape(-1, p).T, sides.reshape(-1, p).T
+    matrix = unit_diagonal(jnp.moveaxis(couplings.reshape(-1, p, p), 0, -1), unit)
     index = jnp.arange(p)[:, None]
 
     def pivot_on(k: Array | int, work: Array) -> tuple[Array, Array, Array]:
@@ -134,8 +143,10 @@ def _sweep_solve(matrices: Array, sides: Array) -> Solved:
 
     first = (matrix, side, jnp.ones_like(side[0]), pivot_on(0, matrix))
     work, x, smallest, _ = fori_loop(p, sweep, first)
-    trace = jnp.sum(2 - work.reshape(p * p, -1)[:: p + 1], 0)
-    misfit = jnp.abs(side - jnp.sum(matrix * x[:, None], 0)).max(0)
+    trace = 2 * p - functools.reduce(jnp.add, (work[k, k] for k in range(p)))
+    # A loop, because XLA is slow to reduce along short leading axes.
+    residual = fori_loop(p, lambda k, rest: rest - matrix[k] * x[k][None], side)
+    misfit = functools.reduce(jnp.maximum, jnp.abs(residual))
     bound = jnp.where(smallest > 0, _bound_from_trace(trace, p), jnp.inf)
     return Solved(x.T.reshape(sides.shape), *(a.reshape(sides.shape[:-1]) for a in (misfit, bound)))
 
@@ -156,6 +167,8 @@ def _library_solve(matrix: Array, side: Array) -> Solved:
     return Solved(x, jnp.abs(side - dot(matrix, x)).max(), norm(image))
 
 
-def solve_once(matrix: Array, side: Array) -> Solved:
-    """Solve with a matrix that has no other use. This is quicker than keeping its root."""
-    return _sweep_solve(matrix, side) if _is_inverted(matrix) else _library_solve(matrix, side)
+def solve_once(coupling: Array, unit: Array, side: Array) -> Solved:
+    """Solve with `unit_diagonal(coupling, unit)`, whose root has no further use."""
+    if _is_inverted(coupling):
+        return _sweep_solve(coupling, unit, side)
+    return _library_solve(unit_diagonal(coupling, unit), side)

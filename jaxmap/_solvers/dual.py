@@ -39,9 +39,7 @@ def _factorise(options: Options, state: tuple[Moments, Array], penalty: Penalty)
     weights = moments.design.weigh(jnp.ones_like(X[:, 0]))
     diagonal = weights * jnp.diag(kernel) + 1
     row_scale = jnp.sqrt(weights) * lax.rsqrt(diagonal)
-    matrix = jnp.where(
-        jnp.eye(len(X), dtype=bool), 1, kernel * row_scale[:, None] * row_scale[None]
-    )
+    matrix = roots.unit_diagonal(kernel, row_scale)
     root = roots.from_gram(matrix)
     rounding = row_dot_error(X.T) + moments.rounding
     usable = in_range(diagonal).all() & ((spread == 0) | in_range(spread**2)).all()

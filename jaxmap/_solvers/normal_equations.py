@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching import Stage, count
-from jaxmap._control import while_loop
+from jaxmap._control import when, while_loop
 from jaxmap._linalg import lapack, roots
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._moments import NEAR_ZERO, Moments, in_range, moment_stages, quick_tolerance, respond
@@ -30,11 +30,16 @@ class Normal(NamedTuple):
     moments: Moments
     ridge: Array  # σ² times the prior's precision: a diagonal or a matrix
     unit: Array  # 0 for a coefficient that is held at `loc`
-    matrix: Array
+    coupling: Array  # A off its diagonal, in the user's units
     in_range: Array
     prior_rounding: Array  # the relative error of a matrix `ridge`, which refinement cannot see
     valid: Array
     factor: tuple[Array, Array] | None = None  # the root and ‖A⁻¹‖, if many datasets share them
+
+    @property
+    def matrix(self) -> Array:
+        """A, scaled."""
+        return roots.unit_diagonal(self.coupling, self.unit)
 
     def factorised(self) -> "Normal":
         """Keep a root, for many solves."""
@@ -44,7 +49,7 @@ class Normal(NamedTuple):
     def solve(self, side: Array) -> roots.Solved:
         """Solve in the scaled units."""
         if self.factor is None:
-            return roots.solve_once(self.matrix, side)
+            return roots.solve_once(self.coupling, self.unit, side)
         return self.check(roots.solve(self.factor[0], side), side)
 
     def check(self, x: Array, side: Array) -> roots.Solved:
@@ -83,13 +88,12 @@ def normal_form(moments: Moments, penalty: Penalty, held: Array | None = None) -
     diagonal = moments.squares + (ridge if ridge.ndim == 1 else jnp.diag(ridge))
     unit = jnp.where(held, 0, lax.rsqrt(diagonal))
     coupling = moments.gram if ridge.ndim == 1 else moments.gram + ridge
-    matrix = jnp.where(jnp.eye(p, dtype=bool), 1, coupling * unit[:, None] * unit[None])
     prior_rounding = jnp.asarray(0 if ridge.ndim == 1 else roundoff(ridge), ridge.dtype)
     if penalty.cov is not None and penalty.spectrum is not None:
         prior_rounding *= _INVERSION_ROUNDINGS * penalty.spectrum.condition
     ordinary = (held | in_range(diagonal)).all()
     valid = moments.valid & penalty.valid()
-    return Normal(moments, ridge, unit, matrix, ordinary, prior_rounding, valid)
+    return Normal(moments, ridge, unit, coupling, ordinary, prior_rounding, valid)
 
 
 class _Projection(NamedTuple):
@@ -152,8 +156,9 @@ def _solve(method: str, prepared: tuple[Normal, _Projection | None], target: Tar
         refinable = valid & (contraction < _SLOWEST_CONTRACTION) & (steps <= _REFINEMENT_STEPS)
         return refinable & (spare | (error > allowed(scaled)))
 
-    scaled, error, violation, steps = while_loop(
-        inexact, refine, (scaled, error, violation, jnp.int32(1))
+    first = (scaled, error, violation, jnp.int32(1))
+    scaled, error, violation, steps = when(
+        inexact(first), partial(while_loop, inexact, refine), first
     )
     coef = loc + unit * scaled
     scale = y_length + norm(loc * lengths)

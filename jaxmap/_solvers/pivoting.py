@@ -13,10 +13,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage, in_small_tiles
+from jaxmap._batching import Stage, count, in_small_tiles
 from jaxmap._control import any_in_tile, fori_loop, while_loop
 from jaxmap._lasso_form import Lasso, Scaled, excess, pose, scale_columns
-from jaxmap._linalg.products import combine_rows, roundoff, row_dot
+from jaxmap._linalg.products import combine_rows, roundoff
 from jaxmap._moments import moment_stages
 from jaxmap._problem import Options, Problem, Solution, Target
 
@@ -37,6 +37,15 @@ _SLACK_ROUNDINGS = 4
 _LEAVING, _FORCED = 4.0, 8.0
 
 
+class _Plan(NamedTuple):
+    """What the loop needs to know at compile time."""
+
+    capacity: int
+    positive: bool
+    on_cpu: bool
+    own: bool  # whether no two datasets share an X
+
+
 class _Task(NamedTuple):
     """The arrays that the loop needs."""
 
@@ -50,11 +59,11 @@ class _Task(NamedTuple):
     max_steps: Array
     usable: Array
 
-    def row(self, index: Array) -> Array:
+    def row(self, index: Array, own: bool) -> Array:
         """One row of A, but for its diagonal entry."""
         if isinstance(self.source, tuple):
             X, weights, mean = self.source
-            row = row_dot(weights * (_entry(X.T, index) - _entry(mean, index)), X)
+            row = combine_rows(weights * (_entry(X.T, index) - _entry(mean, index)), X, own)
         else:
             row = _entry(self.source, index)
         return row * self.unit * _entry(self.unit, index)
@@ -70,7 +79,7 @@ class _State(NamedTuple):
     active: Array
     steps: Array
     running: Array
-    count: Array
+    changes: Array
 
 
 def _entry(array: Array, *index: Array) -> Array:
@@ -82,10 +91,10 @@ def _capacity(n: int, p: int) -> int:
     return _BLOCK * ((min(n, p) * 5 // 4 + 16) // _BLOCK)
 
 
-def _tableau_row(task: _Task, state: _State, index: Array, on_cpu: bool) -> Array:
-    if not on_cpu:
+def _tableau_row(task: _Task, state: _State, index: Array, plan: _Plan) -> Array:
+    if not plan.on_cpu:
         shares = _entry(state.vectors.T, index) * state.weights
-        return task.row(index) - combine_rows(shares, state.vectors, own=True)
+        return task.row(index, plan.own) - combine_rows(shares, state.vectors, own=True)
 
     def subtract_block(block: Array, row: Array) -> Array:
         start = block * _BLOCK
@@ -101,15 +110,15 @@ def _tableau_row(task: _Task, state: _State, index: Array, on_cpu: bool) -> Arra
             )
         return row
 
-    blocks = (state.count + _BLOCK - 1) // _BLOCK
-    return fori_loop(blocks, subtract_block, task.row(index))
+    blocks = (state.changes + _BLOCK - 1) // _BLOCK
+    return fori_loop(blocks, subtract_block, task.row(index, plan.own))
 
 
-def _step(options: Options, task: _Task, state: _State) -> _State:
-    _, _, diagonal, point, aim, signs, active, steps, running, count = state
+def _step(plan: _Plan, task: _Task, state: _State) -> _State:
+    _, _, diagonal, point, aim, signs, active, steps, running, changes = state
     columns = jnp.arange(len(aim), dtype=jnp.int32)
-    forced = ~active & ((point != 0) | ((task.l1 == 0) & (not options.positive)))
-    violation = excess(aim, task.l1, options.positive) - _SLACK_ROUNDINGS * roundoff(aim)
+    forced = ~active & ((point != 0) | ((task.l1 == 0) & (not plan.positive)))
+    violation = excess(aim, task.l1, plan.positive) - _SLACK_ROUNDINGS * roundoff(aim)
     score = jnp.where(active, 0, jnp.minimum(violation, 1))
     score = jnp.where(active & (signs * aim < 0), _LEAVING - point / (point - aim), score)
     score = jnp.where(forced, _FORCED, score)
@@ -117,7 +126,7 @@ def _step(options: Options, task: _Task, state: _State) -> _State:
     index = jnp.where(score == best, columns, len(aim) - 1).min()
     leaving, forcing = (best > 1) & (best < _FORCED), best == _FORCED
 
-    row = _tableau_row(task, state, index, options.tiling.on_cpu)
+    row = _tableau_row(task, state, index, plan)
     pivot, value, sign, l1 = (_entry(x, index) for x in (diagonal, aim, signs, task.l1))
     share = jnp.where(running & ~forcing, jnp.where(leaving, _LEAVING - best, 1), 0)
     point = jnp.where(active, point + share * (aim - point), point)
@@ -129,8 +138,8 @@ def _step(options: Options, task: _Task, state: _State) -> _State:
     chosen = (columns == index) & running
     vector = jnp.where(chosen, jnp.where(leaving, pivot + 1, pivot - 1), row)
     return _State(
-        lax.dynamic_update_index_in_dim(state.vectors, vector, count, 0),
-        lax.dynamic_update_index_in_dim(state.weights, weight, count, 0),
+        lax.dynamic_update_index_in_dim(state.vectors, vector, changes, 0),
+        lax.dynamic_update_index_in_dim(state.weights, weight, changes, 0),
         jnp.where(chosen, -weight, diagonal - weight * row * row),
         jnp.where(chosen & leaving, 0, point),
         jnp.where(chosen, jnp.where(leaving, bound - move, move), aim - move * row),
@@ -138,7 +147,7 @@ def _step(options: Options, task: _Task, state: _State) -> _State:
         active ^ chosen,
         steps + (running & ~forcing).astype(jnp.int32),
         running,
-        count + 1,
+        changes + 1,
     )
 
 
@@ -150,24 +159,24 @@ class _Outcome(NamedTuple):
     attempts: Array
 
 
-def _pivot(options: Options, capacity: int, task: _Task) -> _Outcome:
+def _pivot(plan: _Plan, task: _Task) -> _Outcome:
     def attempt(last: _Outcome) -> _Outcome:
         p, dtype = len(task.l1), task.l1.dtype
         first = _State(
-            jnp.zeros((capacity, p), dtype),
-            jnp.zeros(capacity, dtype),
+            jnp.zeros((plan.capacity, p), dtype),
+            jnp.zeros(plan.capacity, dtype),
             jnp.ones(p, dtype),
             last.point,
             task.correlations,
-            jnp.where((task.l1 > 0) | options.positive, jnp.sign(last.point), 0),
+            jnp.where((task.l1 > 0) | plan.positive, jnp.sign(last.point), 0),
             jnp.zeros(p, bool),
             last.steps,
             last.unfinished,
             jnp.int32(0),
         )
         state = while_loop(
-            lambda state: any_in_tile(state.running) & (state.count < capacity),
-            partial(_step, options, task),
+            lambda state: any_in_tile(state.running) & (state.changes < plan.capacity),
+            partial(_step, plan, task),
             first,
         )
         again = state.running & (state.steps > last.steps)
@@ -197,10 +206,9 @@ def _gap(lasso: Lasso, point: Array, pull: Array, diagonal: Array) -> Array:
     return jnp.where(sound & (rounding * inverse_trace < _LARGEST_DRIFT), gap / 2, jnp.inf)
 
 
-def _solve(options: Options, system: Scaled, target: Target) -> Solution:
+def _solve(options: Options, plan: _Plan, system: Scaled, target: Target) -> Solution:
     lasso, moments = pose(system, target, options.positive), system.moments
     design = moments.design
-    n, p = design.X.shape
     rows = (design.X, design.weigh(jnp.ones_like(design.X[:, 0])), moments.mean)
     task = _Task(
         rows if moments.gram is None else moments.gram,
@@ -213,8 +221,10 @@ def _solve(options: Options, system: Scaled, target: Target) -> Solution:
         lasso.max_steps,
         lasso.usable,
     )
-    capacity = _capacity(n, p)
-    pivot = in_small_tiles(partial(_pivot, options, capacity), capacity * p // 4, options.tiling)
+    # On average a step reads about a quarter of the list.
+    pivot = in_small_tiles(
+        partial(_pivot, plan), plan.capacity * len(system.unit) // 4, options.tiling
+    )
     point, diagonal, steps, *_ = pivot(task)
     pull = lasso.correlations - system.multiply(point)
     return lasso.finish(point, pull, _gap(lasso, point, pull, diagonal), steps)
@@ -223,9 +233,11 @@ def _solve(options: Options, system: Scaled, target: Target) -> Solution:
 def stages(problem: Problem, options: Options) -> list[Stage]:
     """The pipeline for a Laplace or elastic net prior."""
     n, p = problem.X.shape[-2:]
-    history = 0 if options.tiling.on_cpu else _capacity(n, p) * p
+    own = count(problem.X, problem.rank) == count(problem, problem.rank)
+    plan = _Plan(_capacity(n, p), options.positive, options.tiling.on_cpu, own)
+    history = 0 if plan.on_cpu else plan.capacity * p
     return [
         *moment_stages(problem, options, with_gram=p <= _WIDEST_GRAM * n),
         Stage(scale_columns, problem.penalty, 2 * p),
-        Stage(partial(_solve, options), problem.target, n + 8 * p + history),
+        Stage(partial(_solve, options, plan), problem.target, n + 8 * p + history),
     ]

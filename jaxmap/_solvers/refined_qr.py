@@ -11,11 +11,12 @@ refinement removes, so the last correction measures what error is left.
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._batching import Stage
-from jaxmap._control import while_loop
+from jaxmap._control import select, while_loop
 from jaxmap._linalg import augmented
 from jaxmap._linalg.products import accurate_dot, dot, norm, power_of_two, roundoff, row_dot, split
 from jaxmap._problem import Options, Problem, Solution, Target, solution
@@ -113,6 +114,7 @@ def _misfit(standard: Standard, point: Unknowns) -> Unknowns:
 class _State(NamedTuple):
     point: Unknowns
     change: Array
+    best: tuple[Array, Array]  # the smallest correction so far, and the x that it led to
     stalled: Array
     steps: Array
 
@@ -130,12 +132,11 @@ def _solve(system: Factorised, target: Target) -> Solution:
 
     def refine(state: _State) -> _State:
         step = system.correct(_misfit(standard, state.point))
-        point = Unknowns(
-            *(a if b is None else a + b for a, b in zip(state.point, step, strict=True))
-        )  # type: ignore[arg-type, operator]
+        point = jax.tree.map(jnp.add, state.point, step)
         change = norm(jnp.where(columns.seen, step.x, 0)) / size(point.x)
         stalled = (state.steps >= _EXEMPT_STEPS) & ~(change < _STALLED * state.change)
-        return _State(point, change, stalled, state.steps + 1)
+        best = select(change < state.best[0], (change, point.x), state.best)
+        return _State(point, change, best, stalled, state.steps + 1)
 
     def improving(state: _State) -> Array:
         # On a singular system, further steps would only gather noise in the null space.
@@ -145,10 +146,11 @@ def _solve(system: Factorised, target: Target) -> Solution:
 
     alpha = None if prior.cov is None else jnp.zeros_like(standard.loc)
     first = Unknowns(jnp.zeros_like(residual), start, alpha)
+    unknown = jnp.full_like(length, jnp.inf)
     state = while_loop(
-        improving, refine, _State(first, jnp.ones_like(length), jnp.bool_(False), jnp.int32(0))
+        improving, refine, _State(first, unknown, (unknown, start), jnp.bool_(False), jnp.int32(0))
     )
-    x = jnp.where(jnp.isfinite(state.point.x).all(), state.point.x, start)
+    x = jnp.where(state.change <= _ACCEPTED_ERROR, state.point.x, state.best[1])
 
     # The extra digits run out too, and what they miss is the same at every step.
     extra_digits = min(1, math.sqrt(len(residual)) * 2.0 ** -(jnp.finfo(x.dtype).nmant // 2))
@@ -181,6 +183,11 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     n, p = problem.X.shape[-2:]
     return [
         *standard_stages(problem, options),
-        Stage(lambda prior, _: factorise(prior, prior.movable), None, augmented.floats(n, p)),
+        Stage(
+            lambda prior, _: factorise(prior, prior.movable),
+            None,
+            augmented.floats(n, p),
+            serial=True,
+        ),
         Stage(_solve, problem.target, 4 * (n + p)),
     ]

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxmap._batching import Stage, count
 from jaxmap._control import any_in_tile, fori_loop, while_loop
 from jaxmap._lasso_form import Scaled, pose, scale_columns
-from jaxmap._linalg import lapack
+from jaxmap._linalg import lapack, roots
 from jaxmap._linalg.products import dot, norm
 from jaxmap._moments import Moments, moment_stages, quick_tolerance
 from jaxmap._priors import soft_threshold
@@ -52,8 +52,7 @@ class _Resolvent(NamedTuple):
 def _invert(moments: Moments) -> _Resolvent:
     assert moments.gram is not None
     unit = jnp.where(moments.squares > 0, lax.rsqrt(moments.squares), 0)
-    correlation = moments.gram * unit[:, None] * unit[None]
-    values, vectors = lapack.eigh(jnp.where(jnp.eye(len(unit), dtype=bool), 1, correlation))
+    values, vectors = lapack.eigh(roots.unit_diagonal(moments.gram, unit))
     least = values[0] - moments.rounding * values[-1]
     coupling = _COUPLING * jnp.sqrt(jnp.abs(least) * values[-1])
     matrix = dot(vectors * (coupling / (values + coupling))[None], vectors.T)

@@ -83,14 +83,26 @@ def _line_search(standard: Standard, state: _State, gradient: Array, newton: Arr
     return jnp.where(crossed, standard.centre, x), crossing.min() > 1, gains.max()
 
 
+def _damped(standard: Standard, kinked: Array, free: Array) -> Array:
+    """The root of the ridge, raised where dependent columns could otherwise not be resolved."""
+    root_ridge, u = standard.prior.root_ridge, roundoff(standard.centre)
+    bare = kinked & (root_ridge < _DAMPING_ROUNDINGS * u)
+    damped = jnp.where(bare, _DAMPING_ROUNDINGS * u, root_ridge)
+    n, q = standard.prior.columns.Z.shape
+    if not augmented.is_wide(n, q):
+        return damped
+    # The wide form keeps n + 1 columns. The others must be stiff enough to be integrated out.
+    place = jnp.cumsum(free & bare, dtype=jnp.int32) + jnp.sum(free & ~kinked, dtype=jnp.int32)
+    return jnp.where(bare & (place > n + 1), u**0.25, damped)
+
+
 def _round(standard: Standard, length: Array, state: _State) -> _State:
     prior, l1, u = standard.prior, standard.l1, roundoff(state.x)
     design = prior.columns.weighted
     kinked = (l1 > 0) | prior.one_sided
     free = prior.movable & ((state.signs != 0) | ~kinked)
     gradient = jnp.where(free, (state.pull.coarse - l1 * state.signs) + state.pull.fine, 0)
-    damped = jnp.maximum(prior.root_ridge, jnp.where(kinked, _DAMPING_ROUNDINGS * u, 0))
-    factor = augmented.factorise(design, damped.astype(l1.dtype), free)
+    factor = augmented.factorise(design, _damped(standard, kinked, free), free)
     residual_change, newton = factor.solve(jnp.zeros_like(state.residual), gradient)
     x, unblocked, gain = _line_search(standard, state, gradient, newton)
 
@@ -197,5 +209,5 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     return [
         *standard_stages(problem, options),
         Stage(lambda prior, _: (prior, proximal.metric(prior)), None, p),
-        Stage(_solve, problem.target, 4 * augmented.floats(n, p)),
+        Stage(_solve, problem.target, augmented.floats(n, p), serial=True),
     ]
