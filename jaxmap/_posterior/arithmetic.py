@@ -1,7 +1,8 @@
 """Lengths, roots and running sums that stay accurate, and have finite derivatives at zero."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +10,37 @@ from jax import Array, lax
 
 from jaxmap._linalg.products import exact_difference, power_of_two
 
+T = TypeVar("T")
+
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 
 
-@jax.custom_jvp
+def with_rule(
+    function: Callable[..., T], tangent: Callable[[T, tuple, tuple], T]
+) -> Callable[..., T]:
+    """`function`, whose derivative is `tangent(result, arguments, their tangents)` to any order.
+
+    When `grad` hoists constants out of a `scan`, it strips the rule from any `custom_jvp` that it
+    meets, and a second derivative then comes out wrong. It does not look inside a checkpoint.
+    """
+    ruled = jax.custom_jvp(function)
+    guarded = jax.checkpoint(ruled, prevent_cse=False)
+
+    @ruled.defjvp
+    def rule(primals: tuple, tangents: tuple) -> tuple[T, T]:
+        result = guarded(*primals)
+        return result, tangent(result, primals, tangents)
+
+    return guarded
+
+
+# XLA folds this choice away. Until then it has `vmap` batch the value like its derivatives.
+_first = with_rule(lambda a, b: jnp.where(True, a, b), lambda _, __, tangents: tangents[1])
+
+
 def with_derivative(value: Array, smooth: Array) -> Array:
     """`value`, with the derivatives of `smooth`, which is computed only if those are wanted."""
-    return value
-
-
-@with_derivative.defjvp
-def _with_derivative_jvp(
-    primals: tuple[Array, Array], tangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    return with_derivative(*primals), tangents[1]
+    return _first(lax.stop_gradient(value), smooth)
 
 
 def motion_of(smooth: Array) -> Array:

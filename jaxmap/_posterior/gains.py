@@ -6,12 +6,12 @@ where both are singular.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, row_dot
+from jaxmap._posterior.arithmetic import with_rule
 from jaxmap._posterior.prior_form import Covariance
 from jaxmap._posterior.scatter import Scatter
 from jaxmap._posterior.spread import Dense
@@ -26,26 +26,20 @@ class Gains(NamedTuple):
     log_volume: Array  # half of log det K
 
 
-@jax.custom_jvp
-def _following(gains: Gains, gram: Array, prior_cov: Array) -> Gains:
-    """The gains, with the derivatives that they have as functions of G and Σ."""
-    return gains
-
-
-@_following.defjvp
-def _following_jvp(
-    primals: tuple[Gains, Array, Array], tangents: tuple[Gains, Array, Array]
-) -> tuple[Gains, Gains]:
-    gains = _following(*primals)
+def _change(gains: Gains, _arguments: tuple, tangents: tuple) -> Gains:
     cov, retained, surprise, _ = gains
     _, gram_change, prior_change = tangents
     from_prior, from_data = dot(retained, prior_change), dot(cov, gram_change)
-    return gains, Gains(
+    return Gains(
         dot(from_prior, retained.T) - dot(from_data, cov),
         -dot(from_prior, surprise) - dot(from_data, retained),
         dot(retained.T, dot(gram_change, retained)) - dot(surprise, dot(prior_change, surprise)),
         -jnp.sum(surprise * prior_change + cov * gram_change) / 2,
     )
+
+
+# Gains, given the derivatives that they have as functions of G and Σ.
+_following = with_rule(lambda gains, gram, prior_cov: gains, _change)
 
 
 def gains_of(

@@ -1,9 +1,7 @@
 """A root F of `A⁻¹ = F Fᵀ`, from rows with `rowsᵀ rows = A`, even if A is singular."""
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
@@ -11,7 +9,7 @@ from jax.custom_derivatives import zero_from_primal
 from jaxmap._control import when
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._posterior.arithmetic import length, ratio
+from jaxmap._posterior.arithmetic import length, ratio, with_rule
 
 # QR moves a unit column by about one rounding. A singular value counts as resolved while that is
 # under this share of it, which keeps the spread along it right to 1e-2.
@@ -91,23 +89,17 @@ def _corrected(inverse: Inverse, remainder: Array) -> Inverse:
     )
 
 
-@jax.custom_jvp
-def _following(inverse: Inverse, gram: Array) -> Inverse:
-    """The inverse, with the derivatives that it has as a function of A."""
-    return inverse
-
-
-@_following.defjvp
-def _following_jvp(
-    primals: tuple[Inverse, Array], tangents: tuple[Inverse, Array]
-) -> tuple[Inverse, Inverse]:
+def _change(inverse: Inverse, _: tuple, tangents: tuple) -> Inverse:
     """`Fᵀ A F = I` fixes the symmetric part of `F⁻¹ dF`, and keeping F triangular the rest."""
-    inverse = _following(*primals)
     root = inverse.root
     change = dot(root.T, dot(tangents[1], root))
     turn = (jnp.triu(change) + jnp.triu(change, 1)) / 2
-    no_change = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), inverse)
-    return inverse, no_change._replace(columns=-dot(root, turn), log_determinant=jnp.trace(change))
+    no_change = zero_from_primal(inverse)
+    return no_change._replace(columns=-dot(root, turn), log_determinant=jnp.trace(change))
+
+
+# An inverse, given the derivatives that it has as a function of A.
+_following = with_rule(lambda inverse, gram: inverse, _change)
 
 
 def invert(

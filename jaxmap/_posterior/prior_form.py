@@ -2,13 +2,18 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._linalg.products import dot, power_of_two, roundoff, row_dot, split
 from jaxmap._linalg.semidefinite import pseudo_inverse, spectrum, symmetrised
-from jaxmap._posterior.arithmetic import LOG_ROOT_2PI, ratio, square_root, with_derivative
+from jaxmap._posterior.arithmetic import (
+    LOG_ROOT_2PI,
+    ratio,
+    square_root,
+    with_derivative,
+    with_rule,
+)
 from jaxmap._posterior.inverse import svd
 from jaxmap._priors import reciprocal
 
@@ -72,19 +77,9 @@ def _precision(matrix: Array, root: Array) -> Precision:
     )
 
 
-@jax.custom_jvp
-def _symmetric_root(matrix: Array, vectors: Array, values: Array) -> Array:
-    """The symmetric root of a matrix, given the root's eigensystem."""
-    return dot(vectors * values[None], vectors.T)
-
-
-@_symmetric_root.defjvp
-def _symmetric_root_jvp(
-    primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
-) -> tuple[Array, Array]:
+def _root_change(root: Array, arguments: tuple, tangents: tuple) -> Array:
     """Solve `B dB + dB B = dΣ`. Unlike the eigenvectors' derivative, it divides by no gap."""
-    _, vectors, values = primals
-    root = _symmetric_root(*primals)
+    _, vectors, values = arguments
     gains = reciprocal(values[:, None] + values[None])
 
     def solve(_: object, side: Array) -> Array:
@@ -93,7 +88,13 @@ def _symmetric_root_jvp(
     def multiply(change: Array) -> Array:
         return dot(root, change) + dot(change, root)
 
-    return root, lax.custom_linear_solve(multiply, tangents[0], solve, symmetric=True)
+    return lax.custom_linear_solve(multiply, tangents[0], solve, symmetric=True)
+
+
+# The symmetric root of a matrix, from the root's own eigensystem.
+_symmetric_root = with_rule(
+    lambda matrix, vectors, values: dot(vectors * values[None], vectors.T), _root_change
+)
 
 
 def _covariance(matrix: Array, root: Array) -> Covariance:
