@@ -1,0 +1,251 @@
+"""The entry point for tuning: check, search, fit at the optimum, wrap."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxmap._arguments import PRIOR_ARRAYS, collect, require_memory
+from jaxmap._arrays import is_concrete, warn_of_lost_data
+from jaxmap._batching import map_stages, remap_stages
+from jaxmap._priors import Gaussian, Prior
+from jaxmap._problem import UNFINISHED, Solution
+from jaxmap._results import Fit, Status, gather_status, warn_of_failures
+from jaxmap._tuning import evidence, leave_one_out, refitting, relevance
+from jaxmap._tuning.choice import Choice
+from jaxmap._tuning.fits import fit_all, no_fits, over, times
+from jaxmap._tuning.request import (
+    Posed,
+    Settings,
+    absorbing_vmap,
+    as_labels,
+    as_scales,
+    pose,
+    settings_for,
+    whole_number,
+)
+from jaxmap._tuning.results import Tuned
+
+# The first of each is the default.
+_GAUSSIAN_CRITERIA = ("evidence", "loo", "cv")
+_LAPLACE_CRITERIA = ("cv", "bic")
+_DEFAULT_FOLDS = 5
+
+
+def tune(
+    X: ArrayLike,
+    y: ArrayLike,
+    prior: Prior,
+    *,
+    criterion: str | None = None,
+    scales: ArrayLike | None = None,
+    folds: int | ArrayLike = _DEFAULT_FOLDS,
+    per_feature: bool = False,
+    noise_scale: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+    fit_intercept: bool = False,
+    chunk_size: int | None = None,
+) -> Tuned:
+    """Choose the prior's scale, and the noise, for each dataset of a batch, and fit with them.
+
+    The search has no derivative: the chosen factor, a tuned noise and `score` count as constants.
+    The derivatives of the result's `fit` are those of `fit` with these held fixed.
+
+    Args:
+        X: `(..., n, p)`, one row an observation.
+        y: `(..., n)`.
+        prior: A `Gaussian`, `Laplace` or `ElasticNet`, whose scale is multiplied as in `path`.
+        criterion: For a Gaussian, `"evidence"` (the default: minus the log marginal likelihood),
+            `"loo"` or `"cv"` (the mean squared held-out error). For the others, `"cv"` (the
+            default) or `"bic"`.
+        scales: `(..., k)`, the factors to choose among. The default is each dataset's own grid,
+            or for `"evidence"` a continuous search.
+        folds: For `"cv"`, a number of contiguous folds, or `(..., n)` whole-number labels. A row
+            with a negative label is never held out.
+        per_feature: With `"evidence"`, tune a scale for each feature. Idle features get scale 0.
+        noise_scale: `(...)`, or None to tune it. The criteria other than `"evidence"` then search
+            at noise 1, take the RMS error for the noise, and rescale the prior to keep the fit.
+        sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
+        fit_intercept: Whether to fit an intercept, under a flat prior.
+        chunk_size: How many datasets to solve at a time. The default suits the device.
+
+    Example:
+        >>> import jaxmap as jm
+        >>> tuned = jm.tune([[1.0], [0.0]], [5.0, 3.0], jm.Gaussian())
+        >>> round(float(tuned.prior.scale[0]), 3), round(float(tuned.noise_scale), 3)
+        (4.0, 3.0)
+    """
+    noise = 1.0 if noise_scale is None else noise_scale
+    arguments = collect(prior, X=X, y=y, noise_scale=noise, sample_weight=sample_weight)
+    if not any(name in arguments for name in ("scale", "laplace_scale", "cov", "precision")):
+        arguments["scale"] = 1.0
+    criterion = _checked_criterion(prior, criterion, per_feature, scales)
+    count, labels = _checked_folds(criterion, folds)
+    settings = settings_for(prior, arguments, fit_intercept, chunk_size)._replace(
+        criterion=criterion,
+        tunes_noise=noise_scale is None,
+        per_feature=bool(per_feature),
+        folds=count,
+    )
+    given = as_scales(scales)
+    warn_of_lost_data(arguments)
+
+    shapes = pose.eval_shape(settings, arguments, given, labels)
+    batch, p, dtype = shapes.batch, shapes.problem.X.shape[-1], shapes.problem.X.dtype
+    has_matrix = "cov" in arguments or "precision" in arguments
+    require_memory((*batch, p, p) if has_matrix else (*batch, p), dtype)
+    empty = math.prod(batch) == 0
+    choice = (
+        _no_choice(batch, p, dtype, settings)
+        if empty
+        else _search(settings, arguments, given, labels)
+    )
+    model = {name: arguments[name] for name in ("noise_scale", *PRIOR_ARRAYS) if name in arguments}
+    tuned, fitted = _apply(settings, model, choice)
+    solution = no_fits(batch, p, dtype) if empty else fit_all(settings, arguments | fitted, None)
+    tuned, score, status, at_edge = _blank_invalid(tuned, choice, solution)
+    warn_of_failures(status)
+    noise = tuned.pop("noise_scale")
+    prior = replace(prior, loc=arguments["loc"], **tuned)  # type: ignore[type-var]
+    return Tuned(prior, noise, score, status, at_edge, Fit(*solution))
+
+
+def _checked_criterion(prior: Prior, criterion: str | None, per_feature: bool, scales: Any) -> str:
+    criteria = _GAUSSIAN_CRITERIA if isinstance(prior, Gaussian) else _LAPLACE_CRITERIA
+    criterion = criteria[0] if criterion is None else criterion
+    if criterion not in criteria:
+        raise ValueError(
+            f"For a {type(prior).__name__} prior, criterion must be one of {criteria}, "
+            f"not {criterion!r}."
+        )
+    if not per_feature:
+        return criterion
+    if not (isinstance(prior, Gaussian) and criterion == "evidence"):
+        raise ValueError(
+            "per_feature=True needs a Gaussian prior and criterion 'evidence', but got a "
+            f"{type(prior).__name__} prior and {criterion!r}."
+        )
+    if prior.cov is not None or prior.precision is not None:
+        raise ValueError(
+            "per_feature=True tunes independent scales, but the prior has a cov or a precision. "
+            "Give it a scale instead."
+        )
+    if scales is not None:
+        raise ValueError("per_feature=True searches no grid, so scales must be None.")
+    return criterion
+
+
+def _checked_folds(criterion: str, folds: Any) -> tuple[int, Any]:
+    """The number of contiguous folds, or else the labels."""
+    if criterion != "cv":
+        if not (isinstance(folds, int) and folds == _DEFAULT_FOLDS):
+            raise ValueError(
+                f"folds has no part in criterion {criterion!r}. Pass criterion='cv' to use it."
+            )
+        return 0, None
+    if isinstance(folds, list | tuple) or np.ndim(folds):
+        return 0, as_labels(folds)
+    return whole_number("folds", folds, 2), None
+
+
+def _no_choice(batch: tuple[int, ...], p: int, dtype: np.dtype, settings: Settings) -> Choice:
+    floats = jnp.zeros(batch, dtype)
+    factor = jnp.zeros((*batch, p), dtype) if settings.per_feature else floats
+    return Choice(factor, floats, floats, floats.astype(jnp.int32), floats.astype(bool))
+
+
+def _search(settings: Settings, *inputs: Any) -> Choice:
+    """Search. Outside `jit`, the careful solvers compile only if a dataset asks for them."""
+    if settings.criterion not in ("cv", "bic") or not is_concrete(inputs):
+        return _choose(settings, True, inputs, None)
+    choice = _choose(settings, False, inputs, None)
+    if not is_concrete(choice):
+        return _choose(settings, True, inputs, None)
+    if (gather_status(choice.status) == UNFINISHED).any():
+        return _choose(settings, True, inputs, choice)
+    return choice
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _choose(settings: Settings, careful: bool, inputs: tuple, previous: Choice | None) -> Choice:
+    def run(both: tuple[Posed, Choice | None]) -> Choice:
+        posed, previous = both
+        if settings.criterion == "evidence":
+            stages = (relevance if settings.per_feature else evidence).stages(posed, settings)
+        elif settings.criterion == "loo":
+            stages = leave_one_out.stages(posed, settings)
+        else:
+            stages = refitting.stages(posed, settings, careful)
+        tiling = settings.options.tiling
+        if previous is None:
+            return map_stages(stages, posed.problem.rank, tiling)
+        return remap_stages(stages, tiling, previous.status == UNFINISHED, previous)
+
+    posed = lax.stop_gradient(pose(settings, *inputs))
+    choice = absorbing_vmap(run)((posed, previous))
+    if posed.problem.weights is None or settings.per_feature:
+        return choice
+    # A dataset with no rows keeps its prior.
+    informed = posed.problem.weights.any(-1)
+    return choice._replace(
+        factor=jnp.where(informed, choice.factor, 1), noise=jnp.where(informed, choice.noise, 1)
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _apply(
+    settings: Settings, model: dict[str, Any], choice: Choice
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The tuned arguments as the caller gets them, and those that change for the final fit."""
+    rank, dtype = choice.score.ndim, choice.score.dtype
+
+    def given(name: str, core: int) -> Array:
+        return lax.broadcast_to_rank(jnp.asarray(model[name], dtype), rank + core)
+
+    searched = given("noise_scale", 0)
+    noise = choice.noise if settings.tunes_noise else jnp.broadcast_to(searched, choice.noise.shape)
+    # A noise of NaN makes the fit invalid too, and so stops its derivatives.
+    noise = jnp.where(choice.status == Status.INVALID_INPUT.value, jnp.nan, noise)
+    tuned, factor = {"noise_scale": noise}, choice.factor
+    if settings.per_feature:
+        tuned["scale"] = factor
+        return tuned, tuned
+    # A penalty that was found at noise 1 is the same at noise σ under a prior that is wider to match.
+    keeps_penalty = settings.tunes_noise and settings.criterion != "evidence"
+    widening = noise if keeps_penalty else jnp.ones_like(noise)
+    if settings.laplace:
+        name = "scale" if "scale" in model else "laplace_scale"
+        tuned[name] = times(given(name, 1), (factor * widening * widening)[..., None])
+        if "gaussian_scale" in model:
+            tuned["gaussian_scale"] = times(given("gaussian_scale", 1), widening[..., None])
+        return tuned, tuned
+    factor *= widening
+    if "scale" in model:
+        tuned["scale"] = times(given("scale", 1), factor[..., None])
+    else:
+        name, change = ("cov", times) if "cov" in model else ("precision", over)
+        tuned[name] = change(
+            change(given(name, 2), factor[..., None, None]), factor[..., None, None]
+        )
+    # Less noise gives the same fit as a wider prior, and leaves the prior's arrays shared.
+    return tuned, {"noise_scale": over(noise, factor)}
+
+
+@jax.jit
+def _blank_invalid(
+    tuned: dict[str, Array], choice: Choice, solution: Solution
+) -> tuple[dict[str, Array], Array, Array, Array]:
+    """The tuned arguments, score, status and `at_edge`, with NaN for invalid datasets."""
+    status = jnp.maximum(choice.status, solution.status)
+    valid = status != Status.INVALID_INPUT.value
+
+    def blank(leaf: Array) -> Array:
+        return jnp.where(jnp.expand_dims(valid, range(valid.ndim, leaf.ndim)), leaf, jnp.nan)
+
+    return jax.tree.map(blank, tuned), blank(choice.score), status, choice.at_edge & valid

@@ -1,0 +1,68 @@
+"""What a search finds for one dataset, and how the best point of a grid is picked."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap._linalg.products import roundoff
+from jaxmap._problem import UNFINISHED
+from jaxmap._results import Status
+
+# A residual under this many roundings of y is mostly the arithmetic's own.
+_FLOOR_ROUNDINGS = 64
+# A score may be off by this share before its dataset is flagged, as a converged fit may.
+ACCEPTED_ERROR = 1e-2
+# Scores that differ by under this many roundings are equally good.
+_TIE_ROUNDINGS = 16
+
+
+class Choice(NamedTuple):
+    """One dataset's tuned values."""
+
+    factor: Array  # on the prior's scale; with a scale for each feature, those scales
+    noise: Array
+    score: Array
+    status: Array
+    at_edge: Array
+
+
+def noise_floor(like: Array) -> float:
+    """The least noise that can be tuned, as a share of y's RMS."""
+    return _FLOOR_ROUNDINGS * roundoff(like)
+
+
+def status_of(trusted: Array, valid: Array) -> Array:
+    """The status of a score that is computed in closed form."""
+    status = jnp.where(trusted, Status.CONVERGED.value, Status.ILL_CONDITIONED.value)
+    return jnp.where(valid, status, Status.INVALID_INPUT.value).astype(jnp.int32)
+
+
+def worst(status: Array) -> Array:
+    """One status for many along the first axis. Only invalid input outranks unfinished work."""
+    highest = status.max(0)
+    waiting = (status == UNFINISHED).any(0) & (highest != Status.INVALID_INPUT.value)
+    return jnp.where(waiting, UNFINISHED, highest)
+
+
+def pick(scales: Array, scores: Array, status: Array, own_grid: bool) -> tuple[Array, Array, Array]:
+    """The index of the best score, the search's status, and whether an end is as good.
+
+    The library's own grid just stops short of the points that failed. The caller's grid asks for
+    the best of them all, so one failure is the search's.
+    """
+    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    sound = status == Status.CONVERGED.value
+    if own_grid:
+        scores = jnp.where(sound | ~sound.any(), scores, jnp.inf)
+    least = scores.min()
+    best = jnp.argmin(jnp.where(scores == least, scales, jnp.inf))
+    counted = (scores < jnp.inf) | (scores == least)
+    ends = (scales == jnp.where(counted, scales, jnp.inf).min()) | (
+        scales == jnp.where(counted, scales, 0).max()
+    )
+    at_edge = jnp.any(ends & (scores <= least + _TIE_ROUNDINGS * roundoff(least) * jnp.abs(least)))
+    overall = worst(status)
+    if own_grid:
+        overall = jnp.where(overall == UNFINISHED, overall, status[best])
+    return best, overall, at_edge

@@ -1,0 +1,287 @@
+"""One decomposition of a design under a Gaussian prior, which serves every scale and noise.
+
+Write the coefficients as `loc + T v`, where v is flat in some entries and standard normal in the
+rest. With the intercept and the flat columns projected out, `√W X T = U diag(s) Vᵀ`. Along column
+j of U the weighted residual then has variance `σ² (1 + τ · spread_j)`, independently, where
+`spread = (s / s_max)²` and `τ = (f · s_max / σ)²` for a factor f. Elsewhere it has variance σ².
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._batching import Stage
+from jaxmap._control import fori_loop, when
+from jaxmap._linalg import lapack
+from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
+from jaxmap._moments import typical_row
+from jaxmap._problem import Options, Problem, Target
+from jaxmap._standard_form import Columns, standard_stages
+from jaxmap._tuning.choice import noise_floor
+
+# A decomposition moves a matrix by about this many roundings of its norm.
+_DECOMPOSITION_ROUNDINGS = 8
+# Up to this condition number, the Gram matrix gives the singular vectors with digits to spare.
+_WORST_GRAM_CONDITION = 400
+# A column this close to the decomposition's error has lost all that it had to say.
+_FAINTEST_COLUMN = 8
+
+
+def rounding(like: Array) -> float:
+    """The relative error of a decomposition."""
+    return _DECOMPOSITION_ROUNDINGS * roundoff(like)
+
+
+class Directions(NamedTuple):
+    """The design and the prior's shape."""
+
+    columns: Columns
+    level: Array | None  # the intercept's column, of length 1
+    basis: Array  # orthonormal or zero columns: the flat directions, then U
+    flat: Array
+    spread: Array  # 0 in the flat directions and the unused ones
+    gain: Array  # s_max
+    freedom: Array  # the rows, less the intercept and the flat directions
+    log_volume: Array  # the part of -2 log evidence that the weights and flat directions give
+    blur: Array  # the error in each s, over s_max
+    deficient: Array  # whether some s is 0 only as far as the blur shows
+    loses_column: Array
+    sound: Array
+    penalised: Array  # `√W X T` after the projection, over s_max
+    scale: Array | None  # T's diagonal, in the user's units, if that is all it has
+
+    @property
+    def rows(self) -> Array:
+        """How many rows are present."""
+        return jnp.sum(self.columns.row_scale > 0, dtype=self.gain.dtype)
+
+    @property
+    def saturated(self) -> Array:
+        """Whether the columns can fit any y exactly."""
+        return jnp.sum(self.basis.any(0) & ~self.flat, dtype=self.gain.dtype) >= self.freedom
+
+    @property
+    def weakest(self) -> Array:
+        """The least spread that is not 0."""
+        return jnp.where(self.spread > 0, self.spread, 1).min()
+
+    def error(self, tau: Array) -> Array:
+        """The relative error that the blur causes at this τ."""
+        return self.blur * lax.rsqrt(jnp.where(self.deficient, 0, self.weakest) + 1 / tau)
+
+
+class _Shape(NamedTuple):
+    """The prior's part in the decomposition: at most one is given."""
+
+    scale: Array | None
+    cov_root: Array | None
+    precision: Array | None
+
+
+_svd = lapack.looping_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)[:2]))
+
+
+def _left_singular(matrix: Array) -> tuple[Array, Array]:
+    """U and the descending singular values, by the quicker `eigh` where that loses nothing."""
+    n, p = matrix.shape
+    if p >= n:
+        return _svd(matrix)
+    values, vectors = lapack.eigh(row_dot(matrix, matrix))
+    singular = jnp.sqrt(jnp.abs(values[::-1]))
+    left = dot(matrix, vectors[:, ::-1] / singular[None])
+    # One Newton step makes the columns orthonormal to working precision.
+    left -= dot(left, row_dot(left, left) - jnp.eye(p, dtype=left.dtype)) / 2
+    inexact = ~(values[0] * _WORST_GRAM_CONDITION > values[-1])
+    return when(inexact, lambda _: _svd(matrix), (left, singular))
+
+
+def _precision_axes(precision: Array) -> tuple[Array, Array, Array, Array]:
+    """T, its flat columns, their log volume, and whether rounding leaves it clear which they are."""
+    precision = jnp.where(jnp.isfinite(precision).all(), precision, 0)
+    diagonal = jnp.diag(precision)
+    unit = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
+    values, vectors = lapack.eigh(precision * unit[:, None] * unit[None])
+    # The rank is the one that the prior's density uses.
+    flat = values <= 2 * len(values) * roundoff(values) * values[-1]
+    clear = jnp.all(~flat | (values <= 2 * rounding(values) * values[-1]))
+    axes = unit[:, None] * vectors * lax.rsqrt(jnp.where(flat, 1, values))[None]
+    padded = jnp.concatenate([jnp.where(flat[None], axes, 0), jnp.diag(~flat).astype(axes.dtype)])
+    return axes, flat, 2 * jnp.log(jnp.abs(jnp.diag(lapack.lower_from_qr(padded)))).sum(), clear
+
+
+def _project_out(basis: Array, matrix: Array) -> Array:
+    # The second pass removes what the first one's rounding left.
+    return fori_loop(2, lambda _, rest: rest - dot(basis, row_dot(basis, rest)), matrix)
+
+
+def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directions:
+    Z, level = columns.weighted, None
+    n, dtype = len(Z), Z.dtype
+    present = columns.row_scale > 0
+    freedom = jnp.sum(present, dtype=dtype)
+    log_weight_root = jnp.log(columns.weight_root)
+    relative_weights = jnp.where(present, columns.row_scale**2 * columns.omega, 1)
+    log_volume = -jnp.log(relative_weights).sum() - 2 * freedom * log_weight_root
+    if columns.shift is not None:
+        length = jnp.where(present.any(), norm(Z[:, -1]), 1)
+        level = Z[:, -1] / length
+        Z = Z[:, :-1] - level[:, None] * row_dot(level, Z[:, :-1])[None]
+        log_volume += 2 * (jnp.log(length / columns.unit[-1]) + log_weight_root)
+        freedom = jnp.maximum(freedom - 1, 0)
+    p = Z.shape[1]
+    unit, sound, scale = columns.unit[:p], jnp.bool_(True), None
+
+    # From here, column j of `√W X T` is `weight_root · sizes_j · Z_j`, with ‖Z_j‖ at most about 1.
+    if shape.cov_root is None and shape.precision is None:
+        scale = jnp.ones_like(unit) if shape.scale is None else shape.scale
+        flat = jnp.isposinf(scale)
+        if free_of_units:
+            lengths = norm(Z, 0)
+            scale = jnp.where(flat | (scale == 0), scale, unit / jnp.where(lengths > 0, lengths, 1))
+        sizes = jnp.where(flat, 1, scale) / unit
+    else:
+        if shape.precision is None:
+            axes, flat = shape.cov_root, jnp.zeros(p, bool)
+        else:
+            axes, flat, flat_volume, sound = _precision_axes(shape.precision)
+            log_volume -= flat_volume
+        axes = jnp.where(columns.seen[:p, None], axes / unit[:, None], 0)
+        sizes = jnp.abs(axes).max(0)
+        Z = dot(Z, axes / jnp.where(sizes > 0, sizes, 1)[None])
+    sound &= jnp.isfinite(sizes).all()
+    used = jnp.isfinite(Z).all(0) & Z.any(0) & (sizes > 0) & jnp.isfinite(sizes)
+    flat, shrunk = flat & used, ~flat & used
+    largest = jnp.where(shrunk.any(), jnp.where(shrunk, sizes, 0).max(), 1)
+    penalised = jnp.where(shrunk[None], Z * (sizes / largest)[None], 0)
+    lengths = norm(penalised, 0)
+
+    def remove_flat(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        basis, singular = _svd(jnp.where(flat[None], Z, 0))
+        kept = singular > rounding(Z) * jnp.maximum(singular[0], 1)
+        basis = jnp.where(kept[None], basis, 0)
+        return basis, jnp.where(kept, singular, 0), _project_out(basis, penalised)
+
+    rank = min(n, p)
+    flat_basis, flat_singular, penalised = when(
+        flat.any(), remove_flat, (jnp.zeros((n, rank), dtype), jnp.zeros(rank, dtype), penalised)
+    )
+    is_flat = flat_singular > 0
+    flats = jnp.sum(is_flat, dtype=jnp.int32)
+    sound &= flats == jnp.sum(flat, dtype=jnp.int32)
+    freedom = jnp.maximum(freedom - flats.astype(dtype), 0)
+    log_volume += 2 * jnp.log(jnp.where(is_flat, flat_singular, 1)).sum()
+    log_volume += 2 * jnp.where(flat, jnp.log(sizes) + log_weight_root, 0).sum()
+
+    left, singular = _left_singular(penalised)
+    flat_condition = jnp.where(is_flat, flat_singular[0] / flat_singular, 0).max()
+    blur = rounding(Z) * jnp.maximum(singular[0], flat_condition * lengths.max())
+    possible = jnp.minimum(freedom, jnp.sum(shrunk, dtype=dtype))
+    kept = (singular > blur) & (jnp.arange(rank, dtype=dtype) < possible)
+    top = jnp.where(kept[0], singular[0], 1)
+    spread = jnp.where(kept, (singular / top) ** 2, 0)
+    left = jnp.where(kept[None] & present[:, None], left, 0)
+    return Directions(
+        columns,
+        level,
+        flat_basis + jnp.roll(left, flats, 1),
+        is_flat,
+        jnp.roll(spread, flats),
+        top * largest * columns.weight_root,
+        freedom,
+        log_volume,
+        blur / top,
+        jnp.sum(kept, dtype=dtype) < possible,
+        jnp.any(shrunk & (lengths < _FAINTEST_COLUMN * blur)) & (scale is not None),
+        sound,
+        penalised / top,
+        scale,
+    )
+
+
+def _stretch(directions: Directions, scale: Array | None) -> Directions:
+    """Apply a scale that is the same for all features, and so needs no decomposition of its own."""
+    if scale is None:
+        return directions
+    scale, spread = scale[0], directions.spread
+    ordinary = (scale > 0) & jnp.isfinite(scale)
+    freed = jnp.isposinf(scale) & (spread > 0)
+    log_squares = jnp.log(spread) + 2 * jnp.log(directions.gain)
+    return directions._replace(
+        flat=directions.flat | freed,
+        spread=jnp.where(ordinary, spread, 0),
+        gain=directions.gain * jnp.where(ordinary, scale, 1),
+        freedom=directions.freedom - jnp.sum(freed, dtype=spread.dtype),
+        log_volume=directions.log_volume + jnp.where(freed, log_squares, 0).sum(),
+        blur=jnp.where(ordinary, directions.blur, 0),
+        loses_column=directions.loses_column & (scale > 0),
+        sound=directions.sound & ~(freed.any() & directions.deficient),
+    )
+
+
+def stages(problem: Problem, options: Options, *, free_of_units: bool = False) -> list[Stage]:
+    """The stages that take a decomposed problem to `Directions`.
+
+    With `free_of_units`, finite scales are replaced by those that give the columns one length.
+    """
+    n, p = problem.X.shape[-2:]
+    penalty = problem.penalty
+    scale, common = penalty.gaussian_scale, None
+    if scale is not None and free_of_units:
+        scale = jnp.broadcast_to(scale, (*scale.shape[:-1], p))
+    elif scale is not None and scale.shape[-1] == 1:
+        scale, common = None, scale
+    cov_root = None if penalty.cov is None or penalty.spectrum is None else penalty.spectrum.root
+    return [
+        *standard_stages(problem, options)[:2],
+        Stage(
+            lambda columns, shape: _decompose(columns, shape, free_of_units),
+            _Shape(scale, cov_root, penalty.precision),
+            4 * n * p,
+        ),
+        Stage(_stretch, common, min(n, p)),
+    ]
+
+
+class Response(NamedTuple):
+    """The weighted residual at `loc` with the best intercept, in units of `size`."""
+
+    residual: Array
+    along: Array  # its coordinates in the basis
+    energy: Array
+    size: Array
+    floor: Array  # the least noise that rounding lets one see
+    valid: Array
+
+    def outside(self, directions: Directions) -> Array:
+        """The part of the residual that no coefficients can fit."""
+        fitted = jnp.tensordot(
+            self.along, directions.basis, (0, 1), precision=lax.Precision.HIGHEST
+        )
+        return jnp.where(directions.saturated, 0, self.residual - fitted)
+
+
+def respond(directions: Directions, target: Target) -> Response:
+    """Bring in y and `loc`."""
+    columns, level = directions.columns, directions.level
+    p = directions.penalised.shape[1]
+    y, shift = target.y, jnp.zeros((), target.y.dtype)
+    if level is not None:
+        shift = typical_row(y, columns.row_scale**2 * columns.omega)
+    y = jnp.where(columns.row_scale > 0, (y - shift) * columns.row_scale, 0)
+    expected = dot(columns.Z[:, :p], target.loc / columns.unit[:p])
+    peak = jnp.abs(y).max() + jnp.abs(expected).max()
+    size = power_of_two(jnp.where(peak == 0, jnp.abs(shift), peak))
+    residual = (y - expected) * jnp.sqrt(columns.omega) * (1 / size)
+    if level is not None:
+        residual -= level * row_dot(residual, level)
+    energy = jnp.sum(residual * residual)
+    mean_square = (energy + norm(expected / size) ** 2) / jnp.maximum(directions.rows, 1)
+    return Response(
+        residual,
+        row_dot(residual, directions.basis),
+        energy,
+        size * columns.weight_root,
+        noise_floor(y) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1)),
+        columns.valid & target.valid() & ~jnp.isnan(energy),
+    )

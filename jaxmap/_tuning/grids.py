@@ -1,0 +1,90 @@
+"""Each dataset's default factors on the prior's scale: ascending, and evenly spaced in logarithm."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmap._batching import Stage, map_stages
+from jaxmap._lasso_form import Scaled, pose, scale_columns
+from jaxmap._moments import moment_stages
+from jaxmap._problem import Problem, Target
+from jaxmap._solve import advance
+from jaxmap._solvers import pivoting
+from jaxmap._tuning import directions
+from jaxmap._tuning.choice import ACCEPTED_ERROR
+from jaxmap._tuning.directions import Directions
+from jaxmap._tuning.request import Settings, absorbing_vmap
+
+# Neighbouring penalties then differ by 15% (Laplace) or about 50% (Gaussian), over which a
+# held-out error barely moves.
+GRID_POINTS = 50
+# The last Laplace factor over the first, as is usual for the lasso.
+_LAPLACE_SPAN = 1e3
+# At the first Gaussian factor, no direction keeps more than this share of its least squares fit.
+_LEAST_SHARE = 1e-2
+# At the last, none loses more than this share. Columns that can fit any y stop sooner, since they
+# reach their limit as the noise vanishes, and beyond that only get harder to solve.
+_LEAST_LOSS = 1e-6
+LEAST_SATURATED_LOSS = 1e-3
+
+
+def gaussian_taus(design: Directions) -> Array:
+    """The default grid, as values of τ. It does not depend on y, so many responses share it."""
+    last = 1 / (jnp.where(design.saturated, LEAST_SATURATED_LOSS, _LEAST_LOSS) * design.weakest)
+    # Stop well before rounding passes for a weak direction.
+    allowed = ACCEPTED_ERROR / 10
+    last = jnp.where(design.error(last) > allowed, (allowed / design.blur) ** 2, last)
+    ends = jnp.log(jnp.stack([jnp.full_like(last, _LEAST_SHARE), jnp.maximum(last, 1)]))
+    return jnp.exp(jnp.linspace(ends[0], ends[1], GRID_POINTS))
+
+
+def _gaussian_factors(design: Directions, noise: Array) -> Array:
+    return _usable(noise / design.gain) * jnp.sqrt(gaussian_taus(design))
+
+
+def _laplace_factors(positive: bool, system: Scaled, target: Target) -> Array:
+    lasso = pose(system, target, positive)
+    pull = lasso.correlations
+    if target.init is not None:
+        pull -= system.multiply(lasso.start)
+    penalised = (lasso.l1 > 0) & system.movable
+    pull = jnp.where(penalised, pull, 0)
+    # If nothing can ever leave `loc`, the size of the correlations still sets the units.
+    pull = jnp.where(positive & (pull > 0).any(), pull, jnp.abs(pull))
+    # The margin keeps the first point at `loc` however a solver rounds its correlations.
+    margin = 2 * lasso.noise(lasso.start)
+    first = 1 / jnp.where(penalised, (pull + margin) / lasso.l1, 0).max()
+    return _usable(first) * jnp.asarray(np.geomspace(1, _LAPLACE_SPAN, GRID_POINTS), first.dtype)
+
+
+def _usable(factor: Array) -> Array:
+    """1 where the data give no factor, so that the fits alone judge whether the input is valid."""
+    return jnp.where((factor > 0) & jnp.isfinite(factor), factor, 1)
+
+
+def _default_grid(settings: Settings, problem: Problem) -> Array:
+    options, penalty = settings.options, problem.penalty
+    n, p = problem.X.shape[-2:]
+    if penalty.laplace_scale is None:
+        stages = directions.stages(problem.decomposed(), options)
+        last = Stage(_gaussian_factors, penalty.noise, GRID_POINTS)
+        return map_stages([*stages, last], problem.rank, options.tiling)
+    target = problem.target
+    if settings.maybe_flat:
+        # Coefficients with no penalty are fitted before any other leaves `loc`.
+        only_flat = jnp.where(jnp.isposinf(penalty.laplace_scale), penalty.laplace_scale, 0)
+        held = problem._replace(penalty=penalty._replace(laplace_scale=only_flat))
+        target = target._replace(init=advance(held, options, pivoting.stages, None).coef)
+    stages = [
+        *moment_stages(problem, options, with_gram=False),
+        Stage(scale_columns, penalty, 2 * p),
+        Stage(partial(_laplace_factors, options.positive), target, n + 4 * p + GRID_POINTS),
+    ]
+    return map_stages(stages, problem.rank, options.tiling)
+
+
+def default_grid(settings: Settings, problem: Problem) -> Array:
+    """`(..., GRID_POINTS)`, of length 1 along the batch axes that share it. It has no derivative."""
+    return absorbing_vmap(partial(_default_grid, settings))(lax.stop_gradient(problem))

@@ -1,0 +1,94 @@
+"""Exact leave-one-out errors under a Gaussian prior, with no refit.
+
+A row's held-out residual is its residual over one minus its leverage. Both are summed here from the
+shares that the fit leaves, so neither cancels when the fit is nearly exact.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._batching import Stage
+from jaxmap._linalg.products import dot, roundoff
+from jaxmap._problem import Penalty, Target
+from jaxmap._tuning import directions
+from jaxmap._tuning.choice import ACCEPTED_ERROR, Choice, pick, status_of
+from jaxmap._tuning.directions import Directions, respond, rounding
+from jaxmap._tuning.grids import GRID_POINTS, gaussian_taus
+from jaxmap._tuning.request import Posed, Settings
+
+# The row whose leverage is nearest 1 may have a held-out residual this many times the typical one.
+_OUTLYING = 3
+
+
+class _Table(NamedTuple):
+    """What does not involve y, with a first axis of factors."""
+
+    design: Directions
+    scales: Array
+    left: Array  # the share of each direction that stays in the residual
+    inflation: Array  # 1 / (1 - leverage)
+    amplification: Array  # the RMS error of the held-out residuals, for a response of RMS 1
+    blur: Array  # their relative error from the singular values
+    valid: Array
+
+
+def _tabulate(design: Directions, arguments: tuple[Penalty, Array | None]) -> _Table:
+    penalty, scales = arguments
+    if scales is None:
+        taus = gaussian_taus(design)
+        scales = penalty.noise / design.gain * jnp.sqrt(taus)
+    else:
+        taus = (scales * design.gain / penalty.noise) ** 2
+    used = design.basis.any(0) & ~design.flat
+    signal = jnp.where(design.spread[None] > 0, taus[:, None] * design.spread[None], 0)
+    left = jnp.where(used[None], 1 / (1 + signal), 0)
+    squares = design.basis**2
+    outside = 1 - squares.sum(1) - (0 if design.level is None else design.level**2)
+    outside = jnp.where(design.saturated, 0, jnp.maximum(outside, 0))
+    # Rounding is relative to the largest term in `1 - leverage`.
+    largest = jnp.where(design.saturated & used.any(), left.max(1, keepdims=True), 1)
+    slack = jnp.maximum(outside[None] + dot(left, squares.T), roundoff(left) * largest)
+    inflation = jnp.where(design.columns.row_scale[None] > 0, 1 / slack, 0)
+    mean_square = jnp.sum((inflation * largest) ** 2, 1) / jnp.maximum(design.rows, 1)
+    valid = penalty.valid() & (scales > 0) & jnp.isfinite(scales)
+    amplification = rounding(left) * jnp.sqrt(mean_square)
+    return _Table(design, scales, left, inflation, amplification, design.error(taus), valid)
+
+
+def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
+    design = table.design
+    response = respond(design, target)
+    unfitted = jnp.tensordot(
+        table.left * response.along[None], design.basis, (1, 1), precision=lax.Precision.HIGHEST
+    )
+    held_out = (unfitted + response.outside(design)[None]) * table.inflation
+    rows = jnp.maximum(design.rows, 1)
+    mean_squares = jnp.sum(held_out * held_out, 1) / rows
+
+    rms = jnp.sqrt(mean_squares)
+    error = table.amplification * (jnp.sqrt(response.energy / rows) + _OUTLYING * rms)
+    error += table.blur * rms
+    trusted = error <= ACCEPTED_ERROR / 2 * rms + response.floor
+    if own_grid:
+        trusted &= ~design.loses_column
+    else:
+        trusted |= rms - error > rms.min()  # inexact, but certainly not the best
+    status = status_of(trusted & design.sound, table.valid & response.valid)
+    best, status, at_edge = pick(table.scales, mean_squares, status, own_grid)
+    noise = jnp.maximum(rms[best], response.floor) * response.size
+    return Choice(table.scales[best], noise, (rms[best] * response.size) ** 2, status, at_edge)
+
+
+def stages(posed: Posed, settings: Settings) -> list[Stage]:
+    """The pipeline that picks a Gaussian prior's factor by its leave-one-out error."""
+    problem, scales = posed.problem.decomposed(), posed.scales
+    n, p = problem.X.shape[-2:]
+    floats = (GRID_POINTS if scales is None else scales.shape[-1]) * (n + min(n, p))
+    return [
+        *directions.stages(problem, settings.options),
+        Stage(_tabulate, (problem.penalty, scales), floats),
+        Stage(partial(_search, scales is None), problem.target, floats),
+    ]

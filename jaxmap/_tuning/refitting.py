@@ -1,0 +1,155 @@
+"""The criteria that fit a whole path and score its residuals: cross-validation and BIC.
+
+A tile's paths are scored as soon as they are fitted, so those of the batch never exist together.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap._batching import Stage
+from jaxmap._control import while_loop
+from jaxmap._linalg.products import dot, power_of_two
+from jaxmap._moments import typical_row
+from jaxmap._problem import Penalty, Problem, Solution, Target
+from jaxmap._results import Status
+from jaxmap._tuning.choice import Choice, noise_floor, pick, worst
+from jaxmap._tuning.fits import fit_along
+from jaxmap._tuning.grids import GRID_POINTS, default_grid
+from jaxmap._tuning.request import Posed, Settings
+
+# With the noise unknown, BIC runs to -inf as the support grows to fit every row. Supports beyond
+# this share of the rows are left out.
+_LARGEST_SUPPORT = 0.5
+
+
+class _Dataset(NamedTuple):
+    """One dataset, centred so that predictions do not cancel, and ready to be scored."""
+
+    problem: Problem
+    weights: Array
+    scales: Array
+    size: Array  # about that of the weighted y: squares are summed in this unit
+    floor: Array
+
+    def squared_errors(self, fits: Solution, weights: Array) -> Array:
+        """The weighted sum of squared residuals at each factor."""
+        X, y = self.problem.X, self.problem.target.y
+        residuals = (y[None] - dot(fits.coef, X.T) - fits.intercept[:, None]) / self.size
+        return jnp.sum(jnp.where(weights[None] > 0, weights[None] * residuals**2, 0), 1)
+
+
+def _prepare(settings: Settings, problem: Problem, scales: Array | None) -> _Dataset:
+    y = problem.target.y
+    weights = jnp.ones(len(y), y.dtype) if problem.weights is None else problem.weights
+    present, shift = weights != 0, jnp.zeros((), y.dtype)
+    if settings.options.fit_intercept:
+        shift = typical_row(y, problem.weights)
+        y = y - shift
+    y = jnp.where(present, y, 0)
+    weighted = jnp.abs(y) * jnp.sqrt(weights)
+    size = power_of_two(jnp.where(weighted.any(), weighted.max(), jnp.abs(shift)))
+    mean_square = jnp.sum((weighted / size) ** 2) / jnp.maximum(present.sum(dtype=y.dtype), 1)
+    floor = noise_floor(y) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1))
+    problem = problem._replace(target=problem.target._replace(y=y))
+    scales = default_grid(settings, problem) if scales is None else scales
+    return _Dataset(problem, weights, scales, size, floor)
+
+
+def _contiguous_labels(present: Array, folds: int) -> Array:
+    """Runs of the rows that are present, with any longer runs first."""
+    place = jnp.cumsum(present, dtype=jnp.int32) - 1
+    length, longer = jnp.divmod(place[-1] + 1, folds)
+    return jnp.maximum(place // (length + 1), (place - longer) // jnp.maximum(length, 1))
+
+
+def _cross_validate(
+    settings: Settings, careful: bool, data: _Dataset, labels: Array | None
+) -> tuple[Array, Array]:
+    """The mean squared held-out error and the status, at each factor."""
+    present = data.weights != 0
+    labels = _contiguous_labels(present, settings.folds) if labels is None else labels
+    tested = present & (labels >= 0)
+    never = jnp.iinfo(labels.dtype).max
+
+    # Taking the folds in turn needs no count of them, so traced labels serve as well as any.
+    def next_fold(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        waiting, errors, status, _ = state
+        held_out = waiting & (labels == jnp.where(waiting, labels, never).min())
+        training = data.problem._replace(weights=jnp.where(held_out, 0, data.weights))
+        fits = fit_along(settings.options, Posed(training, data.scales, None), careful=careful)
+        errors += data.squared_errors(fits, jnp.where(held_out, data.weights, 0))
+        waiting &= ~held_out
+        return waiting, errors, worst(jnp.stack([status, fits.status])), waiting.any()
+
+    # With no rows there is still one fit, which judges the prior and the factors.
+    zeros = jnp.zeros_like(data.scales)
+    first = (tested, zeros, zeros.astype(jnp.int32), jnp.bool_(True))
+    _, errors, status, _ = while_loop(lambda state: state[3], next_fold, first)
+    valid = jnp.isfinite(errors) | (status != Status.CONVERGED.value)
+    valid &= (tested.any() | ~present.any()) & (data.weights >= 0).all()
+    status = jnp.where(valid, status, Status.INVALID_INPUT.value)
+    return errors / jnp.maximum(tested.sum(dtype=errors.dtype), 1), status
+
+
+def _information(settings: Settings, careful: bool, data: _Dataset) -> tuple[Array, Array, Array]:
+    """BIC, the mean squared residual and the status, at each factor."""
+    problem, present = data.problem, data.weights > 0
+    fits = fit_along(settings.options, Posed(problem, data.scales, None), careful=careful)
+    errors = data.squared_errors(fits, data.weights)
+    rows = present.sum(dtype=errors.dtype)
+    support = jnp.sum(fits.coef != problem.target.loc[None], 1, dtype=errors.dtype)
+    mean_squares = errors / jnp.maximum(rows, 1)
+    variance = (problem.penalty.noise / data.size) ** 2
+    if settings.tunes_noise:
+        variance = jnp.maximum(mean_squares, data.floor**2)
+    scores = rows * (math.log(2 * math.pi) + jnp.log(variance) + 2 * jnp.log(data.size))
+    scores += errors / variance - jnp.log(jnp.where(present, data.weights, 1)).sum()
+    scores += support * jnp.log(jnp.maximum(rows, 1))
+    if settings.tunes_noise:
+        largest = jnp.maximum(_LARGEST_SUPPORT * rows, support.min())
+        scores = jnp.where(support > largest, jnp.inf, scores)
+    return scores, mean_squares, fits.status
+
+
+def _search(
+    settings: Settings,
+    careful: bool,
+    rows: tuple[Array, Array | None],
+    arguments: tuple[Penalty, Target, Array | None, Array | None],
+) -> Choice:
+    penalty, target, scales, labels = arguments
+    data = _prepare(settings, Problem(*rows, penalty, target), scales)
+    if settings.criterion == "bic":
+        scores, mean_squares, status = _information(settings, careful, data)
+    else:
+        mean_squares, status = _cross_validate(settings, careful, data, labels)
+        scores = mean_squares
+    best, status, at_edge = pick(data.scales, scores, status, own_grid=scales is None)
+    noise = jnp.maximum(jnp.sqrt(mean_squares[best]), data.floor) * data.size
+    score = scores[best] if settings.criterion == "bic" else scores[best] * data.size * data.size
+    return Choice(data.scales[best], noise, score, status, at_edge)
+
+
+def stages(posed: Posed, settings: Settings, careful: bool) -> list[Stage]:
+    """The pipeline for `"cv"` and `"bic"`. Unless `careful`, some datasets may be left unfinished."""
+    problem, scales, labels = posed
+    n, p = problem.X.shape[-2:]
+    points = GRID_POINTS if scales is None else scales.shape[-1]
+
+    def centre(X: Array, weights: Array | None) -> tuple[Array, Array | None]:
+        return X - typical_row(X, weights)[None] if settings.options.fit_intercept else X, weights
+
+    return [
+        Stage(lambda _, X: X, problem.X, 0),
+        # Each tile factorises a shared design once for each fold, so it counts as shared work.
+        Stage(centre, problem.weights, 2 * n * p),
+        Stage(
+            partial(_search, settings, careful),
+            (problem.penalty, problem.target, scales, labels),
+            points * (n + p),
+        ),
+    ]
