@@ -4,7 +4,7 @@ VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: test demo benchmark lint
+.PHONY: test demo benchmark lint docs notebooks
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
@@ -19,6 +19,12 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/installed-docs
+	$(BIN)/mkdocs build --strict --site-dir output/manual
+
+notebooks: $(VENV)/installed-notebooks
+	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute $(ARGS) notebooks/*.ipynb
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -69,6 +69,13 @@ def working_dtype(*data: Array) -> np.dtype:
     return np.dtype(np.float64 if np.float64 in floats else np.float32)
 
 
+def warn_of_lost_data(arguments: Mapping[str, Any]) -> None:
+    """Warn if float32 cannot hold the X or the y that was given."""
+    warn_if_rounding_loses("X", arguments["X"])
+    if isinstance(arguments["y"], np.ndarray):
+        warn_if_rounding_loses("y", arguments["y"][..., None])
+
+
 def warn_if_rounding_loses(name: str, columns: Any) -> None:
     """Warn if float32 cannot tell the values in a column of `(..., n, p)` host data apart."""
     if not isinstance(columns, np.ndarray) or columns.dtype != np.float64:
@@ -93,7 +100,7 @@ def warn_if_rounding_loses(name: str, columns: Any) -> None:
             f"Rounding to float32 has lost {what}, whose values differ too little for their size. "
             'Subtract a typical value first, or set jax.config.update("jax_enable_x64", True).',
             PrecisionWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

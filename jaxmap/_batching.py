@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmap._control import alike, fori_loop, select, when
+from jaxmap._control import alike, any_in_tile, fori_loop, select
 from jaxmap._sharding import leading_spread, on_each_device
 
 # A CPU tile should be large enough to share among threads, yet stay in the cache.
@@ -177,8 +177,12 @@ def _run_locally(
         result = descend(0, 0, None, groups, None)
     else:
         pending = redo[0]
-        result = when(
-            pending.any(), lambda old: descend(0, 0, None, groups, (pending, old)), redo[1]
+        # Unlike `when`, this selects nothing afterwards, so the result is updated in place.
+        result = lax.cond(
+            any_in_tile(pending.any()),
+            lambda old: descend(0, 0, None, groups, (pending, old)),
+            lambda old: old,
+            redo[1],
         )
     return jax.tree.map(from_levels, result)
 

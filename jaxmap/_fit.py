@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmap._arguments import align, collect, require_memory
-from jaxmap._arrays import is_concrete, warn_if_rounding_loses
+from jaxmap._arrays import is_concrete, warn_of_lost_data
 from jaxmap._batching import batch_shape, tiling_for
 from jaxmap._priors import Gaussian, Prior
 from jaxmap._problem import UNFINISHED, Options, Problem, Solution, build_problem
-from jaxmap._results import ConvergenceWarning, Fit, describe_failures, gather_status
+from jaxmap._results import Fit, gather_status, warn_of_failures
 from jaxmap._solve import advance, solve, solvers
 
 _GAUSSIAN_METHODS = ("auto", "solve", "qr")
@@ -83,9 +82,7 @@ def fit(
         bool(getattr(prior, "positive", False)),
         method,
     )
-    warn_if_rounding_loses("X", arguments["X"])
-    if isinstance(arguments["y"], np.ndarray):
-        warn_if_rounding_loses("y", arguments["y"][..., None])
+    warn_of_lost_data(arguments)
 
     if not is_concrete((arguments, max_steps)):
         return Fit(*_solve_traced(options, laplace, arguments, max_steps))
@@ -95,7 +92,7 @@ def fit(
         return Fit(*_solve_traced(options, laplace, arguments, max_steps))
     while (status := gather_status(result.status)).any():
         if (status != UNFINISHED).all():
-            warnings.warn(describe_failures(status), ConvergenceWarning, stacklevel=2)
+            warn_of_failures(result.status)
             break
         result, turn = _solve_with(options, laplace, turn, arguments, max_steps, result), turn + 1
     return Fit(*result)

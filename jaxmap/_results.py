@@ -1,6 +1,7 @@
 """What a fit returns, and how it reports failure."""
 
 import enum
+import warnings
 from dataclasses import dataclass
 
 import jax
@@ -70,9 +71,68 @@ def describe_failures(status: np.ndarray) -> str:
     return "\n".join(lines)
 
 
+def warn_of_failures(status: Array, stacklevel: int = 1) -> None:
+    """Outside `jit`, give one warning for all the failures of a batch."""
+    if is_concrete(status) and (codes := gather_status(status)).any():
+        warnings.warn(describe_failures(codes), ConvergenceWarning, stacklevel=stacklevel + 2)
+
+
+class Result:
+    """How every result of a batch reports on itself."""
+
+    status: Array
+
+    def _estimates(self) -> tuple[str, Array]:
+        """The name and the value of the `(..., p)` coefficients."""
+        raise NotImplementedError
+
+    def _details(self) -> list[str]:
+        """Any more lines for `summary`."""
+        return []
+
+    @property
+    def converged(self) -> Array:
+        """`(...)`, whether each status is `CONVERGED`."""
+        return self.status == Status.CONVERGED.value
+
+    def raise_for_status(self) -> None:
+        """Raise `FitError` unless every dataset converged. For use outside `jit`."""
+        status = gather_status(self.status)
+        if status.any():
+            raise FitError(describe_failures(status))
+
+    def summary(self) -> str:
+        """A few lines on the shapes, the sparsity and the statuses. For use outside `jit`."""
+        name, coef = self._estimates()
+        status = gather_status(self.status)
+        lines = [
+            f"{type(self).__name__} of batch shape {status.shape}, "
+            f"with {coef.shape[-1]} {coef.dtype} coefficients each."
+        ]
+        kept = gather_status((coef != 0).sum(-1))[status != Status.INVALID_INPUT]
+        if kept.size:
+            extremes = f"{kept.min()} to {kept.max()}"
+            lines.append(f"Nonzero entries of {name}: {extremes}, {kept.mean():.1f} on average.")
+        outcome = describe_failures(status) if status.any() else f"All {status.size} converged."
+        return "\n".join([*lines, *self._details(), outcome])
+
+    def __repr__(self) -> str:
+        name, coef = self._estimates()
+        if not (isinstance(coef, Array | np.ndarray) and is_concrete((coef, self.status))):
+            return f"{type(self).__name__}({name}={coef!r}, status={self.status!r})"
+        parts = [f"{name}={coef.dtype}{list(coef.shape)}"]
+        # Printing on one host must not wait for the others.
+        if getattr(coef, "is_fully_addressable", True):
+            status = np.asarray(self.status)
+            parts += [f"{n} {s.name}" for s in Status if (n := np.count_nonzero(status == s))]
+            if zeros := np.count_nonzero(np.asarray(coef) == 0):
+                parts.append(f"{zeros / coef.size:.0%} zeros")
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(Result):
     """The MAP estimates of a batch of datasets.
 
     Attributes:
@@ -89,10 +149,8 @@ class Fit:
     num_steps: Array
     optimality: Array
 
-    @property
-    def converged(self) -> Array:
-        """`(...)`, whether each status is `CONVERGED`."""
-        return self.status == Status.CONVERGED.value
+    def _estimates(self) -> tuple[str, Array]:
+        return "coef", self.coef
 
     def predict(self, X_new: ArrayLike) -> Array:
         """Predict `(..., m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""
@@ -111,19 +169,3 @@ class Fit:
         coef = jax.lax.broadcast_to_rank(coef, len(batch) + 1)
         product = jnp.einsum("...mp,...p->...m", X, coef, precision=lax.Precision.HIGHEST)
         return product + lax.broadcast_to_rank(self.intercept[..., None], product.ndim)
-
-    def raise_for_status(self) -> None:
-        """Raise `FitError` unless every dataset converged. For use outside `jit`."""
-        status = gather_status(self.status)
-        if status.any():
-            raise FitError(describe_failures(status))
-
-    def __repr__(self) -> str:
-        if not (isinstance(self.coef, Array | np.ndarray) and is_concrete(self)):
-            return f"Fit(coef={self.coef!r}, status={self.status!r})"
-        # Printing on one host must not wait for the others.
-        status = np.asarray(
-            self.status if getattr(self.status, "is_fully_addressable", True) else []
-        )
-        counts = [f"{n} {s.name}" for s in Status if (n := np.count_nonzero(status == s))]
-        return f"Fit({', '.join([f'coef={self.coef.dtype}{list(self.coef.shape)}', *counts])})"

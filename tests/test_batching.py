@@ -104,6 +104,19 @@ def test_a_large_batch_is_chunked_and_never_copies_a_shared_design(kind, batched
     assert scratch < copies / 4
 
 
+@pytest.mark.parametrize(("differentiate", "results_kept"), [(False, 0.25), (True, 4)])
+def test_a_million_masked_fits_need_little_scratch(differentiate, results_kept):
+    """Their Gram matrices alone would be 15 GiB. A gradient keeps the result and its cotangent."""
+
+    def coef(X, y, weights):
+        return jm.fit(X, y, jm.Gaussian(), sample_weight=weights).coef
+
+    program = jax.grad(lambda *data: (coef(*data) ** 2).sum(), (0, 1, 2)) if differentiate else coef
+    shapes = [jax.ShapeDtypeStruct(s, np.float32) for s in [(100, 64), (10**6, 100), (10**6, 100)]]
+    scratch = jax.jit(program).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < results_kept * 10**6 * 64 * 4
+
+
 def test_a_result_too_large_for_memory_is_refused_with_its_size():
     case, many = random_case("gaussian", n=4), 20_000
     shapes = {"y": (many, 1, 1), "noise_scale": (many, 1), "scale": (many,)}

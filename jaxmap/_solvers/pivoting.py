@@ -160,6 +160,12 @@ class _Outcome(NamedTuple):
 
 
 def _pivot(plan: _Plan, task: _Task) -> _Outcome:
+    def advance(state: _State) -> _State:
+        if plan.on_cpu:
+            return _step(plan, task, state)
+        # On an accelerator each test of the loop waits for the host.
+        return fori_loop(_BLOCK, lambda _, state: _step(plan, task, state), state)
+
     def attempt(last: _Outcome) -> _Outcome:
         p, dtype = len(task.l1), task.l1.dtype
         first = _State(
@@ -176,7 +182,7 @@ def _pivot(plan: _Plan, task: _Task) -> _Outcome:
         )
         state = while_loop(
             lambda state: any_in_tile(state.running) & (state.changes < plan.capacity),
-            partial(_step, plan, task),
+            advance,
             first,
         )
         again = state.running & (state.steps > last.steps)

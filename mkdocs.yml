@@ -1,0 +1,36 @@
+site_name: jaxmap
+site_description: Batched MAP linear regression in JAX
+theme: readthedocs
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - Start: index.md
+  - model.md
+  - batching.md
+  - derivatives.md
+  - posterior.md
+  - tuning.md
+  - accuracy.md
+  - speed.md
+  - large-data.md
+  - devices.md
+  - estimators.md
+  - migrating.md
+  - reference.md
+  - architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            inherited_members: true
+            members_order: source
+            filters: ["!^_"]
