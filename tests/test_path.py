@@ -11,14 +11,13 @@ from reference import assert_right
 from sklearn.linear_model import lasso_path
 
 import jaxmap as jm
-from jaxmap._tuning import path
 
 SCALES = np.array([3.0, 0.02, 100.0, 0.4])
 
 
 def path_of(case, scales=None, prior=None):
     with strict_promotion():
-        return path(
+        return jm.path(
             case.X,
             case.y,
             prior or prior_of(case.kind, case.arrays),
@@ -30,7 +29,7 @@ def path_of(case, scales=None, prior=None):
 
 
 def at_factor(case, factor):
-    """The case whose plain fit the path must give at this factor, one for each dataset or for all."""
+    """The case whose plain fit the path must give at this factor, or at one a dataset."""
     factor = np.asarray(factor, np.float64)
     if case.matrix is None:
         return case.but(scale=case.scale * factor[..., None])
@@ -92,10 +91,10 @@ def test_factors_in_any_order_scale_the_right_parameter(kind, x64):
 def test_a_wide_path_agrees_with_scikit_learn_and_builds_no_square_matrix(x64):
     case = random_case("laplace", n=12, p=301)
     alphas, expected, _ = lasso_path(case.X, case.y, alphas=50, tol=1e-13, max_iter=10**6)
-    result = path(case.X, case.y, jm.Laplace())
+    result = jm.path(case.X, case.y, jm.Laplace())
     np.testing.assert_allclose(1 / (12 * result.scales), alphas, rtol=1e-9)
     np.testing.assert_allclose(result.fit.coef, expected.T, atol=1e-6)
-    assert "301,301" not in str(jax.make_jaxpr(lambda X: path(X, case.y, jm.Laplace()))(case.X))
+    assert "301,301" not in str(jax.make_jaxpr(lambda X: jm.path(X, case.y, jm.Laplace()))(case.X))
 
 
 def test_bad_datasets_and_datasets_without_rows_leave_the_rest_alone():
@@ -148,8 +147,8 @@ def test_predictions_have_an_axis_of_factors():
 
 def test_shapes_are_checked_and_an_empty_batch_is_empty():
     X, y = jnp.ones((5, 2)), jnp.ones((3, 5))
-    assert path(X, y[:0], jm.Laplace(), SCALES).fit.coef.shape == (0, 4, 2)
+    assert jm.path(X, y[:0], jm.Laplace(), SCALES).fit.coef.shape == (0, 4, 2)
     with pytest.raises(ValueError, match="lists factors"):
-        path(X, y, jm.Laplace(), 30)
+        jm.path(X, y, jm.Laplace(), 30)
     with pytest.raises(ValueError, match=r"scales \(2,\)"):
-        path(X, y, jm.Laplace(), jnp.ones((2, 4)))
+        jm.path(X, y, jm.Laplace(), jnp.ones((2, 4)))

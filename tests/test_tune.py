@@ -11,14 +11,13 @@ from differences import direction, readout, slope
 from sklearn.linear_model import LassoCV
 
 import jaxmap as jm
-from jaxmap._tuning import tune
 
 SCALES = np.geomspace(0.1, 100, 6)
 
 
 def tune_case(case, **options):
     with strict_promotion():
-        return tune(
+        return jm.tune(
             case.X,
             case.y,
             prior_of(case.kind, case.arrays),
@@ -43,7 +42,9 @@ def held_out_error(case, folds):
 def test_cross_validation_agrees_with_scikit_learn(x64):
     case = random_case("laplace")
     model = LassoCV(alphas=50, tol=1e-13, max_iter=10**6).fit(case.X, case.y)
-    tuned = tune(case.X, case.y, jm.Laplace(), fit_intercept=True, scales=1 / (32 * model.alphas_))
+    tuned = jm.tune(
+        case.X, case.y, jm.Laplace(), fit_intercept=True, scales=1 / (32 * model.alphas_)
+    )
     # Its penalty grows with the rows, so it refits all 40 under a stronger one than a fold's 32.
     assert tuned.noise_scale**2 / tuned.prior.scale[0] == pytest.approx(32 * model.alpha_)
     assert tuned.score == pytest.approx(model.mse_path_.mean(1).min(), rel=1e-8)
@@ -111,7 +112,7 @@ def test_gradients_hold_the_choice_fixed_and_ignore_a_bad_dataset(x64):
     def loss(X, scale):
         def one(y):
             prior = jm.Gaussian(case.loc, scale)
-            return tune(X, y, prior, sample_weight=case.sample_weight, fit_intercept=True)
+            return jm.tune(X, y, prior, sample_weight=case.sample_weight, fit_intercept=True)
 
         tuned = jax.vmap(one)(y)
         values = readout(tuned.fit.coef, tuned.fit.intercept) + tuned.score + tuned.noise_scale
@@ -129,7 +130,7 @@ def test_gradients_hold_the_choice_fixed_and_ignore_a_bad_dataset(x64):
 def test_memory_is_never_rows_by_datasets_by_scales():
     datasets, n = 100_000, 400
     shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(n, 3), (datasets, n)])
-    search = jax.jit(lambda X, y: tune(X, y, jm.Gaussian(), criterion="loo"))
+    search = jax.jit(lambda X, y: jm.tune(X, y, jm.Gaussian(), criterion="loo"))
     scratch = search.lower(*shapes).compile().memory_analysis().temp_size_in_bytes
     assert scratch < datasets * n  # a quarter of y itself
 
@@ -151,10 +152,10 @@ def test_memory_is_never_rows_by_datasets_by_scales():
 )
 def test_options_that_cannot_work_say_what_would(prior, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        tune(np.ones((5, 2)), np.ones(5), prior, **options)
+        jm.tune(np.ones((5, 2)), np.ones(5), prior, **options)
 
 
 def test_an_empty_batch_gives_empty_results():
-    tuned = tune(np.ones((5, 2)), np.ones((0, 5)), jm.Gaussian(cov=np.eye(2)))
+    tuned = jm.tune(np.ones((5, 2)), np.ones((0, 5)), jm.Gaussian(cov=np.eye(2)))
     assert tuned.prior.cov.shape == (0, 2, 2)
     assert tuned.score.shape == tuned.fit.status.shape == (0,)

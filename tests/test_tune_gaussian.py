@@ -9,10 +9,10 @@ import reference
 from calls import by_dtype, prior_of, standard_batch, strict_promotion
 from cases import N, P, random_case, rescaled, stack
 from scipy import linalg, optimize
+from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import BayesianRidge, RidgeCV
 
 import jaxmap as jm
-from jaxmap._tuning import tune
 
 SCALES = np.geomspace(0.03, 30, 7)
 
@@ -20,7 +20,7 @@ SCALES = np.geomspace(0.03, 30, 7)
 def tune_case(case, **options):
     with strict_promotion(), warnings.catch_warnings():
         warnings.simplefilter("ignore", jm.ConvergenceWarning)
-        tuned = tune(
+        tuned = jm.tune(
             case.X,
             case.y,
             prior_of(case.kind, case.arrays),
@@ -51,24 +51,26 @@ def neg_log_evidence(case):
     X, weights = case.X[present], case.sample_weight[present]
     residual = case.y[present] - X @ case.loc
     if case.kind == "gaussian":
-        cov, flat = np.diag(np.nan_to_num(case.scale, posinf=0) ** 2), X[:, np.isinf(case.scale)]
-    elif case.kind == "cov":
-        cov, flat = case.matrix, X[:, :0]
+        root, flat = np.diag(np.nan_to_num(case.scale, posinf=0)), X[:, np.isinf(case.scale)]
     else:
-        cov, flat = linalg.pinvh(case.matrix, rtol=1e-9), X @ linalg.null_space(case.matrix, 1e-9)
+        values, vectors = linalg.eigh(case.matrix)
+        null = values < 1e-9 * values[-1]
+        root, flat = vectors[:, ~null] / np.sqrt(values[~null]), X @ vectors[:, null]
     flat = np.column_stack([flat, np.ones((len(X), int(case.fit_intercept)))])
     contrasts = linalg.null_space(flat.T) if flat.size else np.eye(len(X))
-    kernel = contrasts.T @ (X @ cov @ X.T + np.diag(case.noise_scale**2 / weights)) @ contrasts
-    seen = contrasts.T @ residual
-    volume = np.linalg.slogdet(2 * np.pi * kernel)[1] + np.linalg.slogdet(flat.T @ flat)[1]
-    return (volume + seen @ np.linalg.solve(kernel, seen)) / 2
+    kernel_root = np.hstack([X @ root, np.diag(case.noise_scale / np.sqrt(weights))])
+    upper = np.linalg.qr(kernel_root.T @ contrasts, mode="r")
+    whitened = linalg.solve_triangular(upper, contrasts.T @ residual, trans="T")
+    volume = np.log(2 * np.pi * np.diag(upper) ** 2).sum() + np.linalg.slogdet(flat.T @ flat)[1]
+    return (volume + whitened @ whitened) / 2
 
 
 def least_neg_log_evidence(case):
     def cost(logs):
         return neg_log_evidence(widened(case, *np.exp(logs)))
 
-    return optimize.minimize(cost, [0.0, 0.0], method="Nelder-Mead", tol=1e-7).fun
+    start = min(([log_factor, 0.0] for log_factor in range(-6, 7)), key=cost)
+    return optimize.minimize(cost, start, method="Nelder-Mead", tol=1e-5).fun
 
 
 def refitted_error(case):
@@ -91,6 +93,7 @@ def awkward_cases():
         plain.with_entry("X", (slice(None), 4), 7.0),
         plain.but(X=np.round(3 * plain.X)),
         random_case("gaussian", 1, correlation=0.99),
+        plain.but(X=plain.X * np.geomspace(1e-2, 1e2, P), loc=np.zeros(P)),
         plain.with_entry("sample_weight", slice(6, None), 0),
     ]
 
@@ -184,19 +187,28 @@ def test_many_targets_agree_with_scikit_learn(x64):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(20, 4))
     y = rng.normal(size=(50, 4)) @ X.T + rng.uniform(0.3, 3, (50, 1)) * rng.normal(size=(50, 20))
-    by_loo = tune(X, y, jm.Gaussian(), criterion="loo", scales=SCALES, chunk_size=16)
+    by_loo = jm.tune(X, y, jm.Gaussian(), criterion="loo", scales=SCALES, chunk_size=16)
     ridge = RidgeCV(SCALES**-2, fit_intercept=False, alpha_per_target=True).fit(X, y.T)
     np.testing.assert_allclose(by_loo.score, -ridge.best_score_, rtol=1e-9)
     np.testing.assert_allclose(by_loo.fit.coef, ridge.coef_, rtol=1e-8)
     np.testing.assert_array_equal(by_loo.at_edge, np.isin(ridge.alpha_, SCALES[[0, -1]] ** -2))
 
-    by_evidence = tune(X, y, jm.Gaussian())
+    by_evidence = jm.tune(X, y, jm.Gaussian())
     no_hyperprior = dict.fromkeys(("alpha_1", "alpha_2", "lambda_1", "lambda_2"), 0)
     for k in np.flatnonzero(~by_evidence.at_edge)[:5]:
         model = BayesianRidge(max_iter=5000, tol=1e-13, fit_intercept=False, **no_hyperprior)
         model.fit(X, y[k])
         assert by_evidence.noise_scale[k] == pytest.approx(model.alpha_**-0.5, rel=1e-8)
         assert by_evidence.prior.scale[k, 0] == pytest.approx(model.lambda_**-0.5, rel=1e-8)
+
+
+def test_float32_serves_real_columns_of_very_different_sizes():
+    X, y = (array.astype(np.float32) for array in load_breast_cancer(return_X_y=True))
+    tuned = jm.tune(X, y, jm.Gaussian(), criterion="loo", fit_intercept=True)
+    alpha = float(tuned.noise_scale / tuned.prior.scale[0]) ** 2
+    ridge = RidgeCV(alpha * np.array([0.25, 1, 4]), gcv_mode="svd").fit(X.astype(np.float64), y)
+    assert tuned.converged and ridge.alpha_ == alpha
+    assert tuned.score == pytest.approx(-ridge.best_score_, rel=1e-4)
 
 
 def test_a_leverage_too_near_one_for_float32_is_flagged():

@@ -216,7 +216,7 @@ def _apply(
     if settings.per_feature:
         tuned["scale"] = factor
         return tuned, tuned
-    # A penalty that was found at noise 1 is the same at noise σ under a prior that is wider to match.
+    # A penalty that was found at noise 1 is kept at noise σ by widening the prior to match.
     keeps_penalty = settings.tunes_noise and settings.criterion != "evidence"
     widening = noise if keeps_penalty else jnp.ones_like(noise)
     if settings.laplace:

@@ -19,18 +19,10 @@ from jaxmap._moments import typical_row
 from jaxmap._problem import Options, Problem, Target
 from jaxmap._standard_form import Columns, standard_stages
 from jaxmap._tuning.choice import noise_floor
+from jaxmap._tuning.singular import left_singular, rounding, svd
 
-# A decomposition moves a matrix by about this many roundings of its norm.
-_DECOMPOSITION_ROUNDINGS = 8
-# Up to this condition number, the Gram matrix gives the singular vectors with digits to spare.
-_WORST_GRAM_CONDITION = 400
 # A column this close to the decomposition's error has lost all that it had to say.
 _FAINTEST_COLUMN = 8
-
-
-def rounding(like: Array) -> float:
-    """The relative error of a decomposition."""
-    return _DECOMPOSITION_ROUNDINGS * roundoff(like)
 
 
 class Directions(NamedTuple):
@@ -44,8 +36,7 @@ class Directions(NamedTuple):
     gain: Array  # s_max
     freedom: Array  # the rows, less the intercept and the flat directions
     log_volume: Array  # the part of -2 log evidence that the weights and flat directions give
-    blur: Array  # the error in each s, over s_max
-    deficient: Array  # whether some s is 0 only as far as the blur shows
+    blur: Array  # the error in each s, over s_max; 0 where s is certainly 0
     loses_column: Array
     sound: Array
     penalised: Array  # `√W X T` after the projection, over s_max
@@ -68,7 +59,8 @@ class Directions(NamedTuple):
 
     def error(self, tau: Array) -> Array:
         """The relative error that the blur causes at this τ."""
-        return self.blur * lax.rsqrt(jnp.where(self.deficient, 0, self.weakest) + 1 / tau)
+        errors = self.blur * lax.rsqrt(self.spread + 1 / tau)
+        return jnp.where(self.blur > 0, errors, 0).max()
 
 
 class _Shape(NamedTuple):
@@ -79,25 +71,8 @@ class _Shape(NamedTuple):
     precision: Array | None
 
 
-_svd = lapack.looping_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)[:2]))
-
-
-def _left_singular(matrix: Array) -> tuple[Array, Array]:
-    """U and the descending singular values, by the quicker `eigh` where that loses nothing."""
-    n, p = matrix.shape
-    if p >= n:
-        return _svd(matrix)
-    values, vectors = lapack.eigh(row_dot(matrix, matrix))
-    singular = jnp.sqrt(jnp.abs(values[::-1]))
-    left = dot(matrix, vectors[:, ::-1] / singular[None])
-    # One Newton step makes the columns orthonormal to working precision.
-    left -= dot(left, row_dot(left, left) - jnp.eye(p, dtype=left.dtype)) / 2
-    inexact = ~(values[0] * _WORST_GRAM_CONDITION > values[-1])
-    return when(inexact, lambda _: _svd(matrix), (left, singular))
-
-
 def _precision_axes(precision: Array) -> tuple[Array, Array, Array, Array]:
-    """T, its flat columns, their log volume, and whether rounding leaves it clear which they are."""
+    """T, its flat columns, their log volume, and whether it is clear which are flat."""
     precision = jnp.where(jnp.isfinite(precision).all(), precision, 0)
     diagonal = jnp.diag(precision)
     unit = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
@@ -142,6 +117,7 @@ def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directio
         sizes = jnp.where(flat, 1, scale) / unit
     else:
         if shape.precision is None:
+            assert shape.cov_root is not None
             axes, flat = shape.cov_root, jnp.zeros(p, bool)
         else:
             axes, flat, flat_volume, sound = _precision_axes(shape.precision)
@@ -157,7 +133,7 @@ def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directio
     lengths = norm(penalised, 0)
 
     def remove_flat(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        basis, singular = _svd(jnp.where(flat[None], Z, 0))
+        basis, singular, _ = svd(jnp.where(flat[None], Z, 0))
         kept = singular > rounding(Z) * jnp.maximum(singular[0], 1)
         basis = jnp.where(kept[None], basis, 0)
         return basis, jnp.where(kept, singular, 0), _project_out(basis, penalised)
@@ -173,11 +149,11 @@ def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directio
     log_volume += 2 * jnp.log(jnp.where(is_flat, flat_singular, 1)).sum()
     log_volume += 2 * jnp.where(flat, jnp.log(sizes) + log_weight_root, 0).sum()
 
-    left, singular = _left_singular(penalised)
-    flat_condition = jnp.where(is_flat, flat_singular[0] / flat_singular, 0).max()
-    blur = rounding(Z) * jnp.maximum(singular[0], flat_condition * lengths.max())
-    possible = jnp.minimum(freedom, jnp.sum(shrunk, dtype=dtype))
-    kept = (singular > blur) & (jnp.arange(rank, dtype=dtype) < possible)
+    flat_condition = jnp.where(is_flat, flat_singular[0] / flat_singular, 1).max()
+    left, singular, blur = left_singular(penalised, rounding(Z) * flat_condition * lengths)
+    possible = jnp.arange(rank, dtype=dtype) < jnp.minimum(freedom, jnp.sum(shrunk, dtype=dtype))
+    kept, blur = possible & (singular > blur), jnp.where(possible, blur, 0)
+    lost = shrunk & (lengths < _FAINTEST_COLUMN * jnp.where(kept, 0, blur).max())
     top = jnp.where(kept[0], singular[0], 1)
     spread = jnp.where(kept, (singular / top) ** 2, 0)
     left = jnp.where(kept[None] & present[:, None], left, 0)
@@ -190,9 +166,8 @@ def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directio
         top * largest * columns.weight_root,
         freedom,
         log_volume,
-        blur / top,
-        jnp.sum(kept, dtype=dtype) < possible,
-        jnp.any(shrunk & (lengths < _FAINTEST_COLUMN * blur)) & (scale is not None),
+        jnp.roll(blur / top, flats),
+        lost.any() & (scale is not None),
         sound,
         penalised / top,
         scale,
@@ -215,7 +190,7 @@ def _stretch(directions: Directions, scale: Array | None) -> Directions:
         log_volume=directions.log_volume + jnp.where(freed, log_squares, 0).sum(),
         blur=jnp.where(ordinary, directions.blur, 0),
         loses_column=directions.loses_column & (scale > 0),
-        sound=directions.sound & ~(freed.any() & directions.deficient),
+        sound=directions.sound & ~(jnp.isposinf(scale) & (directions.blur**2 > spread).any()),
     )
 
 

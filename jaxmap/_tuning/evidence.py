@@ -117,7 +117,7 @@ def _minimise(cost: Callable[[Array], Array], grid: Array, costs: Array) -> Arra
         return x, cost(x)
 
     starts = []
-    for _ in range(_PEAKS):
+    for _peak in range(_PEAKS):
         index = jnp.argmin(valleys)
         starts.append(grid[0] + cell * index.astype(grid.dtype))
         valleys = jnp.where(jnp.arange(len(grid)) == index, jnp.inf, valleys)

@@ -117,7 +117,7 @@ def _one_turn(
 
 
 def fit_all(settings: Settings, arguments: dict[str, Any], scales: Any) -> Solution:
-    """Differentiable fits of a batch that is not empty. Outside `jit`, solvers compile on demand."""
+    """Differentiable fits of a non-empty batch. Outside `jit`, solvers compile on demand."""
     settings = Settings(settings.options, settings.laplace, False)  # the rest would only recompile
     if is_concrete((arguments, scales)):
         result, turn = _one_turn(settings, 0, arguments, scales, None), 1

@@ -1,4 +1,4 @@
-"""Each dataset's default factors on the prior's scale: ascending, and evenly spaced in logarithm."""
+"""Each dataset's default factors on the prior's scale, ascending in equal ratios."""
 
 from functools import partial
 
@@ -35,7 +35,8 @@ def gaussian_taus(design: Directions) -> Array:
     last = 1 / (jnp.where(design.saturated, LEAST_SATURATED_LOSS, _LEAST_LOSS) * design.weakest)
     # Stop well before rounding passes for a weak direction.
     allowed = ACCEPTED_ERROR / 10
-    last = jnp.where(design.error(last) > allowed, (allowed / design.blur) ** 2, last)
+    doubtful = design.blur > allowed * jnp.sqrt(design.spread)
+    last = jnp.minimum(last, jnp.where(doubtful, (allowed / design.blur) ** 2, jnp.inf).min())
     ends = jnp.log(jnp.stack([jnp.full_like(last, _LEAST_SHARE), jnp.maximum(last, 1)]))
     return jnp.exp(jnp.linspace(ends[0], ends[1], GRID_POINTS))
 
@@ -86,5 +87,5 @@ def _default_grid(settings: Settings, problem: Problem) -> Array:
 
 
 def default_grid(settings: Settings, problem: Problem) -> Array:
-    """`(..., GRID_POINTS)`, of length 1 along the batch axes that share it. It has no derivative."""
+    """`(..., GRID_POINTS)`, of length 1 along the batch axes that share it; a constant."""
     return absorbing_vmap(partial(_default_grid, settings))(lax.stop_gradient(problem))

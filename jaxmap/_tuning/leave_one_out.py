@@ -7,6 +7,7 @@ shares that the fit leaves, so neither cancels when the fit is nearly exact.
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,9 +16,10 @@ from jaxmap._linalg.products import dot, roundoff
 from jaxmap._problem import Penalty, Target
 from jaxmap._tuning import directions
 from jaxmap._tuning.choice import ACCEPTED_ERROR, Choice, pick, status_of
-from jaxmap._tuning.directions import Directions, respond, rounding
+from jaxmap._tuning.directions import Directions, respond
 from jaxmap._tuning.grids import GRID_POINTS, gaussian_taus
 from jaxmap._tuning.request import Posed, Settings
+from jaxmap._tuning.singular import rounding
 
 # The row whose leverage is nearest 1 may have a held-out residual this many times the typical one.
 _OUTLYING = 3
@@ -55,7 +57,9 @@ def _tabulate(design: Directions, arguments: tuple[Penalty, Array | None]) -> _T
     mean_square = jnp.sum((inflation * largest) ** 2, 1) / jnp.maximum(design.rows, 1)
     valid = penalty.valid() & (scales > 0) & jnp.isfinite(scales)
     amplification = rounding(left) * jnp.sqrt(mean_square)
-    return _Table(design, scales, left, inflation, amplification, design.error(taus), valid)
+    return _Table(
+        design, scales, left, inflation, amplification, jax.vmap(design.error)(taus), valid
+    )
 
 
 def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
@@ -76,6 +80,8 @@ def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
         trusted &= ~design.loses_column
     else:
         trusted |= rms - error > rms.min()  # inexact, but certainly not the best
+    # If flat coefficients fit every row, a refit cannot predict the one that it lacks.
+    trusted &= (design.freedom > 0) | (design.rows == 0)
     status = status_of(trusted & design.sound, table.valid & response.valid)
     best, status, at_edge = pick(table.scales, mean_squares, status, own_grid)
     noise = jnp.maximum(rms[best], response.floor) * response.size

@@ -135,7 +135,7 @@ def _search(
 
 
 def stages(posed: Posed, settings: Settings, careful: bool) -> list[Stage]:
-    """The pipeline for `"cv"` and `"bic"`. Unless `careful`, some datasets may be left unfinished."""
+    """The pipeline for `"cv"` and `"bic"`. Unless `careful`, it may leave datasets unfinished."""
     problem, scales, labels = posed
     n, p = problem.X.shape[-2:]
     points = GRID_POINTS if scales is None else scales.shape[-1]

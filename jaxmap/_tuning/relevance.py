@@ -21,7 +21,6 @@ from jaxmap._results import Status
 from jaxmap._tuning import directions, evidence
 from jaxmap._tuning.choice import ACCEPTED_ERROR, Choice, status_of
 from jaxmap._tuning.directions import respond
-from jaxmap._tuning.grids import LEAST_SATURATED_LOSS
 from jaxmap._tuning.request import Posed, Settings
 
 # Each round factorises C afresh, then makes as many moves as cost about the same, or at least this.
@@ -32,6 +31,9 @@ _MOST_ROUNDS = 500
 _TOLERANCE_POWER = 0.45
 # Whitening a strong feature cancels digits: ρ is off by about this many roundings of √τ.
 _WHITENING_ROUNDINGS = 4
+# Where the features can fit any y, the evidence levels off as σ falls to 0. The search is on its
+# way there once fewer degrees of freedom than this are left to the noise.
+_LEAST_NOISE_FREEDOM = 2
 
 
 class _Whitened(NamedTuple):
@@ -53,23 +55,23 @@ class _Round(NamedTuple):
 
 def _moves(state: _Whitened, variance: Array) -> tuple[Array, Array, Array]:
     """For each feature: S, the best change in τ times S, and twice what that gains."""
-    S = jnp.sum(state.columns**2, 0)
-    rho = row_dot(state.residual, state.columns) ** 2 / (S * variance)
-    move = jnp.where(S > 0, jnp.maximum(rho - 1, -state.tau * S), 0)
+    seen = jnp.sum(state.columns**2, 0)
+    rho = row_dot(state.residual, state.columns) ** 2 / (seen * variance)
+    move = jnp.where(seen > 0, jnp.maximum(rho - 1, -state.tau * seen), 0)
     # In exact arithmetic τS < 1.
     move = jnp.maximum(move, 2 * roundoff(move) - 1)
-    gain = jnp.where(S > 0, rho * move / (1 + move) - jnp.log1p(move), 0)
+    gain = jnp.where(seen > 0, rho * move / (1 + move) - jnp.log1p(move), 0)
     # A small move's gain is lost to cancellation, but is close to this.
     small = move * (rho - 1 - move / 2)
-    return S, move, jnp.where((jnp.abs(move) < ACCEPTED_ERROR) & (S > 0), small, gain)
+    return seen, move, jnp.where((jnp.abs(move) < ACCEPTED_ERROR) & (seen > 0), small, gain)
 
 
 def _make_best_move(state: _Whitened, variance: Array) -> _Whitened:
-    S, moves, gains = _moves(state, variance)
+    seen, moves, gains = _moves(state, variance)
     index = jnp.argmax(gains)
     move, column = moves[index], state.columns[:, index]
-    length = jnp.where(S[index] > 0, S[index], 1)
-    pruned = move <= -state.tau[index] * S[index]
+    length = jnp.where(seen[index] > 0, seen[index], 1)
+    pruned = move <= -state.tau[index] * seen[index]
     tau = state.tau.at[index].set(jnp.where(pruned, 0, state.tau[index] + move / length))
     shrink = column * (1 - lax.rsqrt(1 + move)) / length
     return _Whitened(
@@ -99,9 +101,12 @@ def _search(
         return _WHITENING_ROUNDINGS * roundoff(tau) * jnp.sqrt(jnp.max(tau * squares))
 
     def noise_vanishes(state: _Whitened) -> Array:
-        # As many features as rows fit any y, and the evidence then levels off as σ falls to 0.
         fitted_freedom = jnp.sum(state.tau * jnp.sum(state.columns**2, 0))
-        return tunes_noise & (fitted_freedom > design.freedom * (1 - LEAST_SATURATED_LOSS))
+        return (
+            tunes_noise
+            & design.saturated
+            & (design.freedom - fitted_freedom < _LEAST_NOISE_FREEDOM)
+        )
 
     def whiten(tau: Array) -> tuple[_Whitened, Array]:
         rows = jnp.concatenate([columns.T * jnp.sqrt(tau)[:, None], jnp.eye(rank, dtype=tau.dtype)])
@@ -146,7 +151,7 @@ def _search(
         at_edge |= variance <= fitted.least_variance
     misfit = (fitted.rest + found.unexplained) / variance
     score = evidence.neg_log_evidence(design, noise, found.log_determinant, misfit)
-    assert design.scale is not None
+    assert design.scale is not None and penalty.gaussian_scale is not None
     scale = design.scale * (noise / design.gain) * jnp.sqrt(found.tau)
     # The data say nothing of a column that is empty, so it keeps the prior that it was given.
     unseen = ~design.columns.seen[:p] | jnp.isposinf(design.scale) | (design.freedom == 0)
@@ -165,7 +170,9 @@ def stages(posed: Posed, settings: Settings) -> list[Stage]:
     def prepare(design: directions.Directions, _: None) -> tuple[evidence.Scan, Array]:
         columns = jnp.where(design.flat[:, None], 0, row_dot(design.basis, design.penalised))
         # A column that the flat ones explain is left with nothing but rounding.
-        columns = jnp.where(jnp.sum(columns**2, 0, keepdims=True) > design.blur**2, columns, 0)
+        columns = jnp.where(
+            jnp.sum(columns**2, 0, keepdims=True) > design.blur.max() ** 2, columns, 0
+        )
         return evidence.prepare_scan(settings.tunes_noise, design), columns
 
     return [

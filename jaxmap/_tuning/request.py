@@ -63,7 +63,7 @@ def settings_for(
     options = Options(tiling, bool(fit_intercept), bool(getattr(prior, "positive", False)))
     if isinstance(prior, Gaussian):
         return Settings(options, False, False)
-    scale = arguments.get("laplace_scale", arguments.get("scale"))
+    scale = arguments["scale" if "scale" in arguments else "laplace_scale"]
     return Settings(options, True, isinstance(scale, Array) or bool(np.isinf(scale).any()))
 
 

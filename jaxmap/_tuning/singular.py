@@ -1,0 +1,70 @@
+"""The left singular vectors and the singular values of a matrix, with a measure of their error."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._control import when
+from jaxmap._linalg import lapack
+from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+
+# A decomposition moves a matrix by about this many roundings of its norm.
+_DECOMPOSITION_ROUNDINGS = 8
+# Up to this condition number, the Gram matrix gives the singular vectors with digits to spare.
+_WORST_GRAM_CONDITION = 400
+# Singular values under the precision to this power count as 0, which keeps τ from overflowing.
+_DEEPEST_POWER = 1.3
+
+
+def rounding(like: Array) -> float:
+    """The relative error of a decomposition."""
+    return _DECOMPOSITION_ROUNDINGS * roundoff(like)
+
+
+def _thin_svd(algorithm: lax.linalg.SvdAlgorithm | None, matrix: Array) -> tuple[Array, ...]:
+    return tuple(lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm))
+
+
+# LAPACK's default, divide and conquer, rounds small singular values against the largest.
+svd = partial(
+    lax.platform_dependent,
+    cpu=lapack.looping_on_cpu(partial(_thin_svd, lax.linalg.SvdAlgorithm.QR)),
+    default=partial(_thin_svd, None),
+)
+
+
+def _tall_svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """U, the descending singular values and V, by the quicker `eigh` where that loses nothing."""
+
+    def by_svd(_: object) -> tuple[Array, Array, Array]:
+        # With the longest columns first, the short ones keep their own digits.
+        order = jnp.argsort(-norm(matrix, 0))
+        left, singular, right = svd(matrix[:, order])
+        return left, singular, right.T[jnp.argsort(order)]
+
+    values, vectors = lapack.eigh(row_dot(matrix, matrix))
+    singular, right = jnp.sqrt(jnp.abs(values[::-1])), vectors[:, ::-1]
+    left = dot(matrix, right / singular[None])
+    # One Newton step makes the columns orthonormal to working precision.
+    left -= dot(left, row_dot(left, left) - jnp.eye(len(right), dtype=left.dtype)) / 2
+    inexact = ~(values[0] * _WORST_GRAM_CONDITION > values[-1])
+    return when(inexact, by_svd, (left, singular, right))
+
+
+def left_singular(matrix: Array, column_errors: Array) -> tuple[Array, Array, Array]:
+    """U, the descending singular values, and the error in each."""
+    n, p = matrix.shape
+    if p > n:
+        left, singular, _ = svd(matrix)
+        blur = jnp.maximum(rounding(matrix) * singular[0], column_errors.max())
+        return left, singular, jnp.full_like(singular, blur)
+    # A weak direction made of short columns is often far better known than the norm promises.
+    left, singular, right = _tall_svd(matrix)
+    misfit = dot(matrix, right) - left * singular[None]
+    # Misfit along a stronger direction is only a slight turn of V, which nothing here uses.
+    stronger = singular[:, None] > singular[None]
+    harmless = jnp.where(stronger, 1 - singular[None] / singular[:, None], 0)
+    misfit = norm(misfit - dot(left, harmless * row_dot(left, misfit)), 0)
+    blur = jnp.maximum(2 * misfit, norm(column_errors[:, None] * right, 0))
+    return left, singular, jnp.maximum(blur, roundoff(matrix) ** _DEEPEST_POWER * singular[0])
