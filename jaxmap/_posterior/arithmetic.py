@@ -58,6 +58,14 @@ def ratio(top: Array, bottom: Array) -> Array:
     return top / jnp.where(bottom == 0, 1, bottom)
 
 
+def over_scale(x: Array, scale: Array) -> Array:
+    """`x / scale`, but 0 for a scale of 0 or inf. Its derivative never squares the scale."""
+    ordinary = (scale > 0) & jnp.isfinite(scale)
+    scale = jnp.where(ordinary, scale, 1)
+    size = lax.stop_gradient(scale)
+    return jnp.where(ordinary, x / size / (1 + motion_of(scale) / size), 0)
+
+
 def length(x: Array, axis: int) -> Array:
     """The 2-norm, without overflow, and with derivative 0 at 0."""
     peak = power_of_two(jnp.max(jnp.abs(lax.stop_gradient(x)), axis, keepdims=True))

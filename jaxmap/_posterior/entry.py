@@ -7,11 +7,13 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxmap._arguments import align, collect
+from jaxmap._arrays import warn_of_lost_data
 from jaxmap._fit import _count
 from jaxmap._posterior.conditioning import condition
-from jaxmap._posterior.result import Posterior, Settings, assembled, reported, warn_of_lost_data
+from jaxmap._posterior.result import Posterior, Settings, assembled
 from jaxmap._priors import Gaussian
 from jaxmap._problem import Options, build_problem
+from jaxmap._results import warn_of_failures
 
 
 def posterior(
@@ -57,7 +59,9 @@ def posterior(
     chunk_size = None if chunk_size is None else _count("chunk_size", chunk_size, 1)
     settings = Settings(bool(fit_intercept), chunk_size)
     warn_of_lost_data(arguments)
-    return reported(_posterior(settings, settings.options(arguments), arguments))
+    result = _posterior(settings, settings.options(arguments), arguments)
+    warn_of_failures(result.status)
+    return result
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
-from jaxmap._control import when
+from jaxmap._control import fori_loop, when
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._posterior.arithmetic import length, ratio, with_rule
@@ -14,6 +14,9 @@ from jaxmap._posterior.arithmetic import length, ratio, with_rule
 # QR moves a unit column by about one rounding. A singular value counts as resolved while that is
 # under this share of it, which keeps the spread along it right to 1e-2.
 _RESOLVED_SHARE = 3e-3
+# OpenBLAS shares even triangles this small among its threads, and on a busy machine waits
+# milliseconds for them, which makes a stream of updates twenty times slower.
+_SUBSTITUTED_SIZES = range(32, 129)
 
 svd = lapack.looping_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix)))
 
@@ -53,11 +56,27 @@ def largest_gain(matrix: Array) -> Array:
     return norm(row_dot(ratio(image, norm(image)), matrix))
 
 
-def _invert(rows: Array, proper: Array) -> Inverse:
+def _inverse_triangle(upper: Array) -> Array:
+    identity = jnp.eye(len(upper), dtype=upper.dtype)
+
+    def by_library(lower: Array) -> Array:
+        return lapack.solve_lower(lower, identity)
+
+    def by_substitution(lower: Array) -> Array:
+        def substitute(k: Array, found: Array) -> Array:
+            return found.at[k].set((identity[k] - dot(lower[k], found)) / lower[k, k])
+
+        return fori_loop(len(lower), substitute, jnp.zeros_like(lower))
+
+    if len(upper) not in _SUBSTITUTED_SIZES:
+        return by_library(upper.T).T
+    return lax.platform_dependent(upper.T, cpu=by_substitution, default=by_library).T
+
+
+def _invert(rows: Array, proper: Array, unseen: Array) -> Inverse:
     lengths = length(rows, 0)
-    unit = jnp.where(lengths == 0, 0, 1 / lengths)
-    upper = triangle(jnp.concatenate([rows * unit[None], jnp.diag((unit == 0).astype(unit.dtype))]))
-    columns = lapack.solve_lower(upper.T, jnp.eye(len(upper), dtype=upper.dtype)).T
+    upper = triangle(rows / lengths[None])
+    columns = _inverse_triangle(upper)
     least = roundoff(rows) / _RESOLVED_SHARE
 
     def reveal_rank(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -71,7 +90,8 @@ def _invert(rows: Array, proper: Array) -> Inverse:
         reveal_rank,
         (columns, jnp.diag(upper), jnp.zeros(len(upper), bool)),
     )
-    log_determinant = 2 * jnp.sum(jnp.log(pivots) + jnp.log(jnp.where(unit == 0, 1, lengths)))
+    log_determinant = 2 * jnp.sum(jnp.log(pivots) + jnp.log(lengths))
+    unit = jnp.where(unseen, 0, 1 / lengths)
     return Inverse(unit[:, None] * columns, log_determinant, unit, weak, weak & ~proper)
 
 
@@ -103,13 +123,18 @@ _following = with_rule(lambda inverse, gram: inverse, _change)
 
 
 def invert(
-    rows: Array, gram: Array, proper: Array | bool = True, remainder: Array | None = None
+    rows: Array,
+    gram: Array,
+    proper: Array | bool = True,
+    unseen: Array | bool = False,
+    remainder: Array | None = None,
 ) -> Inverse:
     """Invert `gram`, which gives the derivatives, by way of `rows`, which give the values.
 
-    `proper` says that it is known to be positive definite. `remainder` is `gram - rowsᵀ rows`.
+    `proper` says that it is known to be positive definite. Each `unseen` coefficient is left out,
+    and must have a row of its own that holds a single 1. `remainder` is `gram - rowsᵀ rows`.
     """
-    inverse = _invert(lax.stop_gradient(rows), jnp.asarray(proper))
+    inverse = _invert(lax.stop_gradient(rows), jnp.asarray(proper), jnp.asarray(unseen))
     if remainder is not None:
         inverse = _corrected(inverse, lax.stop_gradient(remainder))
     return _following(inverse, gram)

@@ -9,6 +9,7 @@ from jaxmap._linalg.products import dot, power_of_two, roundoff, row_dot, split
 from jaxmap._linalg.semidefinite import pseudo_inverse, spectrum, symmetrised
 from jaxmap._posterior.arithmetic import (
     LOG_ROOT_2PI,
+    over_scale,
     ratio,
     square_root,
     with_derivative,
@@ -29,8 +30,8 @@ class Scales(NamedTuple):
 
     def pull(self, offset: Array) -> tuple[Array, Array]:
         """`P offset` and `offsetᵀ P offset`, where P is the precision."""
-        whitened = offset * reciprocal(self.scale)
-        return whitened * reciprocal(self.scale), jnp.sum(whitened * whitened)
+        whitened = over_scale(offset, self.scale)
+        return over_scale(whitened, self.scale), jnp.sum(whitened * whitened)
 
 
 class Precision(NamedTuple):

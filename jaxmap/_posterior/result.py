@@ -1,7 +1,6 @@
 """The posterior as users hold it."""
 
 import operator
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,20 +13,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._arguments import align, collect, require_memory
-from jaxmap._arrays import as_array, broadcast_batches, is_concrete, warn_if_rounding_loses
+from jaxmap._arrays import as_array, broadcast_batches, warn_of_lost_data
 from jaxmap._batching import tiling_for
 from jaxmap._posterior import queries
 from jaxmap._posterior.conditioning import Factors, absorb, in_square_form
 from jaxmap._posterior.location import Estimate, Response
 from jaxmap._priors import Gaussian
 from jaxmap._problem import Options, build_problem
-from jaxmap._results import (
-    ConvergenceWarning,
-    FitError,
-    Status,
-    describe_failures,
-    gather_status,
-)
+from jaxmap._results import Result, warn_of_failures
 
 
 class Settings(NamedTuple):
@@ -51,7 +44,7 @@ class _Memory(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
+class Posterior(Result):
     """The Gaussian posteriors of a batch of datasets. `jaxmap.posterior` makes one.
 
     Everything is NaN for a dataset whose input was invalid. A spread is `inf` where the prior is
@@ -73,7 +66,7 @@ class Posterior:
     _settings: Settings = field(metadata={"static": True})
 
     @property
-    def _estimate(self) -> Estimate:
+    def _location(self) -> Estimate:
         public = (self.mean, self.intercept, self.status, self.log_evidence)
         return Estimate(*public, self._memory.response)
 
@@ -81,10 +74,8 @@ class Posterior:
     def _options(self) -> Options:
         return self._settings.options(self.mean)
 
-    @property
-    def converged(self) -> Array:
-        """`(...)`, whether each status is `CONVERGED`."""
-        return self.status == Status.CONVERGED.value
+    def _estimates(self) -> tuple[str, Array]:
+        return "mean", self.mean
 
     @property
     def cov(self) -> Array:
@@ -113,7 +104,7 @@ class Posterior:
         self._check_rows("X_new", X.shape)
         broadcast_batches({"the posterior": self.status.shape, "X_new": X.shape[:-2]})
         factors = self._memory.factors
-        return queries.predictive(self._options, bool(noise), self._estimate, factors, X)
+        return queries.predictive(self._options, bool(noise), self._location, factors, X)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws of the coefficients, `(*shape, ..., p)`, independent across the batch."""
@@ -122,7 +113,7 @@ class Posterior:
     def sample_joint(self, key: Array, shape: int | Sequence[int] = ()) -> tuple[Array, Array]:
         """The draws that `sample` gives, and with each an intercept, `(*shape, ...)`."""
         shape = _as_shape("shape", shape)
-        return queries.sample(self._options, shape, self._estimate, self._memory.factors, key)
+        return queries.sample(self._options, shape, self._location, self._memory.factors, key)
 
     def update(
         self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None
@@ -141,7 +132,9 @@ class Posterior:
         arguments = collect(Gaussian(), X=X, y=y, noise_scale=1.0, sample_weight=sample_weight)
         self._check_rows("X", np.shape(arguments["X"]))
         warn_of_lost_data(arguments)
-        return reported(_update(self._settings.options((self.mean, arguments)), self, arguments))
+        result = _update(self._settings.options((self.mean, arguments)), self, arguments)
+        warn_of_failures(result.status)
+        return result
 
     def online(self, batch_shape: int | Sequence[int] | None = None) -> "Posterior":
         """The same posterior with a structure that `update` keeps, so that `scan` can carry it.
@@ -163,12 +156,6 @@ class Posterior:
             )
         return _online(self._options, batch, self)
 
-    def raise_for_status(self) -> None:
-        """Raise `FitError` unless every dataset converged. For use outside `jit`."""
-        status = gather_status(self.status)
-        if status.any():
-            raise FitError(describe_failures(status))
-
     def _check_rows(self, name: str, shape: tuple[int, ...]) -> None:
         p = self.mean.shape[-1]
         if len(shape) < 2 or shape[-1] != p:
@@ -177,36 +164,12 @@ class Posterior:
                 f"For a single row, pass {name}[..., None, :]."
             )
 
-    def __repr__(self) -> str:
-        if not (isinstance(self.mean, Array | np.ndarray) and is_concrete(self)):
-            return f"Posterior(mean={self.mean!r}, status={self.status!r})"
-        # Printing on one host must not wait for the others.
-        local = getattr(self.status, "is_fully_addressable", True)
-        status = np.asarray(self.status if local else [])
-        counts = [f"{n} {s.name}" for s in Status if (n := np.count_nonzero(status == s))]
-        parts = [f"mean={self.mean.dtype}{list(self.mean.shape)}", *counts]
-        return f"Posterior({', '.join(parts)})"
-
 
 def assembled(estimate: Estimate, factors: Factors, loc: Array, settings: Settings) -> Posterior:
     """The public form of a posterior's parts."""
     mean, intercept, status, log_evidence, response = estimate
     memory = _Memory(response, factors, loc)
     return Posterior(mean, intercept, status, log_evidence, memory, settings)
-
-
-def warn_of_lost_data(arguments: dict[str, Any]) -> None:
-    """Warn if float32 cannot hold the X or the y that was given."""
-    warn_if_rounding_loses("X", arguments["X"])
-    if isinstance(arguments["y"], np.ndarray):
-        warn_if_rounding_loses("y", arguments["y"][..., None])
-
-
-def reported(result: Posterior) -> Posterior:
-    """The result, after one warning to the caller's caller if failures can be seen in it."""
-    if is_concrete(result) and (status := gather_status(result.status)).any():
-        warnings.warn(describe_failures(status), ConvergenceWarning, stacklevel=3)
-    return result
 
 
 def _as_shape(name: str, shape: Any) -> tuple[int, ...]:
@@ -227,7 +190,7 @@ def _update(options: Options, old: Posterior, arguments: dict[str, Any]) -> Post
     rows = build_problem(aligned._replace(arrays=arrays, batch=batch), laplace=False)
     old = queries.with_rank(old, old.status.ndim, len(batch))
     _, factors, loc = old._memory
-    return assembled(*absorb(options, old._estimate, factors, loc, rows), loc, old._settings)
+    return assembled(*absorb(options, old._location, factors, loc, rows), loc, old._settings)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -235,5 +198,5 @@ def _online(options: Options, batch: tuple[int, ...], old: Posterior) -> Posteri
     p, rank = old.mean.shape[-1], old.status.ndim
     require_memory((*batch, p, p), old.mean.dtype)
     factors = in_square_form(old._memory.factors, options.tiling)
-    square = assembled(old._estimate, factors, old._memory.loc, old._settings)
+    square = assembled(old._location, factors, old._memory.loc, old._settings)
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[rank:]), square)

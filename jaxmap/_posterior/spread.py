@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._posterior.arithmetic import LOG_ROOT_2PI, length, ratio
+from jaxmap._posterior.arithmetic import LOG_ROOT_2PI, length, over_scale, ratio
 from jaxmap._posterior.inverse import Inverse, invert
 from jaxmap._posterior.prior_form import Covariance, Model, Precision, Scales
 from jaxmap._posterior.scatter import Scatter
-from jaxmap._priors import reciprocal
 
 # A wide spread takes a row's prior spread from itself. What rounding leaves of it, in units of the
 # noise, adds its square to the variance, and so may be this large.
@@ -79,11 +78,14 @@ class Dense(NamedTuple):
 def _independent(rows: Array, gram: Array, scale: Array, unit: Array) -> Dense:
     """The spread under independent priors, from rows whose columns were multiplied by `unit`."""
     flat = jnp.isposinf(scale)
-    ridge = jnp.where(unit == 0, 1, unit * reciprocal(scale))
+    untouched = flat & ~rows.any(0)
+    ridge = jnp.where((unit == 0) | untouched, 1, over_scale(unit, scale))
     inverse = invert(
-        jnp.concatenate([rows, jnp.diag(ridge)]), gram + jnp.diag(ridge * ridge), ~flat.any()
+        jnp.concatenate([rows, jnp.diag(ridge)]),
+        gram + jnp.diag(ridge * ridge),
+        ~flat.any(),
+        untouched,
     )
-    untouched = inverse.unit == 0
     # A flat prior has density 1, and an untouched coefficient is not integrated at all.
     heights = jnp.log(jnp.where(flat, unit, ridge)) + jnp.where(flat, LOG_ROOT_2PI, 0)
     log_volume = jnp.where(untouched, 0, heights).sum() - inverse.log_determinant / 2
@@ -107,8 +109,10 @@ def _under_scales(scatter: Scatter, noise: Array, scale: Array) -> Dense:
 def _under_precision(scatter: Scatter, noise: Array, prior: Precision) -> Dense:
     rows, gram = scatter.whitened(noise)
     gram += dot(prior.root, prior.root.T) + prior.remainder
-    inverse = invert(jnp.concatenate([rows, prior.root.T]), gram, prior.proper, prior.remainder)
-    untouched = inverse.unit == 0
+    rows = jnp.concatenate([rows, prior.root.T])
+    untouched = ~rows.any(0)
+    rows = jnp.concatenate([rows, jnp.diag(untouched.astype(rows.dtype))])
+    inverse = invert(rows, gram, prior.proper, untouched, prior.remainder)
     constant = prior.log_density_at_loc + jnp.sum(~untouched, dtype=rows.dtype) * LOG_ROOT_2PI
     return Dense(inverse, untouched, constant - inverse.log_determinant / 2)
 
