@@ -135,6 +135,18 @@ def test_columns_that_nearly_repeat_under_a_flat_prior(kind):
     assert result.status[-1] == jm.Status.ILL_CONDITIONED
 
 
+@pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
+def test_polynomials_whose_last_pivots_are_lost_stay_honest():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        cases = []
+        for base in [random_case("gaussian", n=ROWS)] * BATCH:
+            X = np.vander(np.linspace(0, 1, ROWS) + rng.uniform(0, 3), P + 1)[:, :P]
+            y = X @ rng.normal(size=P) + 10 ** rng.uniform(-5, 1) * rng.normal(size=ROWS)
+            cases.append(base.but(X=X, y=y).with_scales(10 ** rng.uniform(-3, 5, P)))
+        assert_right_where_promised(*fitted(cases))
+
+
 def test_thousands_of_merges_in_a_scan_lose_nothing():
     steps = 3000
     base = conditioned_case("gaussian", 500, n=steps * N).but(fit_intercept=True)

@@ -2,7 +2,7 @@
 
 The first p rows are a square root of the scatter, the next holds the means, and the last what no
 column explains of y. `fit` answers for these rows as they are, and cannot know how they were
-rounded. So they are fitted twice, the second time disturbed by as much as they may be wrong.
+rounded. So they are fitted again, disturbed by as much as they may be wrong.
 """
 
 from functools import partial
@@ -23,9 +23,12 @@ from jaxmap._scale.scatter import Scatter
 _ACCEPTED_CHANGE = 3e-3
 # Under this share of ‖y‖, an answer counts as near zero.
 _NEAR_ZERO = 0.01
+# A pivot under this share of its possible error is raised to that. The bias must be small beside
+# the disturbance, or the two could cancel.
+_SMALLEST_PIVOT = 1 / 16
 # A curvature that is lost in rounding may be far smaller than its stand-in. Its row shrinks by this
 # factor, which takes float32 down to the rounding of the data themselves.
-_LOST_ROW_FACTOR = 2.0**-6
+_LOST_ROW_FACTOR = 2.0**-4
 
 
 class Rows(NamedTuple):
@@ -33,7 +36,7 @@ class Rows(NamedTuple):
 
     X: Array  # (..., p + 2, p)
     y: Array  # (..., p + 2); NaN if the input was invalid
-    lost: Array  # (..., p), rows whose pivot was under `rounding`, and was raised to it
+    lost: Array  # (..., p), rows whose pivot was lost in rounding, and has a stand-in
     rounding: Array  # (..., 1)
 
 
@@ -62,7 +65,8 @@ def _factorise(scatter: Scatter) -> tuple[Array, Array, Array]:
         # No entry of a semidefinite matrix exceeds its largest pivot, so any excess is rounding.
         square = jnp.where(chosen, squares, 0).sum(-1, keepdims=True)
         others = jnp.where(chosen, 0, jnp.abs(row.high) * jnp.sqrt(square / squares))
-        floor = jnp.maximum(scatter.rounding * square, others.max(-1, keepdims=True) / 2)
+        floor = _SMALLEST_PIVOT * scatter.rounding * square
+        floor = jnp.maximum(floor, others.max(-1, keepdims=True) / 2)
         resolved = pivot.high > floor
         pivot = pivot.where(resolved, lax.stop_gradient(floor))
         multipliers, length = row / pivot, jnp.sqrt(pivot.high)
@@ -135,7 +139,7 @@ def _shrinkage(rows: Rows) -> Array:
 
 
 def _push(rows: Rows, scaled: _Scaled, coef: Array) -> Array:
-    """A change in the scaled y that moves the gradient at `coef` as much as rounding may have.
+    """The size of a change in y that moves the gradient at `coef` as much as rounding may have.
 
     An error in column j's gradient is made through row j. The weakest directions have rows of their
     own, so they cannot be missed.
@@ -150,16 +154,23 @@ def _push(rows: Rows, scaled: _Scaled, coef: Array) -> Array:
     of_rows = jnp.einsum("...np,...n->...p", X * X, residual**2, precision=lax.Precision.HIGHEST)
     pivots = _diagonal(X[..., :p, :])
     pull = (of_sums + u * jnp.sqrt(of_rows)) / jnp.where(pivots > 0, pivots, jnp.inf)
-    push = _extended(pull, 0) + u * (jnp.sqrt(squared.predict(point**2)) + jnp.abs(y))
-    return push * lax.broadcast_to_rank(jnp.sign(roots.probe(y)), y.ndim)
+    return _extended(pull, 0) + u * (jnp.sqrt(squared.predict(point**2)) + jnp.abs(y))
 
 
 @jax.jit
-def disturbed(rows: Rows, coef: Array) -> tuple[Array, Array]:
-    """X and y, made about as wrong again as they may be already."""
-    rows, coef = lax.stop_gradient((rows, coef))
+def disturbed(rows: Rows, coef: Array, moved: Array) -> tuple[Array, Array]:
+    """X and y, made about as wrong again as they may be already.
+
+    Pushes of arbitrary sign can cancel. So, as in Hager's condition estimate, each row is pushed
+    the way that it went when the last disturbance took `coef` to `moved`.
+    """
+    rows, coef, moved = lax.stop_gradient((rows, coef, moved))
     scaled, shrinkage = _scaled(rows, coef), _shrinkage(rows)
-    y = (scaled.y + _push(rows, scaled, coef)) * scaled.y_unit
+    went = scaled.predict(scaled.scale(moved - coef))
+    signs = jnp.sign(
+        jnp.where(went == 0, lax.broadcast_to_rank(roots.probe(went), went.ndim), went)
+    )
+    y = (scaled.y + signs * _push(rows, scaled, coef)) * scaled.y_unit
     return rows.X * shrinkage[..., None], y / lax.broadcast_to_rank(shrinkage, y.ndim)
 
 
@@ -175,8 +186,8 @@ def verdict(
     if sparse:
         # By convexity, the change in the gradient times that in the point bounds the excess.
         released = lax.broadcast_to_rank(1 - _shrinkage(rows) ** 2, coef.ndim)
-        force = _push(rows, scaled, coef) + released * scaled.predict(scaled.scale(coef))
-        excess = jnp.abs(jnp.sum(force * scaled.predict(change), -1))
+        force = _push(rows, scaled, coef) + released * jnp.abs(scaled.predict(scaled.scale(coef)))
+        excess = jnp.sum(force * jnp.abs(scaled.predict(change)), -1)
         loc = jnp.broadcast_to(jnp.asarray(loc, coef.dtype), coef.shape)
         baseline = norm(scaled.y - scaled.predict(scaled.scale(loc)), -1) ** 2 / 2
         steady = excess <= promised_gap(coef) * baseline

@@ -31,6 +31,8 @@ from jaxmap._scale.stored import (
     unread,
 )
 
+# One disturbance finds the direction in which an answer is least sure, and one follows it.
+_DISTURBANCES = 2
 # Each number is split in three, and the parts are summed again.
 _TEMPORARIES = 4
 # How many numbers to take at a time: with their temporaries they should stay in a CPU's cache, or
@@ -108,8 +110,9 @@ class Summary:
         )
         rows = equivalent_rows(self._scatter, bool(fit_intercept))
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            first = solve(rows.X, rows.y)
-            second = solve(*disturbed(rows, first.coef))
+            first = second = solve(rows.X, rows.y)
+            for _ in range(_DISTURBANCES):
+                second = solve(*disturbed(rows, first.coef, second.coef))
         sparse, loc = not isinstance(prior, Gaussian), as_array("loc", prior.loc)  # type: ignore[attr-defined]
         result = verdict(sparse, bool(fit_intercept), self._scatter, rows, loc, first, second)
         if is_concrete(result) and (status := gather_status(result.status)).any():
@@ -201,6 +204,11 @@ def _pool(parts: Scatter, axis: int) -> Scatter:
 
     def axis_first(leaf: Array) -> Array:
         leaf = jnp.moveaxis(leaf, axis, 0)
+        sharding = jax.typeof(leaf).sharding
+        if sharding.spec[0] is not None:
+            # On an explicit mesh axis, gathering has to be asked for.
+            gathered = jax.P(None, *sharding.spec[1:])
+            leaf = jax.sharding.reshard(leaf, sharding.update(spec=gathered))
         return jnp.broadcast_to(leaf, (count, *leaf.shape[1:]))
 
     return scatter.pool(jax.tree.map(axis_first, parts))
