@@ -39,8 +39,10 @@ def held_out_error(case, folds):
     return np.mean(errors)
 
 
-def test_cross_validation_agrees_with_scikit_learn(x64):
+@pytest.mark.parametrize("source", [5, 0], ids=["ordinary", "repeated column"])
+def test_cross_validation_agrees_with_scikit_learn(source, x64):
     case = random_case("laplace")
+    case = case.with_entry("X", (slice(None), 5), case.X[:, source])
     model = LassoCV(alphas=50, tol=1e-13, max_iter=10**6).fit(case.X, case.y)
     tuned = jm.tune(
         case.X, case.y, jm.Laplace(), fit_intercept=True, scales=1 / (32 * model.alphas_)

@@ -117,7 +117,7 @@ def _minimise(cost: Callable[[Array], Array], grid: Array, costs: Array) -> Arra
         return x, cost(x)
 
     starts = []
-    for _peak in range(_PEAKS):
+    for _ in range(_PEAKS):
         index = jnp.argmin(valleys)
         starts.append(grid[0] + cell * index.astype(grid.dtype))
         valleys = jnp.where(jnp.arange(len(grid)) == index, jnp.inf, valleys)
@@ -146,7 +146,7 @@ def prepare_scan(tunes_noise: bool, design: Directions, _: None = None) -> Scan:
         reach = jnp.where(design.saturated, 1 / LEAST_SATURATED_LOSS, reach)
     first = jnp.full_like(reach, math.log(_LEAST_TAU))
     grid = jnp.linspace(first, jnp.log(reach / design.weakest), _scan_points(spread))
-    logs, left, _ = _shares(grid[None], spread[:, None])
+    logs, left = _shares(grid[None], spread[:, None])[:2]
     return Scan(design, grid, logs.sum(0), left)
 
 
