@@ -91,7 +91,7 @@ class System(NamedTuple):
         """The log evidence of a y that `loc` fits exactly."""
         scatter, log_noise = self.scatter, jnp.log(self.model.noise) + LOG_ROOT_2PI
         total = self.spread.log_volume if self.gains is None else self.gains[0].log_volume
-        total += scatter.log_weights.value / 2 - scatter.count.value * log_noise
+        total += scatter.log_weights.value / 2 - scatter.row_count.value * log_noise
         if fit_intercept:
             total += log_noise - jnp.log(jnp.where(scatter.has_rows, scatter.weight.value, 1)) / 2
         return total

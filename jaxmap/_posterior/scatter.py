@@ -54,7 +54,7 @@ class Scatter(NamedTuple):
     lost: Array | None  # beside a triangle that takes updates: what those rounded away
     mean: Total
     weight: Total
-    count: Total
+    row_count: Total
     log_weights: Total
 
     @property
@@ -65,7 +65,7 @@ class Scatter(NamedTuple):
     @property
     def has_rows(self) -> Array:
         """Whether any row had weight."""
-        return self.count.rounded > 0
+        return self.row_count.rounded > 0
 
     def whitened(self, noise: Array, unit: Array | None = None) -> tuple[Array, Array]:
         """The triangle and G, in units of the noise, with each column multiplied by `unit`."""
@@ -146,7 +146,7 @@ def merge(old: Scatter, block: Block, fit_intercept: bool) -> tuple[Scatter, Arr
         upper.lost,
         mean,
         old.weight.plus(new.weight.value),
-        old.count.plus(new.count.value),
+        old.row_count.plus(new.row_count.value),
         old.log_weights.plus(new.log_weights.value),
     )
     return merged, rows
