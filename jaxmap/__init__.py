@@ -7,6 +7,16 @@ from jaxmap._objective import check_gradient, neg_log_posterior, neg_log_posteri
 from jaxmap._posterior import Posterior, posterior
 from jaxmap._priors import ElasticNet, Gaussian, Laplace
 from jaxmap._results import ConvergenceWarning, Fit, FitError, Status
+from jaxmap._scale import (
+    FitStream,
+    Padded,
+    RowSummary,
+    bucket_datasets,
+    fit_batches,
+    fit_stream,
+    pad_datasets,
+    summarize,
+)
 from jaxmap._tuning import Path, Tuned, path, tune
 
 __all__ = [
@@ -14,20 +24,28 @@ __all__ = [
     "ElasticNet",
     "Fit",
     "FitError",
+    "FitStream",
     "Gaussian",
     "Laplace",
+    "Padded",
     "Path",
     "Posterior",
     "PrecisionWarning",
+    "RowSummary",
     "Status",
     "Tuned",
+    "bucket_datasets",
     "check_gradient",
     "fista",
     "fista_params",
     "fit",
+    "fit_batches",
+    "fit_stream",
     "neg_log_posterior",
     "neg_log_posterior_grad",
+    "pad_datasets",
     "path",
     "posterior",
+    "summarize",
     "tune",
 ]

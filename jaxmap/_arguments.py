@@ -1,6 +1,7 @@
 """Check the types and shapes of a call, and give its arrays one dtype and one batch rank."""
 
 import math
+import operator
 import os
 import sys
 from dataclasses import fields
@@ -123,6 +124,17 @@ def _check_core(name: str, shape: tuple[int, ...], X: tuple[int, ...]) -> None:
         raise ValueError(
             f"X has shape {X}, so {name} must have shape (..., {wanted}), but has {shape}. {mend}"
         )
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """An option that counts something."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, but is {value!r}.") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, but is {number}.")
+    return number
 
 
 def require_memory(shape: tuple[int, ...], dtype: np.dtype) -> None:

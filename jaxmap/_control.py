@@ -28,6 +28,16 @@ def alike(tree: T, *others: Any) -> T:
     return jax.tree.map(mark, tree) if axes else tree
 
 
+def keeping_its_rule(function: Callable[..., T]) -> Callable[..., T]:
+    """Wrap what a `custom_jvp` rule calls, if that has rules or stopped gradients of its own.
+
+    When `grad` hoists constants out of a `scan`, it strips the rule from any `custom_jvp` that it
+    meets, and a second derivative then comes out wrong. It does not look inside a checkpoint, but
+    linearising has by then taken one of those off.
+    """
+    return jax.checkpoint(jax.checkpoint(function, prevent_cse=False), prevent_cse=False)
+
+
 def linear_solve(
     multiply: Callable[[T, Array], Array],
     solve: Callable[[T, Array], Array],

@@ -1,7 +1,6 @@
 """The entry point: check, solve, wrap."""
 
 import math
-import operator
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmap._arguments import align, collect, require_memory
+from jaxmap._arguments import align, collect, require_memory, whole_number
 from jaxmap._arrays import is_concrete, warn_of_lost_data
 from jaxmap._batching import batch_shape, tiling_for
 from jaxmap._priors import Gaussian, Prior
@@ -73,11 +72,13 @@ def fit(
             f"For a {type(prior).__name__} prior, method must be one of {methods}, not {method!r}."
         )
     if is_concrete(max_steps) and max_steps is not None:
-        max_steps = min(_count("max_steps", max_steps, 0), np.iinfo(np.int32).max)
+        max_steps = min(whole_number("max_steps", max_steps, 0), np.iinfo(np.int32).max)
     if isinstance(tol, float | int) and not tol >= 0:
         raise ValueError(f"tol must be 0 or more, or None, but is {tol}.")
     options = Options(
-        tiling_for(arguments, None if chunk_size is None else _count("chunk_size", chunk_size, 1)),
+        tiling_for(
+            arguments, None if chunk_size is None else whole_number("chunk_size", chunk_size, 1)
+        ),
         bool(fit_intercept),
         bool(getattr(prior, "positive", False)),
         method,
@@ -96,16 +97,6 @@ def fit(
             break
         result, turn = _solve_with(options, laplace, turn, arguments, max_steps, result), turn + 1
     return Fit(*result)
-
-
-def _count(name: str, value: Any, least: int) -> int:
-    try:
-        count = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number or None, but is {value!r}.") from None
-    if count < least:
-        raise ValueError(f"{name} must be at least {least}, but is {count}.")
-    return count
 
 
 def _pose(

@@ -1,6 +1,7 @@
 """What a fit returns, and how it reports failure."""
 
 import enum
+import textwrap
 import warnings
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from jax.experimental import multihost_utils
 from jax.typing import ArrayLike
 
 from jaxmap._arrays import as_array, broadcast_batches, is_concrete
+
+_WIDTH = 88  # fits a notebook cell
 
 
 class Status(enum.IntEnum):
@@ -39,8 +42,8 @@ _MESSAGES = {
         "prior, removing columns that nearly repeat others, or a looser `tol` if you set one."
     ),
     Status.INVALID_INPUT: (
-        "Look for NaN or inf in `loc` or in a row with weight (give such rows `sample_weight` 0), "
-        "a negative weight or scale, `noise_scale <= 0`, or a `cov` or `precision` that is not "
+        "Look for NaN or inf in `X` or `y` (give such rows `sample_weight` 0) or in `loc`, a "
+        "negative weight or scale, `noise_scale <= 0`, or a `cov` or `precision` that is not "
         "symmetric positive semidefinite."
     ),
 }
@@ -114,7 +117,8 @@ class Result:
             extremes = f"{kept.min()} to {kept.max()}"
             lines.append(f"Nonzero entries of {name}: {extremes}, {kept.mean():.1f} on average.")
         outcome = describe_failures(status) if status.any() else f"All {status.size} converged."
-        return "\n".join([*lines, *self._details(), outcome])
+        lines += [*self._details(), *outcome.splitlines()]
+        return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
 
     def __repr__(self) -> str:
         name, coef = self._estimates()
@@ -125,8 +129,8 @@ class Result:
         if getattr(coef, "is_fully_addressable", True):
             status = np.asarray(self.status)
             parts += [f"{n} {s.name}" for s in Status if (n := np.count_nonzero(status == s))]
-            if zeros := np.count_nonzero(np.asarray(coef) == 0):
-                parts.append(f"{zeros / coef.size:.0%} zeros")
+            if zeros := round(100 * np.count_nonzero(np.asarray(coef) == 0) / max(coef.size, 1)):
+                parts.append(f"{zeros}% zeros")
         return f"{type(self).__name__}({', '.join(parts)})"
 
 

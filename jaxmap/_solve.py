@@ -14,6 +14,7 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxmap._batching import Stage, map_stages, remap_stages
+from jaxmap._control import keeping_its_rule
 from jaxmap._derivatives import augmented_form, normal_form
 from jaxmap._problem import UNFINISHED, Options, Problem, Solution
 from jaxmap._solvers import (
@@ -88,7 +89,7 @@ def solve(options: Options, problem: Problem) -> Solution:
 def _solve_jvp(
     options: Options, primals: tuple[Problem], tangents: tuple[Problem]
 ) -> tuple[Solution, Solution]:
-    result = solve(options, *primals)
+    result = keeping_its_rule(partial(solve, options))(*primals)
     leaves, structure = jax.tree.flatten(*primals)
     moving = {
         k: t for k, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)
@@ -106,6 +107,8 @@ def _solve_jvp(
         stages = form.stages(problem.decomposed(), standing.decomposed(), result, options)
         return map_stages(stages, problem.rank, options.tiling, checkpoint=True)
 
-    coef, intercept = jax.jvp(smooth, ({k: leaves[k] for k in moving},), (moving,))[1]
+    coef, intercept = jax.jvp(
+        keeping_its_rule(smooth), ({k: leaves[k] for k in moving},), (moving,)
+    )[1]
     no_change = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), result)
     return result, no_change._replace(coef=coef, intercept=intercept)

@@ -59,7 +59,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         )
         targets = np.asarray(targets, design.dtype).T
         weights = _checked_weights(sample_weight, design)
-        model = {"sample_weight": weights, "fit_intercept": self.fit_intercept}
+        model: dict[str, Any] = {"sample_weight": weights, "fit_intercept": self.fit_intercept}
         prior: Any = self._prior()
         noise = 1.0 if self.noise_scale is None else self.noise_scale
         with jax.enable_x64(design.dtype == np.float64):

@@ -12,6 +12,8 @@ _QUICK_COMPILE = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):
     _QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILE)
+# Idle BLAS threads spin, and take the cores of the other workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_num_cpu_devices", 4)
 
 pytest.register_assert_rewrite("calls", "reference")

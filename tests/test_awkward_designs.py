@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from calls import fit_case
-from cases import Case, stack
+from cases import Case, random_case, stack
 from numpy.linalg import norm
 from reference import assert_honest, is_promised, least_squares_form
 
@@ -58,3 +58,13 @@ def test_none_is_silently_wrong_and_hardly_any_is_flagged_needlessly(kind, n, p)
     assert_honest(stack(cases), fit)
     promised = np.array([is_promised(case) for case in cases])
     assert np.mean(fit.converged[promised]) > 0.99
+
+
+@pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
+def test_a_near_copy_under_almost_no_penalty_is_not_left_out_in_silence():
+    """The signal lies in the difference of two columns, which the Gram matrix cannot see."""
+    cases = []
+    for seed, gap in enumerate(np.geomspace(1e-8, 1e-3, 160)):
+        case = random_case("laplace", seed, n=30, p=12).with_scales(1e9)
+        cases.append(case.with_entry("X", np.s_[:, 1], case.X[:, 0] + gap * case.X[:, 1]))
+    assert_honest(stack(cases), fit_case(stack(cases), np.float32))

@@ -21,7 +21,7 @@ from cases import (
 from reference import assert_right, assert_right_where_promised
 
 import jaxmap as jm
-from jaxmap._scale import Summary, summarize, summary
+from jaxmap._scale import RowSummary, summarize, summary
 
 # Every summary is built from parts of N rows, so that all share their compilations.
 ROWS = 3 * N
@@ -35,7 +35,7 @@ def part_of(case, rows):
 
 def merged(parts):
     with strict_promotion():
-        return functools.reduce(Summary.merge, parts)
+        return functools.reduce(RowSummary.merge, parts)
 
 
 def summary_of(case):

@@ -163,3 +163,18 @@ def test_every_product_is_at_full_precision(platform, kind, batched, shape, pret
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products
     assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
+
+
+def test_second_derivatives_pass_through_scan():
+    rng = np.random.default_rng(0)
+    X, responses = (rng.normal(size=shape).astype(np.float32) for shape in [(8, 2), (3, 8)])
+
+    def curvature(coef):
+        def total(scale):
+            return jax.lax.map(lambda y: coef(scale, y).sum() ** 2, responses).sum()
+
+        return jax.jit(jax.hessian(total))(0.5)
+
+    ours = curvature(lambda scale, y: jm.fit(X, y, jm.Gaussian(scale=scale)).coef)
+    plain = curvature(lambda scale, y: jnp.linalg.solve(X.T @ X + jnp.eye(2) / scale**2, X.T @ y))
+    np.testing.assert_allclose(ours, plain, rtol=1e-3)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._control import when
+from jaxmap._control import keeping_its_rule, when
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, roundoff
 
@@ -113,7 +113,7 @@ def _pseudo_inverse_jvp(
     primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[PseudoInverse, PseudoInverse]:
     """Golub and Pereyra's formulas, for changes that keep the rank."""
-    result = pseudo_inverse(*primals)
+    result = keeping_its_rule(pseudo_inverse)(*primals)
     change = symmetrised(*tangents)
     rotation = dot(result.inverse, dot(change, result.null_projector))
     leak = dot(result.inverse, rotation)

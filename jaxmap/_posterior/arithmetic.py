@@ -20,8 +20,7 @@ def with_rule(
 ) -> Callable[..., T]:
     """`function`, whose derivative is `tangent(result, arguments, their tangents)` to any order.
 
-    When `grad` hoists constants out of a `scan`, it strips the rule from any `custom_jvp` that it
-    meets, and a second derivative then comes out wrong. It does not look inside a checkpoint.
+    The checkpoint, met here and again in the rule, does the job of `_control.keeping_its_rule`.
     """
     ruled = jax.custom_jvp(function)
     guarded = jax.checkpoint(ruled, prevent_cse=False)

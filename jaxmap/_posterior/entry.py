@@ -6,9 +6,8 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxmap._arguments import align, collect
+from jaxmap._arguments import align, collect, whole_number
 from jaxmap._arrays import warn_of_lost_data
-from jaxmap._fit import _count
 from jaxmap._posterior.conditioning import condition
 from jaxmap._posterior.result import Posterior, Settings, assembled
 from jaxmap._priors import Gaussian
@@ -56,7 +55,7 @@ def posterior(
             f"posterior needs a jaxmap.Gaussian prior, but got {type(prior).__name__}, whose "
             "posterior has no closed form. jaxmap.fit finds its mode."
         )
-    chunk_size = None if chunk_size is None else _count("chunk_size", chunk_size, 1)
+    chunk_size = None if chunk_size is None else whole_number("chunk_size", chunk_size, 1)
     settings = Settings(bool(fit_intercept), chunk_size)
     warn_of_lost_data(arguments)
     result = _posterior(settings, settings.options(arguments), arguments)

@@ -9,9 +9,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmap._arguments import PRIOR_ARRAYS, collect
+from jaxmap._arguments import PRIOR_ARRAYS, collect, whole_number
 from jaxmap._arrays import as_array
-from jaxmap._fit import _count
 from jaxmap._priors import Gaussian, Prior
 from jaxmap._scale.stored import (
     SLICE_BYTES,
@@ -70,12 +69,12 @@ def fit_stream(
     given = {"X": X, "y": y, "noise_scale": noise_scale, "sample_weight": sample_weight}
     arrays = _unread_arrays(prior, given | {"init": init, "tol": tol})
     coef_shape, varying = _layout(arrays)
-    total, start = coef_shape[0], _count("start", start, 0)
+    total, start = coef_shape[0], whole_number("start", start, 0)
     if start > total:
         raise ValueError(f"start is {start}, but the leading batch axis has length {total}.")
     if batch_size is None:
         batch_size = _default_batch_size(arrays, varying, coef_shape)
-    size = max(min(_count("batch_size", batch_size, 1), total), 1)
+    size = max(min(whole_number("batch_size", batch_size, 1), total), 1)
 
     def batches() -> Iterator[Batch]:
         shared = {k: _send(k, array) for k, array in arrays.items() if k not in varying}
@@ -131,7 +130,7 @@ def fit_batches(
     given |= {} if X is None else {"X": X}
     # Without a shared prior each batch brings its own, which replaces this stand-in.
     common = _unread_arrays(Gaussian() if prior is None else prior, given)
-    start, source = _count("start", start, 0), iter(batches)
+    start, source = whole_number("start", start, 0), iter(batches)
 
     def padded_batches() -> Iterator[Batch]:
         shared = {name: _send(name, value) for name, value in common.items()}
@@ -168,7 +167,7 @@ def _options(
 ) -> dict[str, Any]:
     counts = {"max_steps": max_steps, "chunk_size": chunk_size}
     return {"fit_intercept": bool(fit_intercept), "method": method} | {
-        name: _count(name, count, 0) for name, count in counts.items() if count is not None
+        name: whole_number(name, count, 0) for name, count in counts.items() if count is not None
     }
 
 

@@ -43,7 +43,7 @@ _ACCELERATOR_TILE_FLOATS = 2**24
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Summary:
+class RowSummary:
     """What a linear model needs of each dataset's rows, in a size that does not grow with them.
 
     `summarize` makes one. It is a pytree whose structure `merge` keeps, so it can be the carry of
@@ -62,12 +62,12 @@ class Summary:
         """`(...)`, the sum of the weights: without any, the number of rows."""
         return jnp.broadcast_to(self._scatter.total.high[..., 0], self.batch_shape)
 
-    def merge(self, other: "Summary") -> "Summary":
+    def merge(self, other: "RowSummary") -> "RowSummary":
         """The summary of the rows of both. Batch axes broadcast."""
-        if not isinstance(other, Summary):
+        if not isinstance(other, RowSummary):
             raise TypeError(
-                f"Only a Summary can be merged, not a {type(other).__name__}. For more rows, pass "
-                "jaxmap.summarize(X, y)."
+                f"Only a RowSummary can be merged, not a {type(other).__name__}. For more rows, "
+                "pass jaxmap.summarize(X, y)."
             )
         ours, theirs = self._scatter.x.anchor, other._scatter.x.anchor
         if (ours.shape[-1], ours.dtype) != (theirs.shape[-1], theirs.dtype):
@@ -76,11 +76,11 @@ class Summary:
                 f"{ours.dtype} and the other {theirs.shape[-1]} of {theirs.dtype}."
             )
         broadcast_batches({"this summary": self.batch_shape, "the other": other.batch_shape})
-        return Summary(_merge(self._scatter, other._scatter))
+        return RowSummary(_merge(self._scatter, other._scatter))
 
-    def pool(self, axis: int = 0) -> "Summary":
+    def pool(self, axis: int = 0) -> "RowSummary":
         """Merge the datasets along one batch axis, as when each device has summarised its rows."""
-        return Summary(_pool(self._scatter, normalize_axis_index(axis, len(self.batch_shape))))
+        return RowSummary(_pool(self._scatter, normalize_axis_index(axis, len(self.batch_shape))))
 
     def fit(
         self,
@@ -122,12 +122,14 @@ class Summary:
     def __repr__(self) -> str:
         means = self._scatter.x.anchor
         if not isinstance(means, Array | np.ndarray):
-            return f"Summary({means!r})"
-        return f"Summary(batch_shape={self.batch_shape}, p={means.shape[-1]}, dtype={means.dtype})"
+            return f"RowSummary({means!r})"
+        return (
+            f"RowSummary(batch_shape={self.batch_shape}, p={means.shape[-1]}, dtype={means.dtype})"
+        )
 
 
-def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> Summary:
-    """Reduce each dataset's rows to a `Summary`. No rows give the summary to start a loop from.
+def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
+    """Reduce each dataset's rows to a `RowSummary`. No rows give the summary to start a loop from.
 
     Batch axes broadcast as in `fit`, and an X that many y share is summarised once. The call can be
     jitted and vmapped. Outside `jit`, a large host array, such as a memmap or a Zarr or HDF5 array,
@@ -153,7 +155,7 @@ def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> Summary:
     # A slice with fewer rows than columns would be smaller than its own summary.
     step = BLOCK_ROWS * (max(n * SLICE_BYTES // max(on_host, 1), p) // BLOCK_ROWS + 1)
     if step >= n or not is_concrete(arrays):
-        return Summary(_summarize({k: checked(k, array) for k, array in arrays.items()}, tiling))
+        return RowSummary(_summarize({k: checked(k, array) for k, array in arrays.items()}, tiling))
 
     merged = None
     borrowed: dict[str, Any] = {}
@@ -167,7 +169,7 @@ def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> Summary:
             release_pages(part)
         merged, borrowed = latest if merged is None else _merge(merged, latest), parts
     assert merged is not None
-    return Summary(merged)
+    return RowSummary(merged)
 
 
 @partial(jax.jit, static_argnums=1)

@@ -15,23 +15,22 @@ from jax import Array, lax
 
 from jaxmap._batching import Stage, count, in_small_tiles
 from jaxmap._control import any_in_tile, fori_loop, while_loop
-from jaxmap._lasso_form import Lasso, Scaled, excess, pose, scale_columns
+from jaxmap._lasso_form import Scaled, excess, pose
 from jaxmap._linalg.products import combine_rows, roundoff
-from jaxmap._moments import moment_stages
 from jaxmap._problem import Options, Problem, Solution, Target
+from jaxmap._solvers.tableau import (
+    SLACK_ROUNDINGS,
+    SMALLEST_PIVOT,
+    Rows,
+    certified_gap,
+    entry,
+    scaled_stages,
+)
 
-# The Gram matrix is formed unless it is more than this many times the size of X.
-_WIDEST_GRAM = 4
 # A CPU reads only the changes made so far, this many at a time.
 _BLOCK = 8
 # When the list of changes is full, the tableau is built afresh on the current support.
 _MOST_ATTEMPTS = 8
-# A pivot under this many roundings of the Gram matrix has too few digits to go on with.
-_SMALLEST_PIVOT = 50
-# The tableau stands for the inverse of the support's matrix while its relative error is below this.
-_LARGEST_DRIFT = 0.02
-# A violation under this many roundings of ‖y‖ does not bring a column in.
-_SLACK_ROUNDINGS = 4
 # One score ranks all candidates: entering columns in (0, 1], leaving ones by how soon they
 # block, and above all those that a warm start or a flat prior puts in the support.
 _LEAVING, _FORCED = 4.0, 8.0
@@ -49,8 +48,7 @@ class _Plan(NamedTuple):
 class _Task(NamedTuple):
     """The arrays that the loop needs."""
 
-    source: Array | tuple[Array, Array, Array]  # the Gram matrix, or X, the weights and the mean
-    unit: Array
+    rows: Rows
     correlations: Array
     l1: Array
     smallest_pivot: Array
@@ -58,15 +56,6 @@ class _Task(NamedTuple):
     steps: Array
     max_steps: Array
     usable: Array
-
-    def row(self, index: Array, own: bool) -> Array:
-        """One row of A, but for its diagonal entry."""
-        if isinstance(self.source, tuple):
-            X, weights, mean = self.source
-            row = combine_rows(weights * (_entry(X.T, index) - _entry(mean, index)), X, own)
-        else:
-            row = _entry(self.source, index)
-        return row * self.unit * _entry(self.unit, index)
 
 
 class _State(NamedTuple):
@@ -82,10 +71,6 @@ class _State(NamedTuple):
     changes: Array
 
 
-def _entry(array: Array, *index: Array) -> Array:
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def _capacity(n: int, p: int) -> int:
     """Room for a full support, and for some columns to leave on the way."""
     return _BLOCK * ((min(n, p) * 5 // 4 + 16) // _BLOCK)
@@ -93,8 +78,8 @@ def _capacity(n: int, p: int) -> int:
 
 def _tableau_row(task: _Task, state: _State, index: Array, plan: _Plan) -> Array:
     if not plan.on_cpu:
-        shares = _entry(state.vectors.T, index) * state.weights
-        return task.row(index, plan.own) - combine_rows(shares, state.vectors, own=True)
+        shares = entry(state.vectors.T, index) * state.weights
+        return task.rows.at(index, plan.own) - combine_rows(shares, state.vectors, own=True)
 
     def subtract_block(block: Array, row: Array) -> Array:
         start = block * _BLOCK
@@ -111,14 +96,14 @@ def _tableau_row(task: _Task, state: _State, index: Array, plan: _Plan) -> Array
         return row
 
     blocks = (state.changes + _BLOCK - 1) // _BLOCK
-    return fori_loop(blocks, subtract_block, task.row(index, plan.own))
+    return fori_loop(blocks, subtract_block, task.rows.at(index, plan.own))
 
 
 def _step(plan: _Plan, task: _Task, state: _State) -> _State:
     _, _, diagonal, point, aim, signs, active, steps, running, changes = state
     columns = jnp.arange(len(aim), dtype=jnp.int32)
     forced = ~active & ((point != 0) | ((task.l1 == 0) & (not plan.positive)))
-    violation = excess(aim, task.l1, plan.positive) - _SLACK_ROUNDINGS * roundoff(aim)
+    violation = excess(aim, task.l1, plan.positive) - SLACK_ROUNDINGS * roundoff(aim)
     score = jnp.where(active, 0, jnp.minimum(violation, 1))
     score = jnp.where(active & (signs * aim < 0), _LEAVING - point / (point - aim), score)
     score = jnp.where(forced, _FORCED, score)
@@ -127,7 +112,7 @@ def _step(plan: _Plan, task: _Task, state: _State) -> _State:
     leaving, forcing = (best > 1) & (best < _FORCED), best == _FORCED
 
     row = _tableau_row(task, state, index, plan)
-    pivot, value, sign, l1 = (_entry(x, index) for x in (diagonal, aim, signs, task.l1))
+    pivot, value, sign, l1 = (entry(x, index) for x in (diagonal, aim, signs, task.l1))
     share = jnp.where(running & ~forcing, jnp.where(leaving, _LEAVING - best, 1), 0)
     point = jnp.where(active, point + share * (aim - point), point)
     running &= (best > 0) & (leaving | (pivot > task.smallest_pivot))
@@ -153,6 +138,7 @@ def _step(plan: _Plan, task: _Task, state: _State) -> _State:
 
 class _Outcome(NamedTuple):
     point: Array
+    support: Array
     diagonal: Array
     steps: Array
     unfinished: Array
@@ -186,42 +172,30 @@ def _pivot(plan: _Plan, task: _Task) -> _Outcome:
             first,
         )
         again = state.running & (state.steps > last.steps)
-        return _Outcome(state.point, state.diagonal, state.steps, again, last.attempts + 1)
+        return _Outcome(
+            state.point, state.active, state.diagonal, state.steps, again, last.attempts + 1
+        )
 
-    first = _Outcome(task.start, jnp.ones_like(task.l1), task.steps, task.usable, jnp.int32(0))
+    first = _Outcome(
+        task.start,
+        jnp.zeros_like(task.l1, bool),
+        jnp.ones_like(task.l1),
+        task.steps,
+        task.usable,
+        jnp.int32(0),
+    )
     return while_loop(
         lambda last: last.unfinished & (last.attempts < _MOST_ATTEMPTS), attempt, first
     )
 
 
-def _gap(lasso: Lasso, point: Array, pull: Array, diagonal: Array) -> Array:
-    """Bound how far the objective is above its minimum, by the Gram matrix and not the tableau.
-
-    The tableau lends only its diagonal: minus that of the inverse on the support, and the Schur
-    complements elsewhere. A gradient g in a direction of curvature c can gain `g² / 2c`.
-    """
-    rounding, noise = lasso.system.moments.rounding, lasso.noise(point)
-    support = diagonal < 0
-    inverse_trace = -jnp.where(support, diagonal, 0).sum()
-    failing = lasso.violations(point, pull)
-    doubt = jnp.where(support, 0, jnp.maximum(excess(pull, lasso.l1, lasso.positive) + noise, 0))
-    curvature = jnp.maximum(diagonal - _SMALLEST_PIVOT * rounding, 0)
-    gap = inverse_trace * (jnp.where(support, failing**2, 0).sum() + noise**2)
-    gap += jnp.where(doubt > 0, doubt**2 / curvature, 0).sum()
-    sound = jnp.all((support | (point == 0)) & (jnp.abs(failing) <= 4 * noise))
-    return jnp.where(sound & (rounding * inverse_trace < _LARGEST_DRIFT), gap / 2, jnp.inf)
-
-
 def _solve(options: Options, plan: _Plan, system: Scaled, target: Target) -> Solution:
     lasso, moments = pose(system, target, options.positive), system.moments
-    design = moments.design
-    rows = (design.X, design.weigh(jnp.ones_like(design.X[:, 0])), moments.mean)
     task = _Task(
-        rows if moments.gram is None else moments.gram,
-        system.unit,
+        Rows.of(system),
         lasso.correlations,
         lasso.l1,
-        _SMALLEST_PIVOT * moments.rounding,
+        SMALLEST_PIVOT * moments.rounding,
         lasso.start,
         lasso.steps_taken,
         lasso.max_steps,
@@ -231,9 +205,10 @@ def _solve(options: Options, plan: _Plan, system: Scaled, target: Target) -> Sol
     pivot = in_small_tiles(
         partial(_pivot, plan), plan.capacity * len(system.unit) // 4, options.tiling
     )
-    point, diagonal, steps, *_ = pivot(task)
-    pull = lasso.correlations - system.multiply(point)
-    return lasso.finish(point, pull, _gap(lasso, point, pull, diagonal), steps)
+    outcome = pivot(task)
+    pull = lasso.correlations - system.multiply(outcome.point)
+    gap = certified_gap(lasso, outcome.point, pull, outcome.support, outcome.diagonal)
+    return lasso.finish(outcome.point, pull, gap, outcome.steps)
 
 
 def stages(problem: Problem, options: Options) -> list[Stage]:
@@ -243,7 +218,6 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     plan = _Plan(_capacity(n, p), options.positive, options.tiling.on_cpu, own)
     history = 0 if plan.on_cpu else plan.capacity * p
     return [
-        *moment_stages(problem, options, with_gram=p <= _WIDEST_GRAM * n),
-        Stage(scale_columns, problem.penalty, 2 * p),
+        *scaled_stages(problem, options),
         Stage(partial(_solve, options, plan), problem.target, n + 8 * p + history),
     ]

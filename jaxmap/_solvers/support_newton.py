@@ -5,6 +5,7 @@ with extra digits, and moves toward that minimum until a coefficient reaches `lo
 the minimum, the column that most violates its condition enters. The objective never rises.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -40,6 +41,8 @@ _SETTLED_ROUNDINGS = 16
 # objective.
 _SLACK_ROUNDINGS = 4
 _MOST_IDLE_ROUNDS = 20
+# Columns that differ by one rounding have about this many times less curvature than the damping.
+_UNRESOLVED = _DAMPING_ROUNDINGS**2
 # Besides the step to the first zero, these shares of the full step are tried, with every
 # coefficient that would cross zero left there. They let many leave in one round.
 _STEP_SHARES = (1.0, 0.5, 0.2, 0.05, 0.01)
@@ -102,7 +105,8 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
     kinked = (l1 > 0) | prior.one_sided
     free = prior.movable & ((state.signs != 0) | ~kinked)
     gradient = jnp.where(free, (state.pull.coarse - l1 * state.signs) + state.pull.fine, 0)
-    factor = augmented.factorise(design, _damped(standard, kinked, free), free)
+    damped = _damped(standard, kinked, free)
+    factor = augmented.factorise(design, damped, free)
     residual_change, newton = factor.solve(jnp.zeros_like(state.residual), gradient)
     x, unblocked, gain = _line_search(standard, state, gradient, newton)
 
@@ -120,13 +124,21 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
 
     # The conditions are judged at the exact minimum on the support, which x can only round.
     pull = state.pull.coarse + (state.pull.fine + row_dot(residual_change, design))
-    slack = u * (_SLACK_ROUNDINGS * l1 + norm(state.residual) + length / _SETTLED_ROUNDINGS)
+    doubt = u * (norm(state.residual) + length / _SETTLED_ROUNDINGS)
+    # Two near copies of opposite sign can turn a violation into a gain of `(violation / l1)²`.
+    harmless = math.sqrt(promised_gap(x)) / 2 * l1
+    slack = _SLACK_ROUNDINGS * u * l1 + jnp.where(
+        prior.one_sided, doubt, jnp.minimum(doubt, harmless)
+    )
     excess = jnp.where(prior.one_sided, pull, jnp.abs(pull)) - l1 - slack
     excess = jnp.where(prior.movable & ~free & ~barred, excess, 0)
     entering = unblocked & (excess > 0) & (jnp.arange(len(x)) == jnp.argmax(excess))
     done = (settled & ~entering.any()) | (idle >= _MOST_IDLE_ROUNDS) | ~jnp.isfinite(decrement)
     x = jnp.where(jnp.isfinite(x).all(), x, state.x)
     signs = jnp.where(entering, jnp.sign(pull), signs)
+    # What the damping held back may lead much further than the decrement shows.
+    held_back = jnp.where(damped > prior.root_ridge, damped * damped * jnp.abs(newton), 0)
+    decrement += _UNRESOLVED * jnp.where(held_back > harmless, held_back * jnp.abs(newton), 0).sum()
     evaluated = _evaluate(standard, x)
     return _State(
         x, signs, barred, *evaluated, decrement, factor.singular, idle, done, state.steps + 1

@@ -15,18 +15,18 @@ from jax import Array, lax
 
 from jaxmap._batching import Stage, in_small_tiles
 from jaxmap._control import any_in_tile, while_loop
-from jaxmap._lasso_form import Scaled, pose, scale_columns
-from jaxmap._linalg.products import combine_rows, roundoff, row_dot
-from jaxmap._moments import moment_stages
+from jaxmap._lasso_form import Scaled, pose
+from jaxmap._linalg.products import combine_rows, roundoff
 from jaxmap._problem import Options, Problem, Solution, Target
-from jaxmap._solvers.pivoting import _gap as certified_gap
+from jaxmap._solvers.tableau import (
+    SLACK_ROUNDINGS,
+    SMALLEST_PIVOT,
+    Rows,
+    certified_gap,
+    entry,
+    scaled_stages,
+)
 
-# The Gram matrix is formed unless it is more than this many times the size of X.
-_WIDEST_GRAM = 4
-# A pivot under this many roundings of the Gram matrix belongs to a column that repeats others.
-_SMALLEST_PIVOT = 50
-# A correlation under this many roundings of ‖y‖ does not bring a column in.
-_SLACK_ROUNDINGS = 4
 # There is room for each column of a full support to enter, and for half to leave and come back.
 _KINKS_PER_COLUMN = 2
 _SPARE_KINKS = 8
@@ -35,22 +35,12 @@ _SPARE_KINKS = 8
 class _Task(NamedTuple):
     """The arrays that the loop needs."""
 
-    source: Array | tuple[Array, Array, Array]  # the Gram matrix, or X, the weights and the mean
-    unit: Array
+    rows: Rows
     correlations: Array
     l1: Array  # at λ = 1
     smallest_pivot: Array
     strengths: Array  # the values of λ at which answers are wanted
     usable: Array
-
-    def row(self, index: Array) -> Array:
-        """One row of A, but for its diagonal entry."""
-        if isinstance(self.source, tuple):
-            X, weights, mean = self.source
-            row = row_dot(weights * (_entry(X.T, index) - _entry(mean, index)), X)
-        else:
-            row = _entry(self.source, index)
-        return row * self.unit * _entry(self.unit, index)
 
 
 class _Segment(NamedTuple):
@@ -73,10 +63,6 @@ class _State(NamedTuple):
     kinks: Array
 
 
-def _entry(array: Array, index: Array) -> Array:
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def _kinks(task: _Task, state: _State, positive: bool) -> Array:
     """The λ at which each column would enter or leave: 0 for never, inf for at once."""
     base, slope, diagonal = state.current
@@ -85,7 +71,7 @@ def _kinks(task: _Task, state: _State, positive: bool) -> Array:
     reach = jnp.where(active, -state.signs * base, base if positive else jnp.abs(base))
     resistance = jnp.where(active, -state.signs * slope, task.l1 + jnp.sign(base) * slope)
     kinks = jnp.where(resistance > 0, reach / resistance, jnp.inf)
-    kinks = jnp.where(reach > _SLACK_ROUNDINGS * roundoff(base), kinks, 0)
+    kinks = jnp.where(reach > SLACK_ROUNDINGS * roundoff(base), kinks, 0)
     if not positive:
         kinks = jnp.where(~active & (task.l1 == 0), jnp.inf, kinks)
     return jnp.where(active | (diagonal > task.smallest_pivot), kinks, 0)
@@ -100,10 +86,10 @@ def _step(positive: bool, task: _Task, state: _State) -> _State:
     strength = jnp.minimum(next_kink, state.strength)
     running = state.running & (strength > task.strengths.min())
 
-    shares = _entry(state.vectors.T, index) * state.weights
-    row = task.row(index) - combine_rows(shares, state.vectors, own=True)
+    shares = entry(state.vectors.T, index) * state.weights
+    row = task.rows.at(index) - combine_rows(shares, state.vectors, own=True)
     own_base, own_slope, pivot, sign, l1 = (
-        _entry(x, index) for x in (base, slope, diagonal, state.signs, task.l1)
+        entry(x, index) for x in (base, slope, diagonal, state.signs, task.l1)
     )
     leaving = pivot < 0
     sign = jnp.where(leaving, sign, jnp.where((l1 > 0) | positive, jnp.sign(own_base), 0))
@@ -165,9 +151,9 @@ def _follow(positive: bool, capacity: int, task: _Task) -> tuple[Array, Array, A
         first,
     )
     steps = jnp.sum(state.ends[None, :-1] > task.strengths[:, None], 1, dtype=jnp.int32)
-    base, slope, diagonal = (_entry(part, steps) for part in state.segments)
+    base, slope, diagonal = (entry(part, steps) for part in state.segments)
     # Where the room ran out, the last point reached is the next solver's warm start.
-    reached = jnp.maximum(task.strengths, _entry(state.ends, steps))
+    reached = jnp.maximum(task.strengths, entry(state.ends, steps))
     points = jnp.where(diagonal < 0, base - reached[:, None] * slope, 0)
     return jnp.maximum(points, 0) if positive else points, diagonal, steps
 
@@ -179,17 +165,14 @@ def _capacity(n: int, p: int) -> int:
 def _solve(options: Options, system: Scaled, arguments: tuple[Target, Array]) -> Solution:
     target, scales = arguments
     lasso, moments = pose(system, target, options.positive), system.moments
-    design = moments.design
-    n, p = design.X.shape
+    n, p = moments.design.X.shape
     allowed = (scales > 0) & jnp.isfinite(scales)
     strengths = jnp.where(allowed, 1 / scales, jnp.finfo(scales.dtype).max)
-    rows = (design.X, design.weigh(jnp.ones_like(design.X[:, 0])), moments.mean)
     task = _Task(
-        rows if moments.gram is None else moments.gram,
-        system.unit,
+        Rows.of(system),
         lasso.correlations,
         lasso.l1,
-        _SMALLEST_PIVOT * moments.rounding,
+        SMALLEST_PIVOT * moments.rounding,
         strengths,
         lasso.usable,
     )
@@ -203,7 +186,9 @@ def _solve(options: Options, system: Scaled, arguments: tuple[Target, Array]) ->
     ) -> Solution:
         here = lasso._replace(l1=lasso.l1 * strength, valid=lasso.valid & valid)
         pull = here.correlations - shared.multiply(point)
-        return here.finish(point, pull, certified_gap(here, point, pull, diagonal), steps)
+        return here.finish(
+            point, pull, certified_gap(here, point, pull, diagonal < 0, diagonal), steps
+        )
 
     # All of a dataset's points meet one Gram matrix, which makes a matrix product of them.
     shared = system._replace(moments=moments._replace(own_gram=False))
@@ -215,8 +200,7 @@ def stages(problem: Problem, scales: Array, options: Options) -> list[Stage]:
     n, p = problem.X.shape[-2:]
     history = 0 if options.tiling.on_cpu else 4 * _capacity(n, p) * p
     return [
-        *moment_stages(problem, options, with_gram=p <= _WIDEST_GRAM * n),
-        Stage(scale_columns, problem.penalty, 2 * p),
+        *scaled_stages(problem, options),
         Stage(
             partial(_solve, options),
             (problem.target, scales),

@@ -1,6 +1,5 @@
 """Check a call of `path` or `tune`, and pose it as a `Problem` with factors and fold labels."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmap._arguments import align
+from jaxmap._arguments import align, whole_number
 from jaxmap._arrays import as_array, broadcast_batches, is_concrete
 from jaxmap._batching import batch_shape, tiling_for
 from jaxmap._priors import Gaussian, Prior
@@ -41,17 +40,6 @@ class Posed(NamedTuple):
     def batch(self) -> tuple[int, ...]:
         """The shape to which the batch axes broadcast."""
         return batch_shape(self, self.problem.rank)
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    """An option that counts something."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, but is {value!r}.") from None
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, but is {number}.")
-    return number
 
 
 def settings_for(

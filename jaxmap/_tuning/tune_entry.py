@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._arguments import PRIOR_ARRAYS, collect, require_memory
+from jaxmap._arguments import PRIOR_ARRAYS, collect, require_memory, whole_number
 from jaxmap._arrays import is_concrete, warn_of_lost_data
 from jaxmap._batching import map_stages, remap_stages
 from jaxmap._priors import Gaussian, Prior
@@ -28,7 +28,6 @@ from jaxmap._tuning.request import (
     as_scales,
     pose,
     settings_for,
-    whole_number,
 )
 from jaxmap._tuning.results import Tuned
 
