@@ -115,3 +115,23 @@ def test_every_solver_lowers_inside_shard_map_with_no_collective(make_prior, sha
     text = gradient.lower(jnp.ones(shape), jnp.ones((64, shape[0])), jnp.ones((64, 1))).as_text()
     assert "manual_computation" in text
     assert not re.search(r"stablehlo\.(all_|collective)", text)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda X, y: jm.posterior(X, y, jm.Gaussian()).std,
+        lambda X, y: jm.path(X, y, jm.Laplace(), [0.1, 1.0]).fit.coef,
+        lambda X, y: jm.tune(X, y, jm.Gaussian()).fit.coef,
+    ],
+    ids=["posterior", "path", "tune"],
+)
+def test_the_other_entry_points_stay_on_their_devices_too(answer):
+    sharding = NamedSharding(jax.make_mesh((4,), ("batch",), (AxisType.Auto,)), P("batch"))
+    X, y, _ = make_data()
+    data = jax.device_put((X[8:], y[8:]), sharding)
+    compiled = jax.jit(answer).lower(*data).compile()
+    result = compiled(*data)
+    assert collectives(compiled) == []
+    assert result.sharding.is_equivalent_to(sharding, result.ndim)
+    np.testing.assert_allclose(result, answer(X[8:], y[8:]), rtol=1e-3, atol=1e-5)

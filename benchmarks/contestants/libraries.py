@@ -15,6 +15,8 @@ from benchmarks.timing import Call
 from benchmarks.workloads import Problem
 
 MOST_EPOCHS = 100_000
+# With a penalty for each target, himalaya builds a p × n matrix for each target in a batch.
+HIMALAYA_TARGETS = 256
 
 
 def _spams(problem: Problem, dtype: str, *, cholesky: bool) -> Call:
@@ -84,8 +86,11 @@ def _lasso_estimator(module: str) -> Callable[[Problem, float], Call]:
 def _himalaya_ridge(problem: Problem, _: None) -> Call:
     from himalaya.ridge import solve_ridge_svd
 
-    alpha = np.broadcast_to(problem.scale**-2, (problem.datasets, 1))[:, 0]
-    return lambda: solve_ridge_svd(problem.X, problem.y.T, alpha=alpha).T
+    X, targets = problem.X, problem.y.T
+    if problem.scale.ndim == 0:
+        return lambda: solve_ridge_svd(X, targets, alpha=problem.scale.item() ** -2).T
+    alpha = problem.scale[:, 0] ** -2
+    return lambda: solve_ridge_svd(X, targets, alpha=alpha, n_targets_batch=HIMALAYA_TARGETS).T
 
 
 def _himalaya_lasso(problem: Problem, tol: float) -> Call:

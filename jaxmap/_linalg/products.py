@@ -38,9 +38,15 @@ def combine_rows(vector: Array, matrix: Array, own: bool) -> Array:
     A shared matrix makes the tile one matrix product. Otherwise XLA's batched product is several
     times slower than its fused multiply and sum.
     """
-    if own and len(vector) <= _LONGEST_PLAIN_SUM:
+    if not own:
+        return row_dot(vector, matrix)
+    n = len(vector)
+    if n <= _LONGEST_PLAIN_SUM:
         return jnp.sum(vector[:, None] * matrix, 0)
-    return row_dot(vector, matrix)
+    whole = n - n % _BLOCK_ROWS
+    terms = vector[:whole, None] * matrix[:whole]
+    partial = terms.reshape(-1, _BLOCK_ROWS, matrix.shape[1]).sum(1)
+    return partial.sum(0) + combine_rows(vector[whole:], matrix[whole:], own)
 
 
 def combine_columns(matrix: Array, vector: Array, own: bool) -> Array:

@@ -18,7 +18,7 @@ from jaxmap._arrays import as_array, broadcast_batches, is_concrete
 from jaxmap._batching import Stage, Tiling, map_stages, tiling_for
 from jaxmap._fit import fit
 from jaxmap._priors import Gaussian, Prior
-from jaxmap._results import ConvergenceWarning, Fit, describe_failures, gather_status
+from jaxmap._results import ConvergenceWarning, Fit, warn_of_failures
 from jaxmap._scale import scatter
 from jaxmap._scale.equivalent_rows import disturbed, equivalent_rows, verdict
 from jaxmap._scale.scatter import BLOCK_ROWS, Scatter
@@ -115,8 +115,7 @@ class RowSummary:
                 second = solve(*disturbed(rows, first.coef, second.coef))
         sparse, loc = not isinstance(prior, Gaussian), as_array("loc", prior.loc)  # type: ignore[attr-defined]
         result = verdict(sparse, bool(fit_intercept), self._scatter, rows, loc, first, second)
-        if is_concrete(result) and (status := gather_status(result.status)).any():
-            warnings.warn(describe_failures(status), ConvergenceWarning, stacklevel=2)
+        warn_of_failures(result.status)
         return result
 
     def __repr__(self) -> str:

@@ -23,7 +23,7 @@ def _has_values(leaf: object) -> bool:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Path:
+class Path(Result):
     """The MAP estimates of a batch of datasets, at each of k factors on the prior's scale.
 
     Attributes:
@@ -33,6 +33,14 @@ class Path:
 
     scales: Array
     fit: Fit
+
+    @property
+    def status(self) -> Array:  # type: ignore[override]
+        """`(..., k)`, each point's `Status` as int32."""
+        return self.fit.status
+
+    def _estimates(self) -> tuple[str, Array]:
+        return "fit.coef", self.fit.coef
 
     def predict(self, X_new: ArrayLike) -> Array:
         """Predict `(..., k, m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""

@@ -1,0 +1,72 @@
+"""The public names and signatures, which programs rely on, and how results print."""
+
+import dataclasses
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxmap as jm
+from jaxmap import estimators
+
+EXTRAS = {"sklearn", "pandas", "polars", "matplotlib", "tqdm", "zarr", "h5py", "flax", "numpyro"}
+
+
+def bare_signature(function):
+    signature = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return signature.replace(parameters=parameters, return_annotation=signature.empty)
+
+
+def public_interface():
+    for module in (jm, estimators):
+        for name in module.__all__:
+            value = getattr(module, name)
+            if not inspect.isclass(value):
+                yield f"{name}{bare_signature(value)}"
+                continue
+            built_by_users = module is estimators or hasattr(value, "prox")
+            yield f"{name}{bare_signature(value) if built_by_users else ''}"
+            yield from members(name, value)
+
+
+def members(name, cls):
+    own = [base for base in cls.__mro__ if base.__module__.startswith("jaxmap")]
+    names = {member for base in own for member in vars(base)}
+    names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    for member in sorted(m for m in names if not m.startswith("_") and not m.endswith("_request")):
+        value = getattr(cls, member, None)
+        yield f"{name}.{member}{bare_signature(value) if inspect.isfunction(value) else ''}"
+
+
+def test_the_interface_is_the_released_one():
+    """Lines may be added to the file, and options to a line. Nothing may be taken away."""
+    released = Path(__file__).with_name("interface.txt").read_text().splitlines()
+    assert list(public_interface()) == released
+    assert [int(status) for status in jm.Status] == [0, 1, 2, 3]
+    assert {name for name in vars(jm) if name[0] != "_"} == {*jm.__all__, "estimators"}
+
+
+def test_importing_loads_no_extra():
+    program = "import sys, jaxmap; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "jaxmap" in loaded
+    assert not EXTRAS.intersection(loaded)
+
+
+def test_a_large_result_prints_counts_and_not_numbers():
+    coef, zeros = np.tile(np.float32([1, 0, 0, 2]), (10**5, 1)), np.zeros(10**5, np.int32)
+    status = zeros.copy()
+    status[[7, 9]] = jm.Status.MAX_STEPS
+    result = jm.Fit(coef, zeros, status, zeros, zeros)
+    assert repr(result) == "Fit(coef=float32[100000, 4], 99998 CONVERGED, 2 MAX_STEPS, 50% zeros)"
+    for report in (result, jm.Path(np.ones(10**5), result)):
+        summary = report.summary()
+        assert len(summary) < 500
+        for part in ("(100000,)", "2 to 2", "2 MAX_STEPS (the first at index [7])", "max_steps"):
+            assert part in summary
+        with pytest.raises(jm.FitError):
+            report.raise_for_status()
