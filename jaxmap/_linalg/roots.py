@@ -39,13 +39,20 @@ def _inverse_cholesky(matrices: Array) -> Array:
     p = matrices.shape[-1]
     index = jnp.arange(p)[:, None]
 
-    def eliminate(k: Array, work: Array) -> Array:
+    def pivot_on(k: Array | int, work: Array) -> tuple[Array, Array]:
         row = lax.dynamic_index_in_dim(work, k, 0, keepdims=False)
         column = lax.dynamic_index_in_dim(work, k, 1, keepdims=False)
         multipliers = jnp.where(index > k, row / lax.dynamic_index_in_dim(row, k), 0)
-        return work - jnp.where(index == k, column + 1, column)[:, None] * multipliers[None]
+        return jnp.where(index == k, column + 1, column), multipliers
 
-    work = fori_loop(p - 1, eliminate, jnp.moveaxis(matrices.reshape(-1, p, p), 0, -1))
+    # Carrying the next pivot's vectors keeps their arithmetic out of the large update's kernel.
+    def eliminate(k: Array, state: tuple) -> tuple:
+        work, (column, multipliers) = state
+        work -= column[:, None] * multipliers[None]
+        return work, pivot_on(k + 1, work)
+
+    work = jnp.moveaxis(matrices.reshape(-1, p, p), 0, -1)
+    work, _ = fori_loop(p - 1, eliminate, (work, pivot_on(0, work)))
     diagonal = jnp.eye(p, dtype=bool)[..., None]
     upper = jnp.where(diagonal, 1, jnp.where(jnp.tri(p, dtype=bool)[..., None], 0, work))
     pivots = jnp.where(diagonal, work, 0).sum(0, keepdims=True)
