@@ -20,7 +20,8 @@ FIRST_PEERS = ("numpy", "spams", "jax", "torch")
 METHOD = (
     "Times are the shortest of repeated warm calls, scaled from the datasets timed to the "
     "workload's size. Answers are scored in float64 on a seeded random sample, and for the "
-    "lasso also on the timed datasets that are furthest from the optimality conditions."
+    "lasso also on the timed datasets that are furthest from the optimality conditions. "
+    "A ratio is the peer's time over ours."
 )
 
 
@@ -44,6 +45,7 @@ def main() -> None:
             continue
         deadline = start + (end - start) / (len(options.workloads) - done)
         workload = WORKLOADS[name].tiny() if options.tiny else WORKLOADS[name]
+        jax.clear_caches()  # or a workload shaped like an earlier one would seem not to compile
         results[name] = Contest(workload).run(peers, deadline)
         print(f"{name}: measured in {time.monotonic() - start:.0f} s", flush=True)
 

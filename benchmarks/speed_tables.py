@@ -2,6 +2,8 @@
 
 from benchmarks.records import Record, markdown_table
 
+TARGET_PEERS = {"gaussian": "numpy", "laplace": "spams"}
+
 
 def fastest_peers(workload: Record) -> dict[str, Record]:
     """Each peer's fastest passing result, fastest first."""
@@ -13,8 +15,8 @@ def fastest_peers(workload: Record) -> dict[str, Record]:
 
 
 def summary_table(workloads: dict[str, Record]) -> str:
-    header = ["workload", "datasets × n × p", "jaxmap", "compile", "read once", "fastest peer"]
-    header += ["its time over ours", "CPU target", "plain JAX over ours"]
+    header = ["workload", "datasets × n × p", "jaxmap", "compile", "read once"]
+    header += ["NumPy or SPAMS", "CPU target", "plain JAX", "fastest other peer"]
     return markdown_table(header, (_summary(*item) for item in workloads.items()))
 
 
@@ -40,17 +42,18 @@ def skipped_list(workloads: dict[str, Record]) -> str:
 
 def _summary(name: str, workload: Record) -> list[str]:
     ours, peers = workload["results"][0], fastest_peers(workload)
-    fastest = next(iter(peers.values()), None)
+    named, plain = peers.pop(TARGET_PEERS[workload["prior"]], None), peers.pop("jax", None)
+    other = next(iter(peers.values()), None)
     return [
         name,
         "{datasets} × {n} × {p}".format(**workload),
         _milliseconds(ours["seconds"]) + ("" if ours["passed"] else " (wrong)"),
         f"{ours['compile_seconds']:.1f} s",
         _milliseconds(workload["read_seconds"]),
-        f"{fastest['peer']}, {_milliseconds(fastest['seconds'])}" if fastest else "–",
-        _ratio(fastest, ours),
+        _ratio(named, ours),
         f"{workload['target']:g}×" if workload["target"] else "–",
-        _ratio(peers.get("jax"), ours),
+        _ratio(plain, ours),
+        f"{_ratio(other, ours)}, {other['peer']}" if other else "–",
     ]
 
 

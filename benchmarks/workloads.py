@@ -83,7 +83,7 @@ class Workload:
     datasets: int
     n: int
     p: int
-    target: float | None = None  # the fastest peer's time over ours, on a CPU
+    target: float | None = None  # NumPy's or SPAMS's time over ours, on a CPU
     correlation: float = 0.0  # of neighbouring columns
     penalty_share: float = 0.1  # Laplace: 1/scale over the batch's median of max |Xᵀy|
     targets: int = 1  # grouped: the datasets that share one X
