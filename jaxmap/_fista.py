@@ -29,7 +29,7 @@ def fista(prox: Callable[[Any, Any], Any], step_size: ArrayLike) -> optax.Gradie
         prox: `prox(params, step_size) -> params`, on any pytree. Each prior's `prox` is one.
         step_size: At most `1 / L`, where L is the Lipschitz constant of the gradient of `f`.
 
-    Example:
+    Examples:
         >>> import jax, jax.numpy as jnp, optax, jaxmap as jm
         >>> loss = lambda w: jnp.sum((w - jnp.array([3.0, 0.5])) ** 2) / 2
         >>> optimiser = jm.fista(jm.Laplace().prox, step_size=1.0)

@@ -56,7 +56,7 @@ def fit(
         max_steps: The most steps that a Laplace or elastic net fit may take for one dataset.
         chunk_size: How many datasets to solve at a time. The default suits the device.
 
-    Example:
+    Examples:
         >>> import jaxmap as jm
         >>> result = jm.fit([[1, 0], [0, 1]], [[3.0, 0.5], [0.0, -2.0]], jm.Laplace(scale=1.0))
         >>> result.coef.round(3).tolist()

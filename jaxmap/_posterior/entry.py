@@ -43,7 +43,7 @@ def posterior(
         chunk_size: How many datasets to work on at a time, here and in the result's methods. The
             default suits the device.
 
-    Example:
+    Examples:
         >>> import jaxmap as jm
         >>> belief = jm.posterior([[1.0], [1.0], [1.0]], [1.0, 2.0, 5.0], jm.Gaussian(scale=1.0))
         >>> belief.mean.round(3).tolist(), belief.std.round(3).tolist()

@@ -69,7 +69,7 @@ def pad_datasets(
         max_bytes: Raise `MemoryError` rather than return more. The default is 1 GiB, or four
             times the size of the data if that is more.
 
-    Example:
+    Examples:
         >>> import jaxmap as jm
         >>> padded = jm.pad_datasets([[1.0], [2.0], [3.0]], [4.0, 5.0, 6.0], groups=["b", "a", "b"])
         >>> padded.labels.tolist(), padded.y.tolist(), padded.sample_weight.tolist()

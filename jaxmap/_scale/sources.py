@@ -58,7 +58,7 @@ def fit_stream(
         start: The index on that axis at which to begin, or to resume.
         progress: Whether to show a tqdm bar. The default shows one on a terminal.
 
-    Example:
+    Examples:
         >>> import jaxmap as jm, numpy as np
         >>> y = np.array([[2.0, 4.0], [6.0, 8.0], [0.0, 2.0]])
         >>> for where, result in jm.fit_stream(np.eye(2), y, jm.Gaussian(), batch_size=2):
@@ -119,7 +119,7 @@ def fit_batches(
         start: How many datasets to pass over, counted along the batches' leading axis.
         progress: Whether to show a tqdm bar. The default shows one on a terminal.
 
-    Example:
+    Examples:
         >>> import jaxmap as jm, numpy as np
         >>> batches = ({"y": np.full((1, 2), level)} for level in (2.0, 4.0))
         >>> stream = jm.fit_batches(batches, jm.Gaussian(), X=np.eye(2))

@@ -139,7 +139,7 @@ def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
         y: `(..., n)`.
         sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
 
-    Example:
+    Examples:
         >>> import jaxmap as jm
         >>> summary = jm.summarize([[1.0], [2.0]], [3.0, 5.0]).merge(jm.summarize([[3.0]], [7.0]))
         >>> result = summary.fit(jm.Gaussian(scale=float("inf")), fit_intercept=True)

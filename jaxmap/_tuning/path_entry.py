@@ -47,7 +47,7 @@ def path(
         fit_intercept: Whether to fit an intercept, under a flat prior.
         chunk_size: How many datasets to solve at a time. The default suits the device.
 
-    Example:
+    Examples:
         >>> import jaxmap as jm
         >>> result = jm.path([[1, 0], [0, 1]], [3.0, 1.5], jm.Laplace(), [0.25, 0.5, 1.0])
         >>> result.fit.coef.round(3).tolist()

@@ -74,7 +74,7 @@ def tune(
         fit_intercept: Whether to fit an intercept, under a flat prior.
         chunk_size: How many datasets to solve at a time. The default suits the device.
 
-    Example:
+    Examples:
         >>> import jaxmap as jm
         >>> tuned = jm.tune([[1.0], [0.0]], [5.0, 3.0], jm.Gaussian())
         >>> round(float(tuned.prior.scale[0]), 3), round(float(tuned.noise_scale), 3)
