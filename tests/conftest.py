@@ -8,13 +8,14 @@ import pytest
 
 # Compiling is nearly all of the suite's time, so by default LLVM does not optimise. Set XLA_FLAGS,
 # even to nothing, to test the optimised code.
-_QUICK_COMPILE = "--xla_backend_optimization_level=0"
+_QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     _QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILE)
 # Idle BLAS threads spin, and take the cores of the other workers.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stacks slow the lowering
 
 pytest.register_assert_rewrite("calls", "reference")
 
