@@ -29,7 +29,8 @@ def row_dot(a: Array, b: Array) -> Array:
     whole = n - n % _BLOCK_ROWS
     left, right = (x[:whole].reshape(-1, _BLOCK_ROWS, *x.shape[1:]) for x in (a, b))
     partial = lax.dot_general(left, right, (((1,), (1,)), ((0,), (0,))), lax.Precision.HIGHEST)
-    return partial.sum(0) + row_dot(a[whole:], b[whole:])
+    # Fused with the sum, the product is several times slower on a CPU.
+    return lax.optimization_barrier(partial).sum(0) + row_dot(a[whole:], b[whole:])
 
 
 def combine_rows(vector: Array, matrix: Array, own: bool) -> Array:
