@@ -26,8 +26,10 @@ _ACCELERATOR_TILE_BYTES = 2**29
 _CORE_CACHE_BYTES = 2**18
 # cuBLAS is reported to fail on more than 524,280 right-hand sides.
 _LARGEST_TILE = 2**18
-# Tiles are whole vector registers of datasets when they can be.
+# Tiles are whole vector registers of datasets when they can be, which is worth overfilling the
+# cache by this factor.
 _LANES = 16
+_OVERFILL = 4
 # Serial work gains nothing from a larger tile, and one straggler would pay for all of it.
 _SERIAL_TILE = 8
 
@@ -219,8 +221,11 @@ def _choose_tiles(
         # Each tile reads all the shared work, so it should be at least as large to repay that.
         shared = sum(stage.floats for stage in stages[:end])
         tile = room if tiling.chunk_size else min(room, max(budget, shared) // max(floats, 1))
-        if serial and tiling.on_cpu and not tiling.chunk_size:
-            tile = min(tile, _SERIAL_TILE)
+        if tiling.on_cpu and not tiling.chunk_size:
+            if serial:
+                tile = min(tile, _SERIAL_TILE)
+            elif tile >= _LANES // _OVERFILL:
+                tile = min(room, max(tile, _LANES))
         if tile >= level.size:
             tile = level.size
         elif not tiling.chunk_size:

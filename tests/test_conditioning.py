@@ -25,6 +25,15 @@ def test_gaussian_fits_keep_the_promise(shape, dtype):
     assert_right_where_promised(case, fit_case(case, dtype))
 
 
+@pytest.mark.parametrize("p", [35, 100], ids=["swept in padded blocks", "left to LAPACK"])
+def test_large_gram_matrices_keep_the_promise_and_easy_ones_take_one_step(p, dtype):
+    case = sweep("gaussian", np.geomspace(1, 1e7, 24), (120, p))
+    result = fit_case(case, dtype)
+    assert_right_where_promised(case, result)
+    # A careful solver would hide a broken quick one, but not in one step.
+    assert result.num_steps[:2].tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_large_residuals_are_never_silently_wrong(shape, dtype):
     for residual in (30, 1e4):

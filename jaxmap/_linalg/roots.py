@@ -4,13 +4,9 @@ A root is one square array: the lower factor L of `A = L Lᵀ`, or, when small, 
 that a batch of solves is a product and needs no library call.
 """
 
-import functools
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.scipy.linalg import cho_solve
 
 from jaxmap._control import alike, fori_loop
 from jaxmap._linalg import lapack
@@ -20,12 +16,13 @@ from jaxmap._linalg.products import dot, norm
 _LARGEST_INVERTED = 32
 # Each step multiplies the weakest direction's share by the condition number, so three find it
 # from any start that rounding has touched.
-_INVERSE_ITERATIONS = 3
+INVERSE_ITERATIONS = 3
 # Any rate that turns the probe's phase many times from one entry to the next will do.
 _CHIRP = 78.233
 
 
-def _is_inverted(matrix: Array) -> bool:
+def is_inverted(matrix: Array) -> bool:
+    """Whether a matrix is small enough for elimination across the batch."""
     return matrix.shape[-1] <= _LARGEST_INVERTED
 
 
@@ -72,25 +69,25 @@ def unit_diagonal(coupling: Array, unit: Array) -> Array:
 
 def from_gram(matrix: Array) -> Array:
     """The root of `matrix`; not finite if that is not positive definite."""
-    return _inverse_cholesky(matrix) if _is_inverted(matrix) else lapack.cholesky(matrix)
+    return _inverse_cholesky(matrix) if is_inverted(matrix) else lapack.cholesky(matrix)
 
 
 def from_rows(rows: Array) -> Array:
     """The root of `rowsᵀ rows`, by QR, which does not square the condition number."""
     lower = lapack.lower_from_qr(rows)
-    if _is_inverted(lower):
+    if is_inverted(lower):
         return lapack.solve_lower(lower, jnp.eye(len(lower), dtype=lower.dtype))
     return lower
 
 
 def whiten(root: Array, side: Array) -> Array:
     """`L⁻¹ side`."""
-    return dot(root, side) if _is_inverted(root) else lapack.solve_lower(root, side)
+    return dot(root, side) if is_inverted(root) else lapack.solve_lower(root, side)
 
 
 def whiten_transposed(root: Array, side: Array) -> Array:
     """`L⁻ᵀ side`."""
-    return dot(root.T, side) if _is_inverted(root) else lapack.solve_lower_transposed(root, side)
+    return dot(root.T, side) if is_inverted(root) else lapack.solve_lower_transposed(root, side)
 
 
 def solve(root: Array, side: Array) -> Array:
@@ -104,7 +101,7 @@ def probe(like: Array) -> Array:
     return jnp.sin(index * jnp.sqrt(index) * _CHIRP)
 
 
-def _bound_from_trace(trace: Array, p: int) -> Array:
+def bound_from_trace(trace: Array, p: int) -> Array:
     """Take from the trace of A⁻¹ the least that A's other eigenvalues, of sum under p, can add."""
     return trace - (p - 1) ** 2 / p
 
@@ -112,70 +109,8 @@ def _bound_from_trace(trace: Array, p: int) -> Array:
 def inverse_norm(root: Array) -> Array:
     """About `‖A⁻¹‖`, which measures the conditioning, as the diagonal is 1."""
     p = len(root)
-    if _is_inverted(root):
-        return _bound_from_trace(jnp.sum(root * root), p)
+    if is_inverted(root):
+        return bound_from_trace(jnp.sum(root * root), p)
     start = alike(probe(root), root)
-    image = fori_loop(_INVERSE_ITERATIONS, lambda _, x: solve(root, x / norm(x)), start)
+    image = fori_loop(INVERSE_ITERATIONS, lambda _, x: solve(root, x / norm(x)), start)
     return jnp.maximum(norm(image), jnp.min(jnp.abs(jnp.diag(root))) ** -2)
-
-
-class Solved(NamedTuple):
-    """`x = A⁻¹ side`, the largest entry of `side - A x`, and `inverse_norm`."""
-
-    x: Array
-    misfit: Array
-    inverse_norm: Array
-
-
-@custom_vmap
-def _sweep_solve(couplings: Array, units: Array, sides: Array) -> Solved:
-    """Gauss-Jordan elimination, batch last: the sweeps turn `[A, b]` into `[2I - A⁻¹, x]`."""
-    p = sides.shape[-1]
-    unit, side = units.reshape(-1, p).T, sides.reshape(-1, p).T
-    matrix = unit_diagonal(jnp.moveaxis(couplings.reshape(-1, p, p), 0, -1), unit)
-    index = jnp.arange(p)[:, None]
-
-    def pivot_on(k: Array | int, work: Array) -> tuple[Array, Array, Array]:
-        row = lax.dynamic_index_in_dim(work, k, 0, keepdims=False)
-        pivot = lax.dynamic_index_in_dim(row, k)
-        vector = row - (index == k).astype(row.dtype)
-        return vector, vector / pivot, pivot[0]
-
-    # Carrying the next pivot's vectors keeps their arithmetic out of the large update's kernel.
-    def sweep(k: Array, state: tuple) -> tuple:
-        work, x, smallest, (vector, multipliers, pivot) = state
-        work -= multipliers[:, None] * vector[None]
-        x -= multipliers * lax.dynamic_index_in_dim(x, k)
-        return work, x, jnp.minimum(smallest, pivot), pivot_on(k + 1, work)
-
-    first = (matrix, side, jnp.ones_like(side[0]), pivot_on(0, matrix))
-    work, x, smallest, _ = fori_loop(p, sweep, first)
-    trace = 2 * p - functools.reduce(jnp.add, (work[k, k] for k in range(p)))
-    # A loop, because XLA is slow to reduce along short leading axes.
-    residual = fori_loop(p, lambda k, rest: rest - matrix[k] * x[k][None], side)
-    misfit = functools.reduce(jnp.maximum, jnp.abs(residual))
-    bound = jnp.where(smallest > 0, _bound_from_trace(trace, p), jnp.inf)
-    return Solved(x.T.reshape(sides.shape), *(a.reshape(sides.shape[:-1]) for a in (misfit, bound)))
-
-
-@_sweep_solve.def_vmap
-def _sweep_solve_batched(size: int, batched: list[bool], *args: Array) -> tuple[Solved, Solved]:
-    return _sweep_solve(*lapack.broadcast_unbatched(size, batched, args)), Solved(True, True, True)  # type: ignore[arg-type]
-
-
-@lapack.looping_on_cpu
-def _library_solve(matrix: Array, side: Array) -> Solved:
-    # The transpose of a symmetric matrix is already in the order that LAPACK wants.
-    lower = lax.linalg.cholesky(matrix.T, symmetrize_input=False)
-    both = cho_solve((lower, True), jnp.stack([side, probe(side)]).T).T
-    x, image = both
-    for _ in range(_INVERSE_ITERATIONS - 1):
-        image = cho_solve((lower, True), image / norm(image))
-    return Solved(x, jnp.abs(side - dot(matrix, x)).max(), norm(image))
-
-
-def solve_once(coupling: Array, unit: Array, side: Array) -> Solved:
-    """Solve with `unit_diagonal(coupling, unit)`, whose root has no further use."""
-    if _is_inverted(coupling):
-        return _sweep_solve(coupling, unit, side)
-    return _library_solve(unit_diagonal(coupling, unit), side)

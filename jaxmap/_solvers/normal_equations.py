@@ -10,6 +10,7 @@ from jaxmap._batching import Stage, count
 from jaxmap._control import when, while_loop
 from jaxmap._linalg import lapack, roots
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._linalg.single_solve import Solved, solve_once
 from jaxmap._moments import NEAR_ZERO, Moments, in_range, moment_stages, quick_tolerance, respond
 from jaxmap._priors import reciprocal
 from jaxmap._problem import Options, Penalty, Problem, Solution, Target, quick_status, solution
@@ -46,16 +47,16 @@ class Normal(NamedTuple):
         root = roots.from_gram(self.matrix)
         return self._replace(factor=(root, roots.inverse_norm(root)))
 
-    def solve(self, side: Array) -> roots.Solved:
+    def solve(self, side: Array) -> Solved:
         """Solve in the scaled units."""
         if self.factor is None:
-            return roots.solve_once(self.coupling, self.unit, side)
+            return solve_once(self.coupling, self.unit, side)
         return self.check(roots.solve(self.factor[0], side), side)
 
-    def check(self, x: Array, side: Array) -> roots.Solved:
+    def check(self, x: Array, side: Array) -> Solved:
         """Measure a solution of a factorised system."""
         assert self.factor is not None
-        return roots.Solved(x, jnp.abs(side - dot(x, self.matrix)).max(), self.factor[1])
+        return Solved(x, jnp.abs(side - dot(x, self.matrix)).max(), self.factor[1])
 
     def contraction(self, inverse_norm: Array) -> Array:
         """The relative error of a solve."""
@@ -120,7 +121,7 @@ def _solve(method: str, prepared: tuple[Normal, _Projection | None], target: Tar
     valid = system.valid & target.valid() & ~jnp.isnan(response.energy)
     lengths, y_length = jnp.sqrt(moments.squares), jnp.sqrt(response.energy)
 
-    def solve(side: Array) -> roots.Solved:
+    def solve(side: Array) -> Solved:
         if method == "solve":
             return system.check(lapack.solve(system.matrix, side), side)
         return system.solve(side)
