@@ -93,7 +93,7 @@ def in_small_tiles(
     @wrapped.def_vmap
     def rule(size: int, batched: list[Any], tree: Any) -> tuple[Any, Any]:
         tree = jax.tree.map(lambda b, leaf: leaf if b else leaf[None], *batched, tree)
-        tile = min(size, max(_CORE_CACHE_BYTES // (4 * floats), 2))
+        tile = _equal_tile(size, max(_CORE_CACHE_BYTES // (4 * floats), 2))
         result = _loop(function, tree, _Level((), size, 0, tile), lambda f: f)
         return result, jax.tree.map(lambda _: True, result)
 
@@ -226,18 +226,18 @@ def _choose_tiles(
                 tile = min(tile, _SERIAL_TILE)
             elif tile >= _LANES // _OVERFILL:
                 tile = min(room, max(tile, _LANES))
-        if tile >= level.size:
-            tile = level.size
-        elif not tiling.chunk_size:
-            # Equal tiles keep the overlap of the last one small.
-            tile = math.ceil(level.size / math.ceil(level.size / max(tile, 1)))
-            tile += -tile % _LANES if tile > _LANES else 0
-        tile = min(tile, level.size)
+        tile = min(tile, level.size) if tiling.chunk_size else _equal_tile(level.size, tile)
         tiled.insert(0, level._replace(tile=tile))
         room = max(room // max(tile, 1), 1) if tile == level.size else 1
         floats *= tile
         room = min(room, max(_SERIAL_TILE // tile, 1)) if serial and tiling.on_cpu else room
     return tiled
+
+
+def _equal_tile(size: int, largest: int) -> int:
+    """A tile of up to about `largest`, chosen so that the last one overlaps little."""
+    tile = math.ceil(size / max(math.ceil(size / max(largest, 1)), 1))
+    return min(tile + (-tile % _LANES if tile > _LANES else 0), size)
 
 
 def _map_tile(function: Callable[[Any], Any], tree: Any, size: int) -> Any:
