@@ -1,4 +1,8 @@
-"""Correct digits on the linear regressions of the NIST Statistical Reference Datasets."""
+"""Correct digits on the linear regressions of the NIST Statistical Reference Datasets.
+
+The JSON file maps each set's name to `x` (its rows), `y`, the certified `coef`, and `powers`: the
+exponents of a polynomial in x, or null for a linear model with an intercept.
+"""
 
 import json
 from pathlib import Path
