@@ -2,9 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+PACKAGE ?= --editable .
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+NATIVE := $(wildcard jaxmap/_solvers/kernels/native/*)
 
-.PHONY: test demo benchmark lint docs notebooks
+.PHONY: test demo benchmark lint docs notebooks sanitize gpu-check
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
@@ -19,6 +22,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/emulator/*.cc
 
 docs: $(VENV)/installed-docs
 	$(BIN)/mkdocs build --strict --site-dir output/manual
@@ -26,10 +30,27 @@ docs: $(VENV)/installed-docs
 notebooks: $(VENV)/installed-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute $(ARGS) notebooks/*.ipynb
 
+# Python itself is not instrumented, so it needs the runtime preloaded, and its leaks are its own.
+sanitize: $(VENV)/installed-test
+	cmake -S . -B build/sanitized -DJAXMAP_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	cmake --build build/sanitized --parallel $(WORKERS)
+	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    $(BIN)/python -m pytest --capture=sys tests/test_kernels.py $(ARGS)
+
+# This one installs nothing, since a machine with a GPU may be offline. It uses PYTHON's packages.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra, so that pip runs again only when the requirements change.
-$(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+# Stamps, so that pip runs again only when the kernels or the requirements change.
+$(VENV)/installed: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/python
+	$(PIP) $(PACKAGE)
+	touch $@
+
+# jaxmap itself is installed by now, so this only adds what the extra needs.
+$(VENV)/installed-%: $(VENV)/installed
+	$(PIP) "jaxmap[$*]"
 	touch $@

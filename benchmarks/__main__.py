@@ -15,7 +15,7 @@ from benchmarks.workloads import WORKLOADS
 
 # Accelerators are rented by the minute. This leaves the last workload time to finish within eight.
 ACCELERATOR_SECONDS = 400
-# When time runs short, the peers that the targets name are the ones to keep.
+# When time runs short, these peers are the ones to keep.
 FIRST_PEERS = ("numpy", "spams", "jax", "torch")
 METHOD = (
     "Times are the shortest of repeated warm calls, scaled from the datasets timed to the "
@@ -32,11 +32,13 @@ def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=names, default=names)
+    limit = math.inf if jax.default_backend() == "cpu" else ACCELERATOR_SECONDS
+    parser.add_argument("--seconds", type=float, default=limit, help="start no work after this")
     options = parser.parse_args()
     peers = [entry for entry in PEERS if entry.peer in options.peers]
     peers.sort(key=lambda entry: entry.peer not in FIRST_PEERS)
 
-    end = time.monotonic() + (math.inf if jax.default_backend() == "cpu" else ACCELERATOR_SECONDS)
+    end = time.monotonic() + options.seconds
     results = {}
     for done, name in enumerate(options.workloads):
         start = time.monotonic()

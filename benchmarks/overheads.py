@@ -1,9 +1,7 @@
-"""What transformations, bad datasets, compilation and size cost, each beside its limit."""
+"""What transformations, bad datasets, an intercept and size cost."""
 
-import multiprocessing
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,7 +13,7 @@ from sklearn.linear_model import Lasso, Ridge
 
 from benchmarks.contestants.ours import fit, prepare
 from benchmarks.records import command_line, markdown_table, save
-from benchmarks.timing import Call, best_times, timed
+from benchmarks.timing import Call, best_times
 from benchmarks.workloads import WORKLOADS, Prior, Workload
 
 BASES: dict[Prior, Workload] = {
@@ -23,6 +21,7 @@ BASES: dict[Prior, Workload] = {
     "laplace": replace(WORKLOADS["lasso-small"], datasets=10_000),
 }
 INVALID_EVERY = 1000
+UNCENTRED = 100.0
 # Nearly parallel columns: ridge needs its careful route, and a weak lasso many more steps.
 STRAGGLER_CORRELATION = 0.9999
 STRAGGLER_GAIN = 100  # larger data is a weaker prior
@@ -69,12 +68,17 @@ def bad_datasets(base: Workload) -> Iterator[Figure]:
     yield Figure(f"one invalid dataset in {INVALID_EVERY:,} / none", ratio(invalid, clean))
 
 
-def compilation(base: Workload) -> Iterator[Figure]:
-    spawn = multiprocessing.get_context("spawn")
-    for datasets in (base.datasets, 10 * base.datasets):
-        with ProcessPoolExecutor(1, spawn) as fresh_process:
-            seconds = fresh_process.submit(_compile_seconds, replace(base, datasets=datasets))
-            yield Figure(f"compile, {datasets:,} datasets", seconds.result(), 3, " s")
+def intercept(base: Workload) -> Iterator[Figure]:
+    problem = base.generate().convert(jnp.asarray)
+    data = (problem.X + UNCENTRED, problem.y + UNCENTRED, problem.scale)
+    centring = partial(fit, base.prior, *data, fit_intercept=True)
+    yield Figure("uncentred, with an intercept / neither", ratio(centring, prepare(problem)))
+
+
+def jax_route(base: Workload) -> Iterator[Figure]:
+    problem = base.generate().convert(jnp.asarray)
+    in_jax = partial(fit, base.prior, problem.X, problem.y, problem.scale, method="jax")
+    yield Figure('method="jax" / the default', ratio(in_jax, prepare(problem)))
 
 
 def one_dataset(base: Workload) -> Iterator[Figure]:
@@ -99,14 +103,9 @@ def sizes(base: Workload) -> Iterator[Figure]:
         yield Figure(name, relative_time(datasets=datasets, n=n, p=p))
 
 
-def _compile_seconds(workload: Workload) -> float:
-    call = prepare(workload.generate())
-    return timed(call)[0] - timed(call)[0]
-
-
 MEASURES = {
     measure.__name__: measure
-    for measure in (transformations, bad_datasets, compilation, one_dataset, sizes)
+    for measure in (transformations, bad_datasets, intercept, jax_route, one_dataset, sizes)
 }
 
 

@@ -2,7 +2,7 @@
 
 from benchmarks.records import Record, markdown_table
 
-TARGET_PEERS = {"gaussian": "numpy", "laplace": "spams"}
+MAIN_PEERS = {"gaussian": "numpy", "laplace": "spams"}
 
 
 def fastest_peers(workload: Record) -> dict[str, Record]:
@@ -15,8 +15,8 @@ def fastest_peers(workload: Record) -> dict[str, Record]:
 
 
 def summary_table(workloads: dict[str, Record]) -> str:
-    header = ["workload", "datasets × n × p", "jaxmap", "compile", "read once"]
-    header += ["NumPy or SPAMS", "CPU target", "plain JAX", "fastest other peer"]
+    header = ["workload", "datasets × n × p", "jaxmap", "compile", "over reading once"]
+    header += ["NumPy or SPAMS", "plain JAX", "fastest other peer"]
     return markdown_table(header, (_summary(*item) for item in workloads.items()))
 
 
@@ -42,16 +42,15 @@ def skipped_list(workloads: dict[str, Record]) -> str:
 
 def _summary(name: str, workload: Record) -> list[str]:
     ours, peers = workload["results"][0], fastest_peers(workload)
-    named, plain = peers.pop(TARGET_PEERS[workload["prior"]], None), peers.pop("jax", None)
+    named, plain = peers.pop(MAIN_PEERS[workload["prior"]], None), peers.pop("jax", None)
     other = next(iter(peers.values()), None)
     return [
         name,
         "{datasets} × {n} × {p}".format(**workload),
         _milliseconds(ours["seconds"]) + ("" if ours["passed"] else " (wrong)"),
-        f"{ours['compile_seconds']:.1f} s",
-        _milliseconds(workload["read_seconds"]),
+        f"{ours['compile_seconds']:.2f} s",
+        f"{ours['seconds'] / workload['read_seconds']:.1f}×",
         _ratio(named, ours),
-        f"{workload['target']:g}×" if workload["target"] else "–",
         _ratio(plain, ours),
         f"{_ratio(other, ours)}, {other['peer']}" if other else "–",
     ]

@@ -83,7 +83,6 @@ class Workload:
     datasets: int
     n: int
     p: int
-    target: float | None = None  # NumPy's or SPAMS's time over ours, on a CPU
     correlation: float = 0.0  # of neighbouring columns
     penalty_share: float = 0.1  # Laplace: 1/scale over the batch's median of max |Xᵀy|
     targets: int = 1  # grouped: the datasets that share one X
@@ -133,20 +132,21 @@ def _row_times(rows: np.ndarray, matrices: np.ndarray) -> np.ndarray:
 
 
 WORKLOADS = {
-    "gauss-tiny": Workload("gaussian", "separate", 131072, 32, 4, 2.5),
-    "gauss-small": Workload("gaussian", "separate", 32768, 128, 16, 1.5),
-    "gauss-medium": Workload("gaussian", "separate", 1024, 512, 128, 1.2),
-    "gauss-shared": Workload("gaussian", "shared", 20000, 1000, 200, 1.2),
-    "gauss-masked": Workload("gaussian", "masked", 65536, 200, 8, 2.5),
-    "lasso-small": Workload("laplace", "separate", 16384, 64, 16, 10, 0.5, 0.1),
-    "lasso-medium": Workload("laplace", "separate", 4096, 128, 64, 2, 0.5, 0.1),
-    "lasso-hard": Workload("laplace", "separate", 4096, 128, 64, 1, 0.95, 0.02),
-    "lasso-shared": Workload("laplace", "shared", 16384, 256, 64, 1, 0.5, 0.1),
-    "lasso-shared-hard": Workload("laplace", "shared", 16384, 256, 64, 0.4, 0.95, 0.02),
-    "lasso-shared-wide": Workload("laplace", "shared", 4096, 64, 256, 0.4, 0.5, 0.1),
+    "gauss-tiny": Workload("gaussian", "separate", 131072, 32, 4),
+    "gauss-small": Workload("gaussian", "separate", 32768, 128, 16),
+    "gauss-32": Workload("gaussian", "separate", 8192, 256, 32),
+    "gauss-medium": Workload("gaussian", "separate", 1024, 512, 128),
+    "gauss-shared": Workload("gaussian", "shared", 20000, 1000, 200),
+    "gauss-masked": Workload("gaussian", "masked", 65536, 200, 8),
+    "lasso-small": Workload("laplace", "separate", 16384, 64, 16, 0.5, 0.1),
+    "lasso-medium": Workload("laplace", "separate", 4096, 128, 64, 0.5, 0.1),
+    "lasso-hard": Workload("laplace", "separate", 4096, 128, 64, 0.95, 0.02),
+    "lasso-shared": Workload("laplace", "shared", 16384, 256, 64, 0.5, 0.1),
+    "lasso-shared-hard": Workload("laplace", "shared", 16384, 256, 64, 0.95, 0.02),
+    "lasso-shared-wide": Workload("laplace", "shared", 4096, 64, 256, 0.5, 0.1),
     "gauss-scales": Workload("gaussian", "scaled", 16384, 256, 64),
     "gauss-one-y": Workload("gaussian", "one-y", 32768, 128, 16),
     "gauss-tasks": Workload("gaussian", "grouped", 32768, 256, 32, targets=64),
     # Nothing to batch and almost every column idle: the ground of the working-set solvers.
-    "lasso-one-wide": Workload("laplace", "separate", 1, 100, 5000, None, 0.5, 0.5),
+    "lasso-one-wide": Workload("laplace", "separate", 1, 100, 5000, 0.5, 0.5),
 }

@@ -23,7 +23,6 @@ from jaxmap._sharding import leading_spread, on_each_device
 # library calls fail.
 _CPU_TILE_BYTES = 3 * 2**20
 _ACCELERATOR_TILE_BYTES = 2**29
-_CORE_CACHE_BYTES = 2**18
 # cuBLAS is reported to fail on more than 524,280 right-hand sides.
 _LARGEST_TILE = 2**18
 # Tiles are whole vector registers of datasets when they can be, which is worth overfilling the
@@ -78,24 +77,20 @@ def count(tree: Any, rank: int) -> int:
     return math.prod(batch_shape(tree, rank))
 
 
-def in_small_tiles(
-    function: Callable[[Any], Any], floats: int, tiling: Tiling
-) -> Callable[[Any], Any]:
-    """Make a CPU take an enclosing tile in parts that fit one core's cache.
+def absorbing_vmap(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Hand an enclosing `vmap` to `function` as one more batch axis, to be tiled and shared.
 
-    This suits a long loop of small steps, which would also wait for the whole tile's slowest
-    dataset. The function must close over no array, and cannot be differentiated.
+    The function must close over no array, and cannot be differentiated.
     """
-    if not tiling.on_cpu:
-        return function
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
     def rule(size: int, batched: list[Any], tree: Any) -> tuple[Any, Any]:
-        tree = jax.tree.map(lambda b, leaf: leaf if b else leaf[None], *batched, tree)
-        tile = _equal_tile(size, max(_CORE_CACHE_BYTES // (4 * floats), 2))
-        result = _loop(function, tree, _Level((), size, 0, tile), lambda f: f)
-        return result, jax.tree.map(lambda _: True, result)
+        result = wrapped(jax.tree.map(lambda b, leaf: leaf if b else leaf[None], *batched, tree))
+        return (
+            jax.tree.map(lambda leaf: leaf if len(leaf) == size else leaf[0], result),
+            jax.tree.map(lambda leaf: len(leaf) == size, result),
+        )
 
     return wrapped
 

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.flatten_util import ravel_pytree
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 
 def alike(tree: T, *others: Any) -> T:
@@ -39,18 +41,26 @@ def keeping_its_rule(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def linear_solve(
-    multiply: Callable[[T, Array], Array],
-    solve: Callable[[T, Array], Array],
+    multiply: Callable[[T, V], V],
+    solve: Callable[[T, V], V],
     system: T,
-    side: Array,
-) -> Array:
+    side: V,
+) -> V:
     """`solve(system, side)`, with the derivatives that the symmetric `multiply` implies.
 
     The two functions must take their arrays from `system`, and close over none.
     """
     system, side = alike((system, side))
-    return lax.custom_linear_solve(
-        partial(multiply, system), side, lambda _, b: solve(system, b), symmetric=True
+    # jax 0.10 cannot differentiate a solve of which only some leaves move, so they are joined.
+    joined, split = ravel_pytree(side)
+
+    def on_joined(function: Callable[[T, V], V], vector: Array) -> Array:
+        return ravel_pytree(function(system, split(vector)))[0]
+
+    return split(
+        lax.custom_linear_solve(
+            partial(on_joined, multiply), joined, lambda _, b: on_joined(solve, b), symmetric=True
+        )
     )
 
 

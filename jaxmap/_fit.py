@@ -1,24 +1,20 @@
 """The entry point: check, solve, wrap."""
 
-import math
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmap._arguments import align, collect, require_memory, whole_number
+from jaxmap._arguments import align, collect, whole_number
 from jaxmap._arrays import is_concrete, warn_of_lost_data
-from jaxmap._batching import batch_shape, tiling_for
+from jaxmap._batching import tiling_for
 from jaxmap._priors import Gaussian, Prior
-from jaxmap._problem import UNFINISHED, Options, Problem, Solution, build_problem
-from jaxmap._results import Fit, gather_status, warn_of_failures
-from jaxmap._solve import advance, solve, solvers
+from jaxmap._problem import Options, Problem, build_problem
+from jaxmap._results import Fit, warn_of_failures
+from jaxmap._solve import solve_posed
 
-_GAUSSIAN_METHODS = ("auto", "solve", "qr")
-_LAPLACE_METHODS = ("auto", "fista")
+_GAUSSIAN_METHODS = ("auto", "kernel", "jax", "solve", "qr")
+_LAPLACE_METHODS = ("auto", "kernel", "jax", "fista")
 
 
 def fit(
@@ -48,9 +44,10 @@ def fit(
         sample_weight: `(..., n)`. A row's noise variance is `noise_scale² / weight`. A row of
             weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
-        method: `"auto"` is the fastest that keeps the accuracy promise. For a Gaussian, `"solve"`
-            is the closed form through `jnp.linalg.solve`, and `"qr"` never forms `XᵀX`. For the
-            others, `"fista"` is the proximal loop followed by exact solves on the support.
+        method: `"auto"` is the fastest that keeps the accuracy promise. `"kernel"` insists on the
+            native kernels, and `"jax"` uses JAX operations alone. For a Gaussian, `"solve"` is the
+            closed form through `jnp.linalg.solve`, and `"qr"` never forms `XᵀX`. For the others,
+            `"fista"` is the proximal loop followed by exact solves on the support.
         init: `(..., p)`, where to start a Laplace or elastic net fit.
         tol: A bound on `optimality`. The default, None, asks for the accuracy promise.
         max_steps: The most steps that a Laplace or elastic net fit may take for one dataset.
@@ -85,50 +82,11 @@ def fit(
     )
     warn_of_lost_data(arguments)
 
-    if not is_concrete((arguments, max_steps)):
-        return Fit(*_solve_traced(options, laplace, arguments, max_steps))
-    # With values at hand, a careful solver need not even be compiled until a dataset asks for it.
-    result, turn = _solve_with(options, laplace, 0, arguments, max_steps, None), 1
-    if not is_concrete(result):
-        return Fit(*_solve_traced(options, laplace, arguments, max_steps))
-    while (status := gather_status(result.status)).any():
-        if (status != UNFINISHED).all():
-            warn_of_failures(result.status)
-            break
-        result, turn = _solve_with(options, laplace, turn, arguments, max_steps, result), turn + 1
+    result = solve_posed(pose, options, laplace, (arguments, max_steps))
+    warn_of_failures(result.status)
     return Fit(*result)
 
 
-def _pose(
-    laplace: bool, arguments: dict[str, Any], max_steps: Any
-) -> tuple[Problem, Solution | None]:
-    """The problem, and its solution if the batch is empty."""
-    problem = build_problem(align(arguments), laplace, max_steps)
-    batch, p, dtype = batch_shape(problem, problem.rank), problem.X.shape[-1], problem.X.dtype
-    require_memory((*batch, p), dtype)
-    if math.prod(batch):
-        return problem, None
-    floats, counts = jnp.zeros(batch, dtype), jnp.zeros(batch, jnp.int32)
-    return problem, Solution(jnp.zeros((*batch, p), dtype), floats, counts, counts, floats)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _solve_traced(
-    options: Options, laplace: bool, arguments: dict[str, Any], max_steps: Any
-) -> Solution:
-    problem, empty = _pose(laplace, arguments, max_steps)
-    return empty or solve(options, problem)
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _solve_with(
-    options: Options,
-    laplace: bool,
-    turn: int,
-    arguments: dict[str, Any],
-    max_steps: Any,
-    previous: Solution | None,
-) -> Solution:
-    problem, empty = _pose(laplace, arguments, max_steps)
-    solver = solvers(problem, options)[turn]
-    return empty or advance(problem.decomposed(), options, solver, previous)
+def pose(laplace: bool, inputs: tuple[dict[str, Any], Any]) -> Problem:
+    """The problem that collected arguments and `max_steps` describe."""
+    return build_problem(align(inputs[0]), laplace, inputs[1])

@@ -16,9 +16,6 @@ from jaxmap._problem import Options, Problem
 
 # The products of each row with itself are kept, to serve many masks, up to this many floats.
 _MOST_ROW_PRODUCTS = 2**22
-# With up to this many columns, and rows, a matrix product is slower than plain sums.
-_NARROW = 6
-_LONGEST_NARROW = 1024
 # Under this share of ‖y‖, an answer counts as near zero.
 NEAR_ZERO = 0.1
 
@@ -65,12 +62,7 @@ class Design(NamedTuple):
 
     def sum_rows(self, weighted: Array) -> Array:
         """`Xᵀ weighted`."""
-        return combine_rows(weighted, self.X, self.own and not self.narrow)
-
-    @property
-    def narrow(self) -> bool:
-        """Whether a row of X is too short to fill a vector unit."""
-        return self.own and self.X.shape[1] <= _NARROW and len(self.X) <= _LONGEST_NARROW
+        return combine_rows(weighted, self.X, self.own)
 
     @property
     def total(self) -> Array:
@@ -207,8 +199,6 @@ def _gram(design: Design, by_product: bool) -> Array:
     if by_product and weights is not None:
         return row_dot(weights, (X[:, :, None] * X[:, None, :]).reshape(n, p * p)).reshape(p, p)
     weighted = X if weights is None else X * weights[:, None]
-    if design.narrow:
-        return jnp.sum(weighted.T[:, None] * X.T[None], 2)
     return row_dot(weighted, X)
 
 

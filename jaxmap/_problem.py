@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
 
 from jaxmap._arguments import Aligned
-from jaxmap._batching import Stage, Tiling, count, map_stages, tiling_for
+from jaxmap._batching import Stage, Tiling, count, map_stages
 from jaxmap._linalg.semidefinite import Spectrum, spectrum, symmetrised
+from jaxmap._platform import Platform
 from jaxmap._results import Status
 
 # The status of a dataset that a quick solver hands on to a more careful one.
@@ -60,6 +62,13 @@ class Target(NamedTuple):
         return valid if self.tol is None else valid & (self.tol >= 0)
 
 
+class LaplacePath(NamedTuple):
+    """Says that along the last batch axis only the Laplace scale varies, as `scale · factors`."""
+
+    scale: Array
+    factors: Array
+
+
 class Problem(NamedTuple):
     """All arrays of a fit, each with the same number of batch axes."""
 
@@ -67,6 +76,7 @@ class Problem(NamedTuple):
     weights: Array | None
     penalty: Penalty
     target: Target
+    path: LaplacePath | None = None
 
     @property
     def rank(self) -> int:
@@ -85,7 +95,7 @@ class Problem(NamedTuple):
             x == 1 and w != 1 for x, w in zip(self.X.shape[:-2], self.weights.shape, strict=False)
         )
 
-    def decomposed(self) -> "Problem":
+    def decomposed(self, tiling: Tiling) -> "Problem":
         """Decompose and symmetrise the prior's matrix, once for all the datasets that share it."""
         name = "precision" if self.penalty.cov is None else "cov"
         matrix = getattr(self.penalty, name)
@@ -94,7 +104,7 @@ class Problem(NamedTuple):
         stage = Stage(
             lambda _, one: spectrum(one), lax.stop_gradient(matrix), 4 * matrix.shape[-1] ** 2
         )
-        decomposition = map_stages([stage], self.rank, tiling_for(None, None))
+        decomposition = map_stages([stage], self.rank, Tiling(None, tiling.on_cpu))
         changes = {name: symmetrised(matrix), "spectrum": decomposition}
         return self._replace(penalty=self.penalty._replace(**changes))  # type: ignore[arg-type]
 
@@ -106,6 +116,12 @@ class Options(NamedTuple):
     fit_intercept: bool = False
     positive: bool = False
     method: str = "auto"
+    platform: Platform = Platform("other")  # not known until a program is lowered
+
+    def for_platform(self, platform: Platform) -> "Options":
+        """The same options, in a program that is being lowered for this platform."""
+        tiling = self.tiling._replace(on_cpu=platform.name == "cpu")
+        return self._replace(tiling=tiling, platform=platform)
 
 
 class Solution(NamedTuple):
@@ -116,6 +132,12 @@ class Solution(NamedTuple):
     status: Array
     num_steps: Array
     optimality: Array
+
+    @staticmethod
+    def shapes(batch: tuple[int, ...], p: int, dtype: np.dtype) -> "Solution":
+        """The shapes and dtypes of a batch's answers."""
+        floats, counts = ShapeDtypeStruct(batch, dtype), ShapeDtypeStruct(batch, np.int32)
+        return Solution(ShapeDtypeStruct((*batch, p), dtype), floats, counts, counts, floats)  # type: ignore[arg-type]
 
 
 def solution(

@@ -4,10 +4,21 @@ from contextlib import contextmanager
 
 import jax
 import numpy as np
-from cases import BATCH, stack
-from reference import assert_right
+import pytest
+from cases import BATCH, SPARSE_KINDS, conditioned_case, random_case, stack
+from reference import assert_right, assert_right_where_promised
 
 import jaxmap as jm
+from jaxmap import _cascade
+from jaxmap._arguments import collect
+from jaxmap._batching import tiling_for
+from jaxmap._fit import pose
+from jaxmap._problem import Options
+from jaxmap._tuning.fits import spread_out
+
+method = "auto"  # the `route` fixture changes this
+# A prior and a shape for each of the kernels' solvers.
+SOLVER_SHAPES = [("gaussian", 13, 5), ("gaussian", 5, 11), ("laplace", 13, 6)]
 
 
 @contextmanager
@@ -36,7 +47,7 @@ def fit_arrays(kind, arrays, fit_intercept=True, **options):
             noise_scale=arrays["noise_scale"],
             sample_weight=arrays.get("sample_weight"),
             fit_intercept=fit_intercept,
-            **options,
+            **{"method": method} | options,
         )
 
 
@@ -45,6 +56,20 @@ def fit_case(case, dtype, **options):
     fit = fit_arrays(case.kind, case.astype(dtype).arrays, case.fit_intercept, **options)
     assert fit.coef.dtype == fit.intercept.dtype == dtype
     return jax.tree.map(np.asarray, fit)
+
+
+def first_turn(case, dtype, factors=None):
+    """What the first solver of the cascade makes of a case, with no other to finish for it."""
+    arrays = case.astype(dtype).arrays
+    given = {name: arrays.get(name) for name in ("X", "y", "noise_scale", "sample_weight")}
+    arguments = collect(prior_of(case.kind, arrays), **given)
+    options = Options(tiling_for(None, None), case.fit_intercept, case.kind == "positive")
+
+    def run(arguments):
+        problem = pose(case.kind in SPARSE_KINDS, (arguments, None))
+        return _cascade.run(options, spread_out(problem, factors), turn=0)
+
+    return jax.tree.map(np.asarray, jax.jit(run)(arguments))
 
 
 def standard_batch(cases):
@@ -63,6 +88,17 @@ def assert_fits_right(cases, dtype, **options):
     fit = fit_each(cases, dtype, **options)
     assert_right(stack(cases), fit)
     return fit
+
+
+def assert_every_rung_right(kind, n, p, dtype):
+    """Give a kernel datasets of rising difficulty, one with absent rows, and an invalid one."""
+    easy = random_case(kind, n=n, p=p)
+    hard = [conditioned_case(kind, k, n=n, p=p).but(fit_intercept=True) for k in (1e3, 1e7)]
+    cases = [easy, easy.with_entry("sample_weight", 1, 0).with_entry("X", 1, np.nan), *hard]
+    with pytest.warns(jm.ConvergenceWarning, match="1 INVALID_INPUT"):
+        fit = fit_case(stack([*cases, easy.with_entry("y", 0, np.nan)]), dtype, method="kernel")
+    assert fit.status.tolist() == [0, 0, 0, 0, jm.Status.INVALID_INPUT]
+    assert_right_where_promised(stack(cases), jax.tree.map(lambda leaf: leaf[:-1], fit))
 
 
 def by_dtype(dtype, float32, float64):

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxmap._platform import Platform
+
 # Compiling is nearly all of the suite's time, so by default LLVM does not optimise. Set XLA_FLAGS,
 # even to nothing, to test the optimised code.
 _QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
@@ -40,6 +42,12 @@ def dtype(request):
         yield request.param
 
 
+@pytest.fixture(params=["auto", "jax"])
+def route(request, monkeypatch):
+    """Run a test's fits on the kernels, where they serve, and again in JAX operations alone."""
+    monkeypatch.setattr("calls.method", request.param)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
@@ -48,11 +56,13 @@ def x64():
 
 @pytest.fixture
 def pretend_backend(monkeypatch):
-    """Make the library choose the methods and tiles of another platform."""
+    """Make the library choose the methods and tiles of another platform, and run them here."""
 
     def pretend(name):
         jax.clear_caches()  # a cached trace would keep the choices made for the real platform
         monkeypatch.setattr(jax, "default_backend", lambda: name)
+        platform = Platform("cuda" if name == "gpu" else "other")
+        monkeypatch.setattr("jaxmap._platform.Platform", lambda *_: platform)
 
     yield pretend
     jax.clear_caches()

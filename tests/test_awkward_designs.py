@@ -7,6 +7,7 @@ from cases import Case, random_case, stack
 from numpy.linalg import norm
 from reference import assert_honest, is_promised, least_squares_form
 
+pytestmark = pytest.mark.usefixtures("route")
 FAMILIES = 8
 
 

@@ -30,6 +30,7 @@ def axes_of(case, names):
 
 
 @pytest.mark.parametrize(("kind", "batches"), PATTERNS, ids=str)
+@pytest.mark.usefixtures("route")
 def test_arguments_broadcast(kind, batches):
     case = broadcast_case(kind, batches)
     assert_right(case, fit_case(case, np.float32))
@@ -42,6 +43,7 @@ def test_where_sizes_coincide_the_last_axis_of_a_scale_is_features():
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "laplace"])
+@pytest.mark.usefixtures("route")
 def test_a_shared_design_may_hold_nan_in_rows_that_some_datasets_leave_out(kind):
     case = broadcast_case(kind, {"y": (5,), "sample_weight": (5,)})
     case = case.with_entry("X", 7, np.nan).with_entry("sample_weight", np.s_[:4, 7], 0)
@@ -69,11 +71,13 @@ def test_vmap_over_a_trailing_axis_of_a_batched_fit():
 @pytest.mark.parametrize(
     ("kind", "chunk_size"), [("gaussian", 1), ("gaussian", 7), ("laplace", 7), ("laplace", 1000)]
 )
+@pytest.mark.usefixtures("route")
 def test_chunks_need_not_divide_the_batch(kind, chunk_size):
     case = random_batch(kind)
     assert_right(case, fit_case(case, np.float32, chunk_size=chunk_size))
 
 
+@pytest.mark.usefixtures("route")
 def test_chunks_cross_several_batch_axes():
     case = broadcast_case("gaussian", {"X": (3, 1), "y": (3, 5), "scale": (5,)})
     assert_right(case, fit_case(case, np.float32, chunk_size=4))
@@ -90,6 +94,7 @@ def test_chunks_cross_several_batch_axes():
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("route")
 def test_a_large_batch_is_chunked_and_never_copies_a_shared_design(kind, batched, use_vmap):
     datasets, case = 200_000, random_case(kind, n=64, p=32)
     shapes = {

@@ -20,6 +20,7 @@ def correlated_batch(kind):
     return case.but(scale=case.scale * 30)
 
 
+@pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("kind", ALL_KINDS)
 def test_default_fit_is_right(kind, dtype):
     case = random_batch(kind)
@@ -61,6 +62,7 @@ def test_positive_elastic_net_with_default_model_arguments():
     assert fit.intercept == 0 and fit.status.shape == ()
 
 
+@pytest.mark.usefixtures("route")
 def test_where_a_fit_starts_changes_its_steps_and_not_its_answer():
     case = correlated_batch("laplace")
     cold = fit_case(case, np.float32)
@@ -81,6 +83,7 @@ def test_tol_bounds_the_optimality(x64):
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "laplace"])
+@pytest.mark.usefixtures("route")
 def test_a_tol_below_rounding_is_ill_conditioned_promptly(kind):
     case = correlated_batch(kind)
     with pytest.warns(jm.ConvergenceWarning, match="ILL_CONDITIONED"):
@@ -92,6 +95,7 @@ def test_a_tol_below_rounding_is_ill_conditioned_promptly(kind):
 
 
 @pytest.mark.parametrize("kind", ["laplace", "elastic"])
+@pytest.mark.usefixtures("route")
 def test_too_few_steps_give_the_best_point_so_far_and_one_warning(kind, dtype):
     case = random_batch(kind, p=24, correlation=0.98)
     case = case.but(scale=case.scale * 30).astype(dtype)

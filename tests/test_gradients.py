@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import calls
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +12,14 @@ from cases import MAIN_KINDS, N, P, broadcast_case, random_case
 from differences import direction, readout, slope
 from numpy.testing import assert_array_equal
 
+pytestmark = pytest.mark.usefixtures("route")
 main_priors = pytest.mark.parametrize("kind", MAIN_KINDS)
 
 
-@partial(jax.jit, static_argnums=0)
-def _gradients(kind, arrays):
+@partial(jax.jit, static_argnums=(0, 1))
+def _gradients(kind, method, arrays):
     def loss(arrays):
-        fit = fit_arrays(kind, arrays)
+        fit = fit_arrays(kind, arrays, method=method)
         return jnp.where(fit.converged, readout(fit.coef, fit.intercept), 0).sum()
 
     return jax.grad(loss)(arrays)
@@ -26,7 +28,9 @@ def _gradients(kind, arrays):
 def gradients(case, dtype):
     """Of the summed readout of the datasets that converged."""
     with strict_promotion():
-        return jax.tree.map(np.asarray, _gradients(case.kind, case.astype(dtype).arrays))
+        return jax.tree.map(
+            np.asarray, _gradients(case.kind, calls.method, case.astype(dtype).arrays)
+        )
 
 
 def gradients_of_each(cases, dtype):

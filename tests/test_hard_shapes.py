@@ -11,7 +11,7 @@ from cases import MAIN_KINDS, N, P, random_case, stack
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import assert_right, solve
 
-pytestmark = pytest.mark.parametrize("kind", MAIN_KINDS)
+pytestmark = [pytest.mark.parametrize("kind", MAIN_KINDS), pytest.mark.usefixtures("route")]
 
 
 @pytest.mark.parametrize(("n", "p"), [(4, 10), (1, 3), (12, 1)])

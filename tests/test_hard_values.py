@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmap as jm
 
+pytestmark = pytest.mark.usefixtures("route")
 SEPARABLE_KINDS = ("gaussian", *SPARSE_KINDS)
 every_prior = pytest.mark.parametrize("kind", ALL_KINDS)
 

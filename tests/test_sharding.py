@@ -105,7 +105,7 @@ def test_a_plain_call_follows_one_axis_of_a_larger_mesh(axis_type):
 )
 def test_every_solver_lowers_inside_shard_map_with_no_collective(make_prior, shape):
     def fit(X, y, scale):
-        return jm.fit(X, y, make_prior(scale), fit_intercept=True).coef
+        return jm.fit(X, y, make_prior(scale), fit_intercept=True, method="jax").coef
 
     mesh = jax.make_mesh((4,), ("batch",), (AxisType.Auto,))
     sharded = jax.shard_map(

@@ -8,6 +8,7 @@ from reference import assert_right, assert_right_where_promised
 
 import jaxmap as jm
 
+pytestmark = pytest.mark.usefixtures("route")
 RESPONSES = 50
 SHAPES = {"tall": (20, 10), "wide": (10, 24)}
 # What varies besides y. Each entry reaches a solver of its own.

@@ -11,9 +11,9 @@ from benchmarks.timing import Call
 from benchmarks.workloads import Prior, Problem
 
 
-def fit(prior: Prior, X: Any, y: Any, scale: Any, weight: Any = None) -> jm.Fit:
+def fit(prior: Prior, X: Any, y: Any, scale: Any, weight: Any = None, **options: Any) -> jm.Fit:
     family = jm.Gaussian if prior == "gaussian" else jm.Laplace
-    return jm.fit(X, y, family(scale=scale), sample_weight=weight)
+    return jm.fit(X, y, family(scale=scale), sample_weight=weight, **options)
 
 
 def prepare(problem: Problem, _: None = None) -> Call:

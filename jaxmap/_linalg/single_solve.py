@@ -1,7 +1,6 @@
 """One solve with a positive definite matrix of unit diagonal, and the figures to judge it by."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,11 +10,7 @@ from jax.scipy.linalg import cho_solve
 
 from jaxmap._control import fori_loop
 from jaxmap._linalg import lapack, roots
-from jaxmap._linalg.products import combine_columns, combine_rows, dot, norm, row_dot
-
-# Sweeps do six times Cholesky's arithmetic, but on every core. On a CPU they win up to this size.
-_LARGEST_SWEPT = 96
-_LARGEST_BLOCK = 16
+from jaxmap._linalg.products import combine_columns, norm
 
 
 class Solved(NamedTuple):
@@ -62,27 +57,6 @@ def _sweep_solve_batched(size: int, batched: list[bool], *args: Array) -> tuple[
     return _sweep_solve(*lapack.broadcast_unbatched(size, batched, args)), Solved(True, True, True)  # type: ignore[arg-type]
 
 
-def _block_sweep_solve(matrix: Array, side: Array) -> tuple[Array, Array]:
-    """As `_sweep_solve`, a block of pivots at a time, so that each update is a matrix product."""
-    p = len(side)
-    blocks = math.ceil(p / _LARGEST_BLOCK)
-    width = math.ceil(p / blocks)
-    identity = jnp.eye(blocks * width, dtype=side.dtype)
-
-    def sweep(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        work, x = state
-        block = functools.partial(lax.dynamic_slice_in_dim, start_index=k * width, slice_size=width)
-        root = roots.from_gram(block(block(work), axis=1))
-        vectors = dot(root, block(work) - block(identity))
-        step = combine_rows(combine_columns(root, block(x), own=True), vectors, own=True)
-        return work - row_dot(vectors, vectors), x - step
-
-    padded = identity.at[:p, :p].set(matrix), jnp.pad(side, (0, len(identity) - p))
-    work, x = fori_loop(blocks, sweep, padded)
-    # The trace would be too loose a bound at this size.
-    return x[:p], jnp.abs(2 * identity - work).sum(1).max()
-
-
 @lapack.looping_on_cpu
 def _library_solve(matrix: Array, side: Array) -> tuple[Array, Array]:
     # The transpose of a symmetric matrix is already in the order that LAPACK wants.
@@ -98,6 +72,5 @@ def solve_once(coupling: Array, unit: Array, side: Array) -> Solved:
     if roots.is_inverted(coupling):
         return _sweep_solve(coupling, unit, side)
     matrix = roots.unit_diagonal(coupling, unit)
-    on_cpu = _block_sweep_solve if len(side) <= _LARGEST_SWEPT else _library_solve
-    x, inverse_norm = lax.platform_dependent(matrix, side, cpu=on_cpu, default=_library_solve)
+    x, inverse_norm = _library_solve(matrix, side)
     return Solved(x, jnp.abs(side - combine_columns(matrix, x, own=True)).max(), inverse_norm)

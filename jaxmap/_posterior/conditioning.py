@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxmap._arguments import require_memory
 from jaxmap._batching import Stage, Tiling, batch_shape, map_stages
 from jaxmap._linalg import augmented
 from jaxmap._posterior.location import (
@@ -22,7 +21,6 @@ from jaxmap._posterior.prior_form import Model, prepare_prior
 from jaxmap._posterior.scatter import Scatter, block_of, merge, scatter_of
 from jaxmap._posterior.spread import Spread, factorise
 from jaxmap._problem import Options, Problem
-from jaxmap._solve import solve
 
 
 class Factors(NamedTuple):
@@ -101,17 +99,13 @@ def _models(problem: Problem, tiling: Tiling) -> Model:
     return Model(jnp.where(usable, noise, 1), over_batch([stage], problem.rank, tiling))
 
 
-def condition(options: Options, problem: Problem) -> tuple[Estimate, Factors]:
-    """The posterior of a batch of regressions."""
-    (n, p), rank, dtype = problem.X.shape[-2:], problem.rank, problem.X.dtype
-    batch = batch_shape(problem, rank)
-    require_memory((*batch, p), dtype)
+def condition(
+    options: Options, problem: Problem, coef: Array, status: Array
+) -> tuple[Estimate, Factors]:
+    """The posterior of a batch of regressions, given their fits."""
+    (n, p), rank = problem.X.shape[-2:], problem.rank
     wide = problem.penalty.gaussian_scale is not None and augmented.is_wide(n, p)
     floats = 4 * p * (n if wide else p)
-    if math.prod(batch):
-        coef, _, status, _, _ = solve(options, lax.stop_gradient(problem))
-    else:
-        coef, status = jnp.zeros((*batch, p), dtype), jnp.zeros(batch, jnp.int32)
 
     def summarise(parts: _Parts, weights: Array | None) -> _Parts:
         block = block_of(parts["X"], weights, options.fit_intercept)

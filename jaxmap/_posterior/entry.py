@@ -4,15 +4,18 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._arguments import align, collect, whole_number
-from jaxmap._arrays import warn_of_lost_data
+from jaxmap._arguments import collect, whole_number
+from jaxmap._arrays import is_concrete, warn_of_lost_data
+from jaxmap._fit import pose
 from jaxmap._posterior.conditioning import condition
 from jaxmap._posterior.result import Posterior, Settings, assembled
 from jaxmap._priors import Gaussian
-from jaxmap._problem import Options, build_problem
+from jaxmap._problem import Options
 from jaxmap._results import warn_of_failures
+from jaxmap._solve import solve_posed
 
 
 def posterior(
@@ -58,12 +61,17 @@ def posterior(
     chunk_size = None if chunk_size is None else whole_number("chunk_size", chunk_size, 1)
     settings = Settings(bool(fit_intercept), chunk_size)
     warn_of_lost_data(arguments)
-    result = _posterior(settings, settings.options(arguments), arguments)
+    options = settings.options(arguments)
+    constants = arguments if is_concrete(arguments) else lax.stop_gradient(arguments)
+    fits = solve_posed(pose, options, False, (constants, None))
+    result = _posterior(settings, options, arguments, fits.coef, fits.status)
     warn_of_failures(result.status)
     return result
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _posterior(settings: Settings, options: Options, arguments: dict[str, Any]) -> Posterior:
-    problem = build_problem(align(arguments), laplace=False)
-    return assembled(*condition(options, problem), problem.target.loc, settings)
+def _posterior(
+    settings: Settings, options: Options, arguments: dict[str, Any], coef: Array, status: Array
+) -> Posterior:
+    problem = pose(False, (arguments, None))
+    return assembled(*condition(options, problem, coef, status), problem.target.loc, settings)

@@ -179,7 +179,7 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
         if uses > 1 or options.method == "solve":
             system = system.factorised()
         # Projecting costs two solves for each row, and saves a solve and its check at each use.
-        return system, _project(system) if uses > 2 * n and options.method == "auto" else None
+        return system, _project(system) if uses > 2 * n and options.method != "solve" else None
 
     return [
         *moment_stages(problem, options),

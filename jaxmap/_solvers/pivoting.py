@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage, count, in_small_tiles
+from jaxmap._batching import Stage, count
 from jaxmap._control import any_in_tile, fori_loop, while_loop
 from jaxmap._lasso_form import Scaled, excess, pose
 from jaxmap._linalg.products import combine_rows, roundoff
@@ -27,8 +27,8 @@ from jaxmap._solvers.tableau import (
     scaled_stages,
 )
 
-# A CPU reads only the changes made so far, this many at a time.
-_BLOCK = 8
+# On an accelerator each test of the loop waits for the host.
+_STEPS_PER_TEST = 8
 # When the list of changes is full, the tableau is built afresh on the current support.
 _MOST_ATTEMPTS = 8
 # One score ranks all candidates: entering columns in (0, 1], leaving ones by how soon they
@@ -41,7 +41,6 @@ class _Plan(NamedTuple):
 
     capacity: int
     positive: bool
-    on_cpu: bool
     own: bool  # whether no two datasets share an X
 
 
@@ -73,30 +72,12 @@ class _State(NamedTuple):
 
 def _capacity(n: int, p: int) -> int:
     """Room for a full support, and for some columns to leave on the way."""
-    return _BLOCK * ((min(n, p) * 5 // 4 + 16) // _BLOCK)
+    return _STEPS_PER_TEST * ((min(n, p) * 5 // 4 + 16) // _STEPS_PER_TEST)
 
 
 def _tableau_row(task: _Task, state: _State, index: Array, plan: _Plan) -> Array:
-    if not plan.on_cpu:
-        shares = entry(state.vectors.T, index) * state.weights
-        return task.rows.at(index, plan.own) - combine_rows(shares, state.vectors, own=True)
-
-    def subtract_block(block: Array, row: Array) -> Array:
-        start = block * _BLOCK
-        shares = lax.dynamic_slice(
-            state.vectors, (start, index), (_BLOCK, 1), allow_negative_indices=False
-        )[:, 0]
-        shares *= lax.dynamic_slice_in_dim(
-            state.weights, start, _BLOCK, allow_negative_indices=False
-        )
-        for k in range(_BLOCK):
-            row -= shares[k] * lax.dynamic_index_in_dim(
-                state.vectors, start + k, keepdims=False, allow_negative_indices=False
-            )
-        return row
-
-    blocks = (state.changes + _BLOCK - 1) // _BLOCK
-    return fori_loop(blocks, subtract_block, task.rows.at(index, plan.own))
+    shares = entry(state.vectors.T, index) * state.weights
+    return task.rows.at(index, plan.own) - combine_rows(shares, state.vectors, own=True)
 
 
 def _step(plan: _Plan, task: _Task, state: _State) -> _State:
@@ -147,10 +128,7 @@ class _Outcome(NamedTuple):
 
 def _pivot(plan: _Plan, task: _Task) -> _Outcome:
     def advance(state: _State) -> _State:
-        if plan.on_cpu:
-            return _step(plan, task, state)
-        # On an accelerator each test of the loop waits for the host.
-        return fori_loop(_BLOCK, lambda _, state: _step(plan, task, state), state)
+        return fori_loop(_STEPS_PER_TEST, lambda _, state: _step(plan, task, state), state)
 
     def attempt(last: _Outcome) -> _Outcome:
         p, dtype = len(task.l1), task.l1.dtype
@@ -201,11 +179,7 @@ def _solve(options: Options, plan: _Plan, system: Scaled, target: Target) -> Sol
         lasso.max_steps,
         lasso.usable,
     )
-    # On average a step reads about a quarter of the list.
-    pivot = in_small_tiles(
-        partial(_pivot, plan), plan.capacity * len(system.unit) // 4, options.tiling
-    )
-    outcome = pivot(task)
+    outcome = _pivot(plan, task)
     pull = lasso.correlations - system.multiply(outcome.point)
     gap = certified_gap(lasso, outcome.point, pull, outcome.support, outcome.diagonal)
     return lasso.finish(outcome.point, pull, gap, outcome.steps)
@@ -215,8 +189,8 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     """The pipeline for a Laplace or elastic net prior."""
     n, p = problem.X.shape[-2:]
     own = count(problem.X, problem.rank) == count(problem, problem.rank)
-    plan = _Plan(_capacity(n, p), options.positive, options.tiling.on_cpu, own)
-    history = 0 if plan.on_cpu else plan.capacity * p
+    plan = _Plan(_capacity(n, p), options.positive, own)
+    history = plan.capacity * p
     return [
         *scaled_stages(problem, options),
         Stage(partial(_solve, options, plan), problem.target, n + 8 * p + history),

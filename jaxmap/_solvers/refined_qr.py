@@ -42,7 +42,7 @@ _ACCEPTED_ERROR = 1e-3
 _NEAR_ZERO = 0.01
 
 
-class Unknowns(NamedTuple):
+class Point(NamedTuple):
     """A point, a correction, or the amounts by which the three equations fail."""
 
     u: Array
@@ -57,17 +57,17 @@ class Factorised(NamedTuple):
     factor: augmented.Factor
     basis: Array | None  # for a covariance, d = basis · v with v standard normal
 
-    def correct(self, misfit: Unknowns) -> Unknowns:
+    def correct(self, misfit: Point) -> Point:
         """The correction that removes this misfit, as far as the factor is exact."""
         f, g, h = misfit
         n, q = self.prior.columns.Z.shape
         if self.basis is None or h is None:
             extra_rows = 0 if self.prior.matrix_root is None else self.prior.matrix_root.shape[1]
             u, x = self.factor.solve(jnp.pad(f, (0, extra_rows)), g)
-            return Unknowns(u[:n], x, None)
+            return Point(u[:n], x, None)
         weighted, jump = self.prior.columns.weighted, jnp.pad(h, (0, q - len(h)))
         u, v = self.factor.solve(f - dot(weighted, jump), dot(g, self.basis))
-        return Unknowns(u, jump + dot(self.basis, v), (g + row_dot(u, weighted))[: len(h)])
+        return Point(u, jump + dot(self.basis, v), (g + row_dot(u, weighted))[: len(h)])
 
 
 def factorise(prior: Shrinkage, free: Array) -> Factorised:
@@ -95,7 +95,7 @@ def _matrix_times(matrix: Array, vector: Array) -> tuple[Array, Array]:
     return coarse * scale, fine * scale
 
 
-def _misfit(standard: Standard, point: Unknowns) -> Unknowns:
+def _misfit(standard: Standard, point: Point) -> Point:
     prior, offset = standard.prior, point.x - standard.centre
     root_omega = jnp.sqrt(prior.columns.omega)
     f = root_omega * standard.residual(point.x) - point.u
@@ -104,15 +104,15 @@ def _misfit(standard: Standard, point: Unknowns) -> Unknowns:
         p = len(point.alpha)
         spread = _matrix_times(prior.cov, point.alpha)
         g = (coarse - jnp.pad(point.alpha, (0, len(offset) - p))) + fine
-        return Unknowns(f, g, (spread[0] - offset[:p]) + spread[1])
+        return Point(f, g, (spread[0] - offset[:p]) + spread[1])
     if prior.precision is not None:
         pull = _matrix_times(prior.precision, offset)
-        return Unknowns(f, (coarse - pull[0]) + (fine - pull[1]), None)
-    return Unknowns(f, (coarse - prior.root_ridge**2 * offset) + fine, None)
+        return Point(f, (coarse - pull[0]) + (fine - pull[1]), None)
+    return Point(f, (coarse - prior.root_ridge**2 * offset) + fine, None)
 
 
 class _State(NamedTuple):
-    point: Unknowns
+    point: Point
     change: Array
     best: tuple[Array, Array]  # the smallest correction so far, and the x that it led to
     stalled: Array
@@ -145,7 +145,7 @@ def _solve(system: Factorised, target: Target) -> Solution:
         return unsettled & ~state.stalled & (state.steps < limit)
 
     alpha = None if prior.cov is None else jnp.zeros_like(standard.loc)
-    first = Unknowns(jnp.zeros_like(residual), start, alpha)
+    first = Point(jnp.zeros_like(residual), start, alpha)
     unknown = jnp.full_like(length, jnp.inf)
     state = while_loop(
         improving, refine, _State(first, unknown, (unknown, start), jnp.bool_(False), jnp.int32(0))

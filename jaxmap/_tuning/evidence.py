@@ -246,7 +246,7 @@ def _search_grid(
 
 def stages(posed: Posed, settings: Settings) -> list[Stage]:
     """The pipeline that tunes one factor on a Gaussian prior by its evidence."""
-    problem, scales = posed.problem.decomposed(), posed.scales
+    problem, scales = posed.problem.decomposed(settings.options.tiling), posed.scales
     n, p = problem.X.shape[-2:]
     rank, points = min(n, p), _scan_points(problem.X)
     shared = directions.stages(problem, settings.options)

@@ -6,16 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmap._batching import Stage, map_stages
+from jaxmap import _cascade
+from jaxmap._batching import Stage, absorbing_vmap, map_stages
 from jaxmap._lasso_form import Scaled, pose, scale_columns
 from jaxmap._moments import moment_stages
 from jaxmap._problem import Problem, Target
-from jaxmap._solve import advance
-from jaxmap._solvers import pivoting
 from jaxmap._tuning import directions
 from jaxmap._tuning.choice import ACCEPTED_ERROR
 from jaxmap._tuning.directions import Directions
-from jaxmap._tuning.request import Settings, absorbing_vmap
+from jaxmap._tuning.request import Settings
 
 # Neighbouring penalties then differ by 15% (Laplace) or about 50% (Gaussian), over which a
 # held-out error barely moves.
@@ -69,7 +68,7 @@ def _default_grid(settings: Settings, problem: Problem) -> Array:
     options, penalty = settings.options, problem.penalty
     n, p = problem.X.shape[-2:]
     if penalty.laplace_scale is None:
-        stages = directions.stages(problem.decomposed(), options)
+        stages = directions.stages(problem.decomposed(options.tiling), options)
         last = Stage(_gaussian_factors, penalty.noise, GRID_POINTS)
         return map_stages([*stages, last], problem.rank, options.tiling)
     target = problem.target
@@ -77,7 +76,7 @@ def _default_grid(settings: Settings, problem: Problem) -> Array:
         # Coefficients with no penalty are fitted before any other leaves `loc`.
         only_flat = jnp.where(jnp.isposinf(penalty.laplace_scale), penalty.laplace_scale, 0)
         held = problem._replace(penalty=penalty._replace(laplace_scale=only_flat))
-        target = target._replace(init=advance(held, options, pivoting.stages, None).coef)
+        target = target._replace(init=_cascade.run(options, held, turn=0).coef)
     stages = [
         *moment_stages(problem, options, with_gram=False),
         Stage(scale_columns, penalty, 2 * p),

@@ -90,7 +90,7 @@ def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
 
 def stages(posed: Posed, settings: Settings) -> list[Stage]:
     """The pipeline that picks a Gaussian prior's factor by its leave-one-out error."""
-    problem, scales = posed.problem.decomposed(), posed.scales
+    problem, scales = posed.problem.decomposed(settings.options.tiling), posed.scales
     n, p = problem.X.shape[-2:]
     floats = (GRID_POINTS if scales is None else scales.shape[-1]) * (n + min(n, p))
     return [

@@ -13,7 +13,7 @@ from jaxmap._arguments import collect, require_memory
 from jaxmap._arrays import warn_of_lost_data
 from jaxmap._priors import Prior
 from jaxmap._results import Fit, Status, warn_of_failures
-from jaxmap._tuning.fits import fit_all, no_fits
+from jaxmap._tuning.fits import fit_all
 from jaxmap._tuning.grids import GRID_POINTS, default_grid
 from jaxmap._tuning.request import Settings, as_scales, pose, settings_for
 from jaxmap._tuning.results import Path
@@ -58,13 +58,15 @@ def path(
     given = as_scales(scales)
     warn_of_lost_data(arguments)
 
-    shapes = pose.eval_shape(settings, arguments, given)
+    shapes = pose.eval_shape(settings.laplace, arguments, given)
     batch = (*shapes.batch, GRID_POINTS if given is None else given.shape[-1])
     p, dtype = shapes.problem.X.shape[-1], shapes.problem.X.dtype
     require_memory((*batch, p), dtype)
-    if math.prod(batch) == 0:
-        return Path(jnp.zeros(batch, dtype), Fit(*no_fits(batch, p, dtype)))
-    factors = _default_factors(settings, arguments) if given is None else given
+    factors = given
+    if given is None:
+        factors = (
+            _default_factors(settings, arguments) if math.prod(batch) else jnp.ones(batch, dtype)
+        )
     fit = Fit(*fit_all(settings, arguments, factors))
     warn_of_failures(fit.status)
     return Path(_reported(given is None, factors, fit), fit)
@@ -72,7 +74,7 @@ def path(
 
 @partial(jax.jit, static_argnums=0)
 def _default_factors(settings: Settings, arguments: dict[str, Any]) -> Array:
-    return default_grid(settings, pose(settings, arguments, None).problem)
+    return default_grid(settings, pose(settings.laplace, arguments, None).problem)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap import _cascade
 from jaxmap._batching import Stage
 from jaxmap._control import while_loop
 from jaxmap._linalg.products import dot, power_of_two
@@ -17,7 +18,7 @@ from jaxmap._moments import typical_row
 from jaxmap._problem import Penalty, Problem, Solution, Target
 from jaxmap._results import Status
 from jaxmap._tuning.choice import Choice, noise_floor, pick, worst
-from jaxmap._tuning.fits import fit_along
+from jaxmap._tuning.fits import spread_out
 from jaxmap._tuning.grids import GRID_POINTS, default_grid
 from jaxmap._tuning.request import Posed, Settings
 
@@ -67,7 +68,7 @@ def _contiguous_labels(present: Array, folds: int) -> Array:
 
 
 def _cross_validate(
-    settings: Settings, careful: bool, data: _Dataset, labels: Array | None
+    settings: Settings, turn: int | None, data: _Dataset, labels: Array | None
 ) -> tuple[Array, Array]:
     """The mean squared held-out error and the status, at each factor."""
     present = data.weights != 0
@@ -80,7 +81,7 @@ def _cross_validate(
         waiting, errors, status, _ = state
         held_out = waiting & (labels == jnp.where(waiting, labels, never).min())
         training = data.problem._replace(weights=jnp.where(held_out, 0, data.weights))
-        fits = fit_along(settings.options, Posed(training, data.scales, None), careful=careful)
+        fits = _cascade.run(settings.options, spread_out(training, data.scales), turn)
         errors += data.squared_errors(fits, jnp.where(held_out, data.weights, 0))
         waiting &= ~held_out
         return waiting, errors, worst(jnp.stack([status, fits.status])), waiting.any()
@@ -95,10 +96,12 @@ def _cross_validate(
     return errors / jnp.maximum(tested.sum(dtype=errors.dtype), 1), status
 
 
-def _information(settings: Settings, careful: bool, data: _Dataset) -> tuple[Array, Array, Array]:
+def _information(
+    settings: Settings, turn: int | None, data: _Dataset
+) -> tuple[Array, Array, Array]:
     """BIC, the mean squared residual and the status, at each factor."""
     problem, present = data.problem, data.weights > 0
-    fits = fit_along(settings.options, Posed(problem, data.scales, None), careful=careful)
+    fits = _cascade.run(settings.options, spread_out(problem, data.scales), turn)
     errors = data.squared_errors(fits, data.weights)
     rows = present.sum(dtype=errors.dtype)
     support = jnp.sum(fits.coef != problem.target.loc[None], 1, dtype=errors.dtype)
@@ -117,16 +120,16 @@ def _information(settings: Settings, careful: bool, data: _Dataset) -> tuple[Arr
 
 def _search(
     settings: Settings,
-    careful: bool,
+    turn: int | None,
     rows: tuple[Array, Array | None],
     arguments: tuple[Penalty, Target, Array | None, Array | None],
 ) -> Choice:
     penalty, target, scales, labels = arguments
     data = _prepare(settings, Problem(*rows, penalty, target), scales)
     if settings.criterion == "bic":
-        scores, mean_squares, status = _information(settings, careful, data)
+        scores, mean_squares, status = _information(settings, turn, data)
     else:
-        mean_squares, status = _cross_validate(settings, careful, data, labels)
+        mean_squares, status = _cross_validate(settings, turn, data, labels)
         scores = mean_squares
     best, status, at_edge = pick(data.scales, scores, status, own_grid=scales is None)
     noise = jnp.maximum(jnp.sqrt(mean_squares[best]), data.floor) * data.size
@@ -134,8 +137,8 @@ def _search(
     return Choice(data.scales[best], noise, score, status, at_edge)
 
 
-def stages(posed: Posed, settings: Settings, careful: bool) -> list[Stage]:
-    """The pipeline for `"cv"` and `"bic"`. Unless `careful`, it may leave datasets unfinished."""
+def stages(posed: Posed, settings: Settings, turn: int | None) -> list[Stage]:
+    """The pipeline for `"cv"` and `"bic"`. On a `turn`, it may leave datasets unfinished."""
     problem, scales, labels = posed
     n, p = problem.X.shape[-2:]
     points = GRID_POINTS if scales is None else scales.shape[-1]
@@ -148,7 +151,7 @@ def stages(posed: Posed, settings: Settings, careful: bool) -> list[Stage]:
         # Each tile factorises a shared design once for each fold, so it counts as shared work.
         Stage(centre, problem.weights, 2 * n * p),
         Stage(
-            partial(_search, settings, careful),
+            partial(_search, settings, turn),
             (problem.penalty, problem.target, scales, labels),
             points * (n + p),
         ),

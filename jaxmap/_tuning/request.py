@@ -1,6 +1,5 @@
 """Check a call of `path` or `tune`, and pose it as a `Problem` with factors and fold labels."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from jaxmap._arguments import align, whole_number
 from jaxmap._arrays import as_array, broadcast_batches, is_concrete
@@ -86,7 +84,7 @@ def as_labels(folds: Any) -> Any:
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
-def pose(settings: Settings, arguments: dict[str, Any], scales: Any, labels: Any = None) -> Posed:
+def pose(laplace: bool, arguments: dict[str, Any], scales: Any, labels: Any = None) -> Posed:
     """Check every shape, and line the batch axes up. Under `jit`, its shapes alone are cached."""
     aligned = align(arguments)
     X = aligned.arrays["X"]
@@ -106,25 +104,7 @@ def pose(settings: Settings, arguments: dict[str, Any], scales: Any, labels: Any
     rank = len(broadcast_batches(batches))
     problem = jax.tree.map(
         lambda leaf: lax.broadcast_to_rank(leaf, leaf.ndim + rank - len(aligned.batch)),
-        build_problem(aligned, settings.laplace),
+        build_problem(aligned, laplace),
     )
     rest = jax.tree.map(lambda leaf: lax.broadcast_to_rank(leaf, rank + 1), (scales, labels))
     return Posed(problem, *rest)
-
-
-def absorbing_vmap(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Hand an enclosing `vmap` to `function` as one more batch axis, to be tiled and shared.
-
-    The function must close over no array, and cannot be differentiated.
-    """
-    wrapped = custom_vmap(function)
-
-    @wrapped.def_vmap
-    def rule(size: int, batched: list[Any], tree: Any) -> tuple[Any, Any]:
-        result = wrapped(jax.tree.map(lambda b, leaf: leaf if b else leaf[None], *batched, tree))
-        return (
-            jax.tree.map(lambda leaf: leaf if len(leaf) == size else leaf[0], result),
-            jax.tree.map(lambda leaf: len(leaf) == size, result),
-        )
-
-    return wrapped

@@ -12,18 +12,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._arguments import PRIOR_ARRAYS, collect, require_memory, whole_number
-from jaxmap._arrays import is_concrete, warn_of_lost_data
-from jaxmap._batching import map_stages, remap_stages
+from jaxmap._arrays import warn_of_lost_data
+from jaxmap._batching import absorbing_vmap, map_stages, remap_stages
+from jaxmap._cascade import drive
 from jaxmap._priors import Gaussian, Prior
 from jaxmap._problem import UNFINISHED, Solution
-from jaxmap._results import Fit, Status, gather_status, warn_of_failures
+from jaxmap._results import Fit, Status, warn_of_failures
 from jaxmap._tuning import evidence, leave_one_out, refitting, relevance
 from jaxmap._tuning.choice import Choice
-from jaxmap._tuning.fits import fit_all, no_fits, over, times
+from jaxmap._tuning.fits import fit_all, over, times
 from jaxmap._tuning.request import (
     Posed,
     Settings,
-    absorbing_vmap,
     as_labels,
     as_scales,
     pose,
@@ -95,7 +95,7 @@ def tune(
     given = as_scales(scales)
     warn_of_lost_data(arguments)
 
-    shapes = pose.eval_shape(settings, arguments, given, labels)
+    shapes = pose.eval_shape(settings.laplace, arguments, given, labels)
     batch, p, dtype = shapes.batch, shapes.problem.X.shape[-1], shapes.problem.X.dtype
     has_matrix = "cov" in arguments or "precision" in arguments
     require_memory((*batch, p, p) if has_matrix else (*batch, p), dtype)
@@ -103,11 +103,11 @@ def tune(
     choice = (
         _no_choice(batch, p, dtype, settings)
         if empty
-        else _search(settings, arguments, given, labels)
+        else drive(partial(_search, settings), (arguments, given, labels))
     )
     model = {name: arguments[name] for name in ("noise_scale", *PRIOR_ARRAYS) if name in arguments}
     tuned, fitted = _apply(settings, model, choice)
-    solution = no_fits(batch, p, dtype) if empty else fit_all(settings, arguments | fitted, None)
+    solution = fit_all(settings, arguments | fitted, None)
     tuned, score, status, at_edge = _blank_invalid(tuned, choice, solution)
     warn_of_failures(status)
     noise = tuned.pop("noise_scale")
@@ -159,20 +159,10 @@ def _no_choice(batch: tuple[int, ...], p: int, dtype: np.dtype, settings: Settin
     return Choice(factor, floats, floats, floats.astype(jnp.int32), floats.astype(bool))
 
 
-def _search(settings: Settings, *inputs: Any) -> Choice:
-    """Search. Outside `jit`, the careful solvers compile only if a dataset asks for them."""
-    if settings.criterion not in ("cv", "bic") or not is_concrete(inputs):
-        return _choose(settings, True, inputs, None)
-    choice = _choose(settings, False, inputs, None)
-    if not is_concrete(choice):
-        return _choose(settings, True, inputs, None)
-    if (gather_status(choice.status) == UNFINISHED).any():
-        return _choose(settings, True, inputs, choice)
-    return choice
-
-
 @partial(jax.jit, static_argnums=(0, 1))
-def _choose(settings: Settings, careful: bool, inputs: tuple, previous: Choice | None) -> Choice:
+def _search(settings: Settings, turn: int | None, inputs: tuple, previous: Choice | None) -> Choice:
+    """Search. On the first turn, the fits that a criterion needs get only the quickest solver."""
+
     def run(both: tuple[Posed, Choice | None]) -> Choice:
         posed, previous = both
         if settings.criterion == "evidence":
@@ -180,13 +170,13 @@ def _choose(settings: Settings, careful: bool, inputs: tuple, previous: Choice |
         elif settings.criterion == "loo":
             stages = leave_one_out.stages(posed, settings)
         else:
-            stages = refitting.stages(posed, settings, careful)
+            stages = refitting.stages(posed, settings, 0 if turn == 0 else None)
         tiling = settings.options.tiling
         if previous is None:
             return map_stages(stages, posed.problem.rank, tiling)
         return remap_stages(stages, tiling, previous.status == UNFINISHED, previous)
 
-    posed = lax.stop_gradient(pose(settings, *inputs))
+    posed = lax.stop_gradient(pose(settings.laplace, *inputs))
     choice = absorbing_vmap(run)((posed, previous))
     if posed.problem.weights is None or settings.per_feature:
         return choice

@@ -2,7 +2,7 @@
 
 With λ for one over the factor on the scale, the coefficients on a fixed support and the
 correlations off it are both `base - λ · slope`. As λ falls, a column enters or leaves, which is one
-pivot of the tableau in `_solvers.pivoting`. So the steps do not grow with the number of factors.
+pivot of the tableau in `pivoting`. So the steps do not grow with the number of factors.
 Each answer is then certified against the Gram matrix, as that solver's are.
 """
 
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage, in_small_tiles
+from jaxmap._batching import Stage, map_stages
 from jaxmap._control import any_in_tile, while_loop
 from jaxmap._lasso_form import Scaled, pose
 from jaxmap._linalg.products import combine_rows, roundoff
@@ -176,10 +176,6 @@ def _solve(options: Options, system: Scaled, arguments: tuple[Target, Array]) ->
         strengths,
         lasso.usable,
     )
-    capacity = _capacity(n, p)
-    follow = in_small_tiles(
-        partial(_follow, options.positive, capacity), capacity * p, options.tiling
-    )
 
     def certify(
         strength: Array, valid: Array, point: Array, diagonal: Array, steps: Array
@@ -192,18 +188,16 @@ def _solve(options: Options, system: Scaled, arguments: tuple[Target, Array]) ->
 
     # All of a dataset's points meet one Gram matrix, which makes a matrix product of them.
     shared = system._replace(moments=moments._replace(own_gram=False))
-    return jax.vmap(certify)(strengths, allowed, *follow(task))
+    return jax.vmap(certify)(strengths, allowed, *_follow(options.positive, _capacity(n, p), task))
 
 
-def stages(problem: Problem, scales: Array, options: Options) -> list[Stage]:
-    """The pipeline that gives each dataset a `Solution` with a leading axis of factors."""
+def solve(problem: Problem, options: Options, _: None) -> Solution:
+    """Follow each path of a problem that has them."""
+    assert problem.path is not None
     n, p = problem.X.shape[-2:]
-    history = 0 if options.tiling.on_cpu else 4 * _capacity(n, p) * p
-    return [
-        *scaled_stages(problem, options),
-        Stage(
-            partial(_solve, options),
-            (problem.target, scales),
-            n + 4 * scales.shape[-1] * p + history,
-        ),
-    ]
+    scale, factors = problem.path
+    base = problem._replace(penalty=problem.penalty._replace(laplace_scale=scale), path=None)
+    base = jax.tree.map(lambda leaf: leaf.squeeze(problem.rank - 1), base)
+    floats = n + 4 * factors.shape[-1] * p + 4 * _capacity(n, p) * p
+    last = Stage(partial(_solve, options), (base.target, factors), floats)
+    return map_stages([*scaled_stages(base, options), last], base.rank, options.tiling)

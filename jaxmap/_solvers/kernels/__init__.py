@@ -1,0 +1,1 @@
+"""The native kernels, whose source is in `native/`, and how JAX calls them."""

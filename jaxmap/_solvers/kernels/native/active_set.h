@@ -1,0 +1,202 @@
+// Minimises ½ xᵀA x − bᵀx + Σ l1 |x|, A with unit diagonal, by moving one column at a time.
+//
+// The point is always the minimum over the active columns, given the others. A column is driven
+// downhill while the active ones follow it. Each that reaches zero on the way leaves, and the
+// driven one becomes active when it reaches its own minimum. So the objective never rises, and a
+// column that depends on the active ones pushes one out before any pivot is taken on it.
+//
+// The tableau is A swept on the active columns. Its row j says how their coefficients, and the
+// other columns' gradients, answer to column j. It is kept as the list of its rank-one changes.
+#pragma once
+#include "inverse.h"
+#include "penalty.h"
+
+namespace JAXMAP_BUILD {
+
+enum class Outcome { kSettled, kFull, kOutOfSteps };
+
+template <class In, class Real>
+struct ActiveSet : Shaped {
+  using Rough = RoughPart<Real>;
+  using Number = Plain<Real>;
+  static constexpr Number kHuge = Digits<Real>::kHuge;
+
+  Design<In, Real>& design;
+  const Penalty<In, Real>& penalty;
+
+  Row<Real> point, descent;  // x, and b − A x
+  Row<Real> diagonal;        // the tableau's; after `minimise`, negative exactly where active
+  Row<Number> l1;
+  Row<Number> signs;  // of the active coefficients that have a kink at zero
+  int steps = 0, step_limit = 0;
+  Number slack = 0;       // a smaller violation brings no column in
+  bool singular = false;  // whether the columns with no penalty depend on each other
+
+  INLINE ActiveSet(Design<In, Real>& design, const Penalty<In, Real>& penalty, Arena& arena)
+      : Shaped(design.shape),
+        design(design),
+        penalty(penalty),
+        point(arena.row<Real>(p)),
+        descent(arena.row<Real>(p)),
+        diagonal(arena.row<Real>(p)),
+        l1(arena.row<Number>(p)),
+        signs(arena.row<Number>(p)),
+        active(arena.row<Number>(p)),
+        bar(arena.row<Number>(p)),
+        driven(arena.row<Real>(p)),
+        changes(arena.matrix<Real>(shape.history, p)),
+        shares(arena.matrix<Real>(shape.history, p)) {}
+
+  // By how much a gradient exceeds `limit`, in a direction that its coefficient may take.
+  INLINE Rough excess(Part<Real> pull, Rough limit) const {
+    if (shape.positive) return rough(pull - limit);
+    if constexpr (kIsTwofold<Real>)
+      return rough(where(rough(pull) < 0, -pull, pull) - limit);
+    else
+      return magnitude(pull) - limit;
+  }
+
+  // Starts a fresh tableau from `point` and `descent`, and goes on until no column is violated.
+  // This spoils `descent`.
+  INLINE Outcome minimise() {
+    count = 0, singular = false;
+    bool any_flat = false, any_started = false;
+    for (int j : parts<Real>(p)) {
+      const Rough unit = penalty.unit(j);
+      diagonal.set(j, (design.squares(j) + penalty.ridge(j)) * unit * unit);
+      signs.set(j, 0), active.set(j, 0), bar.set(j, where(unit == 0, kHuge, l1(j)));
+      any_flat |= !shape.positive && any(bar(j) == 0);
+      any_started |= any(rough(point(j)) != 0);
+    }
+    // The columns with no penalty come first, then those of a warm start, then the most violated.
+    Outcome outcome = Outcome::kSettled;
+    for (int next = any_flat ? 0 : any_started ? p : 2 * p; outcome == Outcome::kSettled;) {
+      while (next < 2 * p && !(next < p ? is_flat(next) : is_started(next - p))) ++next;
+      const bool forced = next < 2 * p;
+      const int k = forced ? next++ % p
+                           : best_column(slack, [&](int j) { return excess(value()(j), bar(j)); });
+      if (k < 0) break;
+      outcome = drive(k, forced);
+    }
+    for (int j : parts<Real>(p)) {
+      const auto in = active(j) != 0;
+      point.set(j, where(in, where(rough(value()(j)) * signs(j) < 0, 0, value()(j)), point(j)));
+      const Rough own = rough(diagonal(j));
+      diagonal.set(j, where(in, -maximum(-own, 1), maximum(own, 0)));
+    }
+    return outcome;
+  }
+
+ private:
+  Row<Number> active;  // 1 or 0
+  Row<Number> bar;     // l1 for the columns that may be driven, and huge for the others
+  Row<Real> driven;    // the tableau's row for the column that is being driven
+  // Off its diagonal, the tableau is A + Σ share changeᵀ over the first `count` rows of these.
+  Matrix<Real> changes, shares;
+  int count = 0;
+
+  // The coefficient of each active column and the gradient of each other, which move alike.
+  INLINE Row<Real> value() const { return descent; }
+  INLINE bool is_flat(int k) const { return !shape.positive && bar[k] == 0; }
+  INLINE bool is_started(int k) const { return rough(point[k]) != 0 && bar[k] < kHuge; }
+
+  // The column with the largest `score(j)` above `floor`, or −1.
+  template <class Score>
+  INLINE int best_column(Number floor, Score score) const {
+    Rough best = floor, places = 0, counted = indices<Real>(1);
+    for (int j : parts<Real>(p)) {
+      const Rough own = score(j);
+      places = maximum(places, where(own > best, counted, 0));
+      best = maximum(best, own), counted = counted + kPartSize<Real>;
+    }
+    return largest(where(best == largest(best), places, 0)) - 1;
+  }
+
+  INLINE void tableau_row(Row<Real> out, int k) {
+    const Row<Real> gram = design.gram_row(k);
+    const Rough unit = penalty.unit[k];
+    for (int j : parts<Real>(p)) out.set(j, gram(j) * penalty.unit(j) * unit);
+    combine<Real>(out, Into::kAdd, shares.entries + k, shares.stride, changes, count, p);
+  }
+
+  // Makes column k active, or inactive again, given its row of the tableau.
+  INLINE void sweep(int k, Row<Real> row, Number sign) {
+    const bool entering = active[k] == 0;
+    const Real pivot = diagonal[k], weight = Real(-1) / pivot,
+               own = entering ? pivot - 1 : pivot + 1;
+    const Row<Real> change = changes[count], share = shares[count];
+    for (int j : parts<Real>(p)) {
+      const Part<Real> part = row(j), scaled = part * weight;
+      change.set(j, part), share.set(j, scaled);
+      diagonal.set(j, multiply_add(scaled, part, diagonal(j)));
+    }
+    change.put(k, own), share.put(k, own * weight), diagonal.put(k, weight);
+    signs.put(k, sign), active.put(k, entering), bar.put(k, entering ? kHuge : l1[k]);
+    ++count;
+  }
+
+  // The active column that reaches zero first as the driven one changes by up to `reach`, or −1.
+  INLINE int first_to_block(Real reach) const {
+    auto crosses = [&](int j) { return rough(value()(j) - driven(j) * reach) * signs(j) < 0; };
+    auto crossing = crosses(0);
+    for (int j = kPartSize<Real>; j < p; j += kPartSize<Real>) crossing = crossing | crosses(j);
+    if (!any(crossing)) return -1;
+    const Number direction = rough(reach) < 0 ? -1 : 1;
+    return best_column(0, [&](int j) {
+      const Rough rate = rough(driven(j)) * signs(j) * direction;
+      return where(crosses(j) & (rate > 0), rate / maximum(rough(value()(j)) * signs(j), 1 / kHuge),
+                   0);
+    });
+  }
+
+  INLINE Outcome drive(int k, bool forced) {
+    Real own = point[k], pull = descent[k];
+    Number sign = rough(rough(own) != 0 ? own : pull) < 0 ? -1 : 1;
+    if (is_flat(k)) sign = 0;
+    tableau_row(driven, k);
+    for (;;) {
+      if (count == shape.history) return point.put(k, own), Outcome::kFull;
+      const Real slope = pull - sign * l1[k], pivot = diagonal[k];
+      const Number smallest = kSmallestPivot * design.rounding;
+      const bool curved = rough(pivot) > smallest;
+      // Of dependent columns that tie, one may as well go to zero.
+      const bool ties = !curved && magnitude(rough(slope)) <= slack && rough(own) != 0 && sign != 0;
+      Real change = slope / (curved ? pivot : Real(smallest));
+      const bool returns = ties || rough(own + change) * sign < 0;
+      if (returns) change = -own;
+      const int blocker = first_to_block(change);
+      if (blocker >= 0) {
+        const Real left = value()[blocker];
+        change = rough(left) * signs[blocker] > 0 ? left / driven[blocker] : Real(0);
+      } else if (!curved && !returns) {
+        point.put(k, own), descent.put(k, pull), bar.put(k, kHuge), singular |= sign == 0;
+        return Outcome::kSettled;
+      }
+      if (!forced || blocker >= 0 || returns) {
+        if (steps >= step_limit) return point.put(k, own), Outcome::kOutOfSteps;
+        ++steps;
+      }
+
+      for (int j : parts<Real>(p)) value().set(j, value()(j) - driven(j) * change);
+      own = own + change, pull = pull - pivot * change;
+      if (blocker < 0) {
+        if (!returns) sweep(k, driven, sign);
+        value().put(k, returns ? pull : own), point.put(k, 0);
+        return Outcome::kSettled;
+      }
+      remove(blocker, k);
+    }
+  }
+
+  // Takes out an active column that has reached zero, while column k is being driven.
+  OUTLINE void remove(int blocker, int k) {
+    const Row<Real> change = changes[count];
+    descent.put(blocker, signs[blocker] * l1[blocker]);
+    tableau_row(change, blocker);
+    sweep(blocker, change, 0);
+    const Part<Real> share = shares[count - 1][k];
+    for (int j : parts<Real>(p)) driven.set(j, multiply_add(share, change(j), driven(j)));
+  }
+};
+
+}  // namespace JAXMAP_BUILD

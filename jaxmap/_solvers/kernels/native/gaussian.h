@@ -1,0 +1,101 @@
+// What the two solvers for a Gaussian prior share: the residual, and the verdict on an answer.
+#pragma once
+#include "inverse.h"
+#include "penalty.h"
+#include "response.h"
+
+namespace JAXMAP_BUILD {
+
+// The relative error in the coefficients that the accuracy promise allows.
+template <class In>
+constexpr double kPromisedError = sizeof(In) == 4 ? 1e-4 : 1e-11;
+// What the last rung accepts: well inside the promise for the worst conditioning.
+constexpr double kAcceptedError = 1e-3;
+// Under this share of ‖y‖, an answer counts as near zero.
+constexpr double kNearZero = 0.1;
+// An inverse whose relative error may be larger than this is no guide to its own norm.
+constexpr double kLargestDrift = 0.05;
+// Float64 has digits to spare under the promise, but its users expect to get them: it is refined
+// whenever ‖A⁻¹‖ is above this many times that of the identity.
+constexpr double kUnrefinedDouble = 10;
+
+template <class In, class Real>
+struct Gaussian : Shaped {
+  using Rough = RoughPart<Real>;
+  using One = Response<In, Real>;
+
+  Design<In, Real> design;
+  Responses<In, Real> responses;
+  Penalty<In, Real> penalty;
+  Row<Real> offset, gradient;  // the answer, and minus the objective's gradient there
+  Row<Real> residual, fitted;  // in a chunk
+
+  INLINE Gaussian(Known shape, Arena& arena)
+      : Shaped(shape),
+        design(shape, arena),
+        responses(design, arena),
+        penalty(design, arena),
+        offset(arena.row<Real>(p)),
+        gradient(arena.row<Real>(p)),
+        residual(arena.row<Real>(shape.chunk)),
+        fitted(arena.row<Real>(shape.chunk)) {}
+
+  // Calls `use()` for each chunk, with `residual` holding target − Z offset.
+  template <class Use>
+  INLINE void each_residual(One one, Use use) {
+    for (Index first = 0; first < shape.n; first += shape.chunk) {
+      design.stage(first);
+      responses.stage(one, residual);
+      dot_rows(fitted, design.rows, offset, design.count, p);
+      for (int i : parts<Real>(design.count)) residual.set(i, residual(i) - fitted(i));
+      use();
+    }
+  }
+
+  // Finds `gradient` from the rows, which keeps more digits than the Gram matrix would. Returns
+  // the residual's length.
+  OUTLINE double gradient_from_rows(const One& one) {
+    for (int j : parts<Real>(p)) {
+      const Part<Real> tilt = has(shape, kTilt) ? responses.tilt(one, j) : 0;
+      gradient.set(j, tilt - offset(j) * penalty.ridge(j));
+    }
+    double squares = 0;
+    each_residual(one, [&] {
+      combine(gradient, Into::kAdd, residual, design.rows, design.count, p);
+      const double length = norm<Real>(design.count, residual);
+      squares += length * length;
+    });
+    return square_root(squares);
+  }
+
+  // The error that `offset` may have, with each entry scaled by its column's length.
+  INLINE double allowed_error(const One& one) const {
+    auto coef = [&](int j) {
+      Rough value = rough(offset(j));
+      if (one.has_loc)
+        value = value +
+                one.data.template parameter<Real>(shape, kLoc, j) / design.gain_at(j) * one.gain;
+      return value * design.lengths(j);
+    };
+    const double size = greater(norm<Real>(p, coef), kNearZero * one.y_length);
+    // Where `loc` is all that a zero answer is measured against, the last rung's digits run out.
+    if (kIsTwofold<Real>) return kAcceptedError * greater(size, 0x1p-53 * one.loc_length);
+    return kPromisedError<In> * size;
+  }
+
+  INLINE double optimality(const One& one) const {
+    Rough worst = 0;
+    for (int j : parts<Real>(p))
+      worst = maximum(worst, magnitude(rough(gradient(j))) * penalty.unit(j));
+    return largest(worst) / (one.size() > 0 ? one.size() : 1);
+  }
+
+  INLINE Status verdict(const One& one, bool trusted, int steps, double optimality) const {
+    trusted &= one.usable && penalty.usable && one.data.within_tol(shape, optimality);
+    const Status status = trusted ? kConverged : kIsTwofold<Real> ? kIllConditioned : kUnfinished;
+    one.data.report(status, steps, optimality);
+    return status;
+  }
+};
+
+}  // namespace JAXMAP_BUILD

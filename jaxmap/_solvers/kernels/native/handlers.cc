@@ -1,0 +1,119 @@
+// What XLA and Python call. This alone includes XLA's header, which is slow to compile.
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <memory>
+
+#include "ladder.h"
+#include "launch.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+using namespace jaxmap;
+using Integers = ffi::Span<const int64_t>;
+
+namespace {
+
+Driver driver;
+
+ffi::Error error_of(const std::string& message) {
+  return message.empty() ? ffi::Error::Success() : ffi::Error::Internal("jaxmap: " + message);
+}
+
+// The operands that are given come in their order, inputs and then results.
+ffi::Error decode(Integers plan, ffi::RemainingArgs inputs, ffi::RemainingRets results, Job& job) {
+  if (plan.size() * sizeof(Index) != offsetof(Job, operands))
+    return error_of("the kernels were built from another version; install jaxmap again");
+  std::memcpy(&job, plan.begin(), offsetof(Job, operands));
+  size_t input = 0, result = 0;
+  for (int k = 0; k < kOperands; ++k) {
+    void* data = nullptr;
+    if (job.shape.given >> k & 1)
+      data = k < kCoef ? inputs.get<ffi::AnyBuffer>(input++)->untyped_data()
+                       : (*results.get<ffi::AnyBuffer>(result++))->untyped_data();
+    job.operands[k] = static_cast<char*>(data);
+  }
+  return ffi::Error::Success();
+}
+
+// Waiting here for XLA's threads could deadlock their pool, so this takes a share of the work and
+// returns a future.
+ffi::Future run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets results,
+                       Integers plan, int64_t instruction_set, int64_t most_rungs) {
+  struct Shared {
+    Job job = {};
+    alignas(64) std::atomic<Index> next = 0;
+  };
+  const auto shared = std::make_shared<Shared>();
+  const ffi::Error error = decode(plan, inputs, results, shared->job);
+  const Batch& batch = shared->job.batch;
+  const Index grains = error.success() ? (batch.datasets + batch.grain - 1) / batch.grain : 0;
+  const Index workers = std::max<Index>(std::min<Index>(pool.num_threads(), grains), 1);
+  ffi::CountDownPromise done(workers);
+  ffi::Future future(done);
+  if (grains == 0) return done.CountDown(error), std::move(future);
+  auto work = [shared, instruction_set, most_rungs, done]() mutable {
+    const Job& job = shared->job;
+    const Index grain = job.batch.grain, datasets = job.batch.datasets;
+    Ladder ladder(job.shape, instruction_set, most_rungs);
+    bool enough_memory = true;
+    for (Index first; enough_memory && (first = shared->next.fetch_add(grain)) < datasets;)
+      enough_memory = ladder.run(job, first, std::min(first + grain, datasets));
+    done.CountDown(error_of(enough_memory ? "" : "a kernel's scratch does not fit in memory"));
+  };
+  for (Index k = 1; k < workers; ++k) pool.Schedule(decltype(work)(work));
+  work();
+  return future;
+}
+
+// The last result is scratch memory.
+ffi::Error run_on_cuda(void* stream, ffi::RemainingArgs inputs, ffi::RemainingRets results,
+                       Integers plan, Integers launches) {
+  Job job;
+  ffi::Error error = decode(plan, inputs, results, job);
+  void* scratch = (*results.get<ffi::AnyBuffer>(results.size() - 1))->untyped_data();
+  for (size_t k = 0; error.success() && k < launches.size(); k += sizeof(Launch) / sizeof(Index)) {
+    Launch launch;
+    std::memcpy(&launch, launches.begin() + k, sizeof launch);
+    error = error_of(driver.run(stream, launch, job, scratch));
+  }
+  return error;
+}
+
+ffi::Error run_without_stream(ffi::RemainingArgs inputs, ffi::RemainingRets results, Integers plan,
+                              Integers launches) {
+  return run_on_cuda(nullptr, inputs, results, plan, launches);
+}
+
+template <class Binding>
+auto with_operands(Binding binding) {
+  return std::move(binding).RemainingArgs().RemainingRets().template Attr<Integers>("plan");
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxmap_cpu, run_on_cpu,
+    with_operands(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()).Attr<int64_t>("instruction_set").Attr<int64_t>("most_rungs"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxmap_cuda, run_on_cuda,
+    with_operands(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()).Attr<Integers>("launches"));
+// The same for a driver that is emulated on a CPU, where XLA has no stream.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmap_emulated_cuda, run_without_stream,
+                              with_operands(ffi::Ffi::Bind()).Attr<Integers>("launches"));
+
+extern "C" int jaxmap_instruction_set() { return best_instruction_set(); }
+
+extern "C" Index jaxmap_scratch_bytes(const Shape* shape, int rung, int lanes) {
+  return Ladder(*shape, kBaseline).scratch_bytes(rung, lanes);
+}
+
+// Returns an error message, which is empty on success.
+extern "C" const char* jaxmap_load_cuda(Index key, const char* image) {
+  thread_local std::string message;
+  return (message = driver.load(key, image)).c_str();
+}
+
+#pragma GCC visibility pop

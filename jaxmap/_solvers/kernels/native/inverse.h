@@ -1,0 +1,90 @@
+// The inverse of a symmetric matrix whose entries are at most about 1, by Gauss-Jordan sweeps.
+//
+// Sweeping pivot k subtracts v vᵀ / pivot, where v is row k less 1 at the pivot. All the sweeps
+// together turn A into 2I − A⁻¹. A block of them is applied as one matrix product.
+#pragma once
+#include "products.h"
+
+namespace JAXMAP_BUILD {
+
+// A pivot under this many roundings of the matrix has too few digits to go on with.
+constexpr double kSmallestPivot = 16;
+
+// What the sweeps add to the error of each entry of the matrix.
+template <class Real>
+INLINE double sweep_error(int size) {
+  return Digits<Real>::kRoundoff * square_root(double(size)) / 2;
+}
+
+template <class Real>
+struct Inverse {
+  using Rough = RoughPart<Real>;
+  static constexpr int kDepth = 16;
+
+  Matrix<Real> matrix;  // A before `sweep`, and its inverse after
+  Matrix<Real> changes, shares;
+  Row<Plain<Real>> swept;
+  // The Frobenius norm, which is how much independent errors in a right-hand side grow.
+  double norm = 0;
+  bool singular = false;  // whether a wanted row was left out
+
+  INLINE Inverse(Arena& arena, int size)
+      : matrix(arena.matrix<Real>(size, size)),
+        changes(arena.matrix<Real>(lesser(size, kDepth), size)),
+        shares(arena.matrix<Real>(lesser(size, kDepth), size)),
+        swept(arena.row<Plain<Real>>(size)) {}
+
+  // Rows where `signs` is 0 are left out, and are 0 in the inverse. The others' pivots must have
+  // its sign. `rounding` is the error of A's entries.
+  INLINE void sweep(int size, Row<Plain<Real>> signs, double rounding) {
+    const Plain<Real> smallest = kSmallestPivot * rounding;
+    Plain<Real> weakest = 1;
+    singular = false;
+    for (int j : parts<Real>(size)) swept.set(j, where(signs(j) == 0, 0, Rough(1)));
+    int depth = 0;
+    for (int k = 0; k < size; ++k) {
+      if (signs[k] != 0) {
+        const Real pivot = current_row(k, depth, size);
+        const Plain<Real> height = signs[k] > 0 ? rough(pivot) : -rough(pivot);
+        if (height > smallest) {
+          const Part<Real> weight = Real(-1) / pivot;
+          for (int j : parts<Real>(size)) shares[depth].set(j, changes[depth](j) * weight);
+          weakest = lesser(weakest, height), ++depth;
+        } else {
+          singular = true, swept.put(k, 0);
+        }
+      }
+      if (depth == kDepth || (depth && k + 1 == size)) {
+        multiply(matrix, Into::kAdd, transposed(shares), changes, size, depth, size);
+        depth = 0;
+      }
+    }
+    Rough squares = 0;
+    for (int j : parts<Real>(size)) {
+      const Rough columns = indices<Real>(j), kept = swept(j);
+      for (int i = 0; i < size; ++i) {
+        const Rough twice_identity = where(columns == Plain<Real>(i), Rough(2), 0);
+        const Part<Real> part = where(kept * swept[i] == 0, 0, twice_identity - matrix[i](j));
+        matrix[i].set(j, part);
+        squares = squares + rough(part) * rough(part);
+      }
+    }
+    // With pivots of both signs, the sweeps may pass through larger numbers than they end with.
+    norm = greater<double>(square_root(double(sum(squares))), 1 / weakest);
+  }
+
+ private:
+  // Leaves v for pivot k in `changes[depth]`, and returns the pivot.
+  INLINE Real current_row(int k, int depth, int size) const {
+    Real pivot = matrix[k][k];
+    for (int i = 0; i < depth; ++i) pivot = pivot + shares[i][k] * changes[i][k];
+    for (int j : parts<Real>(size)) {
+      Part<Real> part = matrix[k](j) - where(indices<Real>(j) == Plain<Real>(k), Rough(1), 0);
+      for (int i = 0; i < depth; ++i) part = multiply_add(shares[i][k], changes[i](j), part);
+      changes[depth].set(j, part);
+    }
+    return pivot;
+  }
+};
+
+}  // namespace JAXMAP_BUILD

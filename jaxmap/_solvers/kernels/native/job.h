@@ -1,0 +1,66 @@
+// What Python asks of a kernel. `plan.py` writes these structures field for field.
+#pragma once
+
+namespace jaxmap {
+
+using Index = long long;
+
+enum Status { kUnfinished = -1, kConverged, kMaxSteps, kIllConditioned, kInvalidInput };
+enum Method { kPrimal, kDual, kLasso };
+
+enum Operand {
+  kX,
+  kWeights,
+  kY,
+  kLoc,
+  kNoise,
+  kGaussianScale,
+  kLaplaceScale,
+  kInit,
+  kTol,
+  kStepLimit,
+  kTilt,
+  kInterceptTilt,
+  kCoef,
+  kIntercept,
+  kStatus,
+  kSteps,
+  kOptimality,
+  kResidual,
+  kOperands
+};
+
+// What is the same for all datasets. On a GPU it is a constant of the compiled kernel.
+struct Shape {
+  Index method, doubles, n, p;
+  Index given;        // a bit for each operand that is present
+  Index per_feature;  // a bit for each parameter that has p entries rather than one
+  Index fit_intercept, positive;
+  Index resumes;       // the results hold another solver's answers, some of them unfinished
+  Index chunk;         // the rows that are held in scratch at a time
+  Index panel;         // the responses of one design that are correlated together
+  Index whole_gram;    // form the Gram matrix at once, and not each row when it is wanted
+  Index gram_rows;     // how many of its rows are kept
+  Index history;       // the pivots that the lasso has room for
+  Index projects;      // so many responses share a factorisation that A⁻¹XᵀW is written out
+  Index diagonalises;  // so many strengths of prior share a design that it is diagonalised
+  Index abreast;       // the rows in a chunk, if small ridge fits share a CPU's registers; else 0
+  Index path_length;   // runs of this many datasets each start from the answer before
+};
+
+constexpr int kMostAxes = 8;
+
+// Datasets are numbered so that those which share a design are neighbours.
+struct Batch {
+  Index datasets, grain, axes;
+  Index sizes[kMostAxes];               // the fastest axis first
+  Index strides[kMostAxes][kOperands];  // in bytes
+};
+
+struct Job {
+  Shape shape;
+  Batch batch;
+  char* operands[kOperands];
+};
+
+}  // namespace jaxmap

@@ -1,0 +1,222 @@
+// Laplace and elastic net priors: pose the problem for the active-set method, and certify its
+// answer against the Gram matrix itself, so that no error of the tableau can pass.
+#pragma once
+#include "active_set.h"
+#include "gaussian.h"
+
+namespace JAXMAP_BUILD {
+
+// How far the objective may lie above its minimum, relative to the objective at `loc`.
+template <class In>
+constexpr double kPromisedGap = sizeof(In) == 4 ? 1e-6 : 1e-12;
+
+template <class In, class Real>
+struct Lasso : Shaped {
+  using Rough = RoughPart<Real>;
+  using Number = Plain<Real>;
+  using One = Response<In, Real>;
+  static constexpr bool kLast = kIsTwofold<Real>, kSingle = sizeof(Real) == 4;
+  // A violation under this many roundings of ‖y‖ does not bring a column in.
+  static constexpr double kSlackRoundings = kLast ? 64 : 4;
+  // A fresh tableau is a step of refinement. In floats, the next rung is a better one.
+  static constexpr int kMostAttempts = kSingle ? 1 : 3;
+  // Each coefficient's error, scaled by its column's length, is held to this share of them all.
+  static constexpr double kCoefficientError = 3e-3;
+  // A column this much closer to the others' span than the inputs' rounding counts as in it: no
+  // coefficients that can be written down would make use of the difference.
+  static constexpr double kResolution = Digits<In>::kRoundoff / 1024;
+
+  Design<In, Real> design;
+  Responses<In, Real> responses;
+  Penalty<In, Real> penalty;
+  ActiveSet<In, Real> method;
+  Row<Real> offset, change, before_rounding;
+
+  static INLINE bool suits(Known) { return true; }
+
+  INLINE Lasso(Known shape, Arena& arena)
+      : Shaped(shape),
+        design(shape, arena),
+        responses(design, arena),
+        penalty(design, arena),
+        method(design, penalty, arena),
+        offset(arena.row<Real>(p)),
+        change(arena.row<Real>(p)),
+        before_rounding(arena.row<Real>(p)) {}
+
+  INLINE void read(One* panel, int size) { responses.read(panel, size, design.rows); }
+
+  // `start` holds coefficients to start from, or is null.
+  INLINE Status solve(const One& one, int slot, int steps, const In* start) {
+    penalty.adopt(one.data);
+    if (!one.valid || !penalty.valid) return one.data.refuse(shape), kInvalidInput;
+    const Row<Real> correlations = responses.correlations[slot];
+    const double size = one.size() > 0 ? one.size() : 1;
+    const bool usable = pose(one, start) && one.usable && penalty.usable;
+    // Room for every column to leave, and for a full support to be exchanged many times over.
+    const Index own_limit = steps + 100 + p + 20 * lesser(shape.history, shape.p);
+    const Index user_limit = has(shape, kStepLimit) ? *one.data.integer(kStepLimit) : own_limit;
+    method.steps = steps, method.slack = kSlackRoundings * Digits<Real>::kRoundoff * size;
+    method.step_limit =
+        lesser(user_limit, kLast && has(shape, kStepLimit) ? user_limit : own_limit);
+
+    // A share of the objective at `loc` is a small difference of large numbers if `loc` fits well.
+    const double length =
+        greater(square_root(one.target_squares) / size - 2 * design.rounding, 0.0);
+    const double allowed = kPromisedGap<In> * length * length / (kLast ? 4 : 16);
+    Outcome outcome = Outcome::kSettled;
+    double gap = Digits<double>::kHuge;
+    bool outgrown = false;
+    find_descent(correlations);
+    for (int attempts = 0; usable && attempts < kMostAttempts && !(gap <= allowed);) {
+      const int earlier_steps = method.steps;
+      outcome = method.minimise();
+      find_descent(correlations);
+      outgrown = outcome == Outcome::kFull && method.steps - earlier_steps <= shape.history / 8;
+      if (outcome == Outcome::kOutOfSteps || outgrown) break;
+      if (outcome == Outcome::kSettled) gap = one.size() > 0 ? certified_gap(size) : 0, ++attempts;
+    }
+
+    for (int j : parts<Real>(p)) offset.set(j, method.point(j) * penalty.unit(j));
+    const bool finite = responses.answer(one, offset);
+    if (sizeof(Real) > sizeof(In) || one.has_loc) gap += cost_of_rounding(correlations, size);
+    const double optimality = worst_violation() / size;
+    const bool sound = usable && finite && !method.singular;
+    const bool stopped = outcome == Outcome::kOutOfSteps && (kLast || method.steps >= user_limit);
+    const bool final = kLast || (stopped && has(shape, kStepLimit));
+    // When nothing more can be done, a `tol` of the user's own takes the place of the promise.
+    const bool good = gap <= allowed || (final && has(shape, kTol));
+    Status status = !final || outgrown ? kUnfinished : stopped ? kMaxSteps : kIllConditioned;
+    if (sound && good && one.data.within_tol(shape, optimality)) status = kConverged;
+    one.data.report(status, method.steps, optimality);
+    // More digits would not make room for the support: that is left to the next solver.
+    return outgrown ? kMaxSteps : status;
+  }
+
+ private:
+  // Returns whether the penalties are within range.
+  INLINE bool pose(const One& one, const In* start) {
+    bool ordinary = true;
+    for (int j : parts<Real>(p)) {
+      const Rough unit = penalty.unit(j), slope = penalty.slope(j);
+      const Rough l1 = where(slope == 0, 0, slope * (penalty.noise * one.gain));
+      if constexpr (!kLast) ordinary &= !any((slope != 0) & (l1 < 1 / Digits<Real>::kRange));
+      const Rough scaled = l1 * unit, cap = Digits<Real>::kRange;
+      method.l1.set(j, where(scaled < cap, scaled, cap));
+      Rough point = 0;
+      if (start && one.size() > 0) {
+        point = load<Real>(start + j, p - j) - one.data.template parameter<Real>(shape, kLoc, j);
+        point = point / design.gain_at(j) * one.gain / unit;
+        // From further out than this, the way back would cancel every digit.
+        const Number furthest = one.size() / (1024 * Digits<Real>::kRoundoff);
+        point = where((magnitude(point) < furthest) & (point > (shape.positive ? 0 : -furthest)),
+                      point, 0);
+      }
+      method.point.set(j, point);
+    }
+    return ordinary;
+  }
+
+  // b − A x, from the Gram matrix.
+  INLINE void find_descent(Row<Real> correlations) {
+    const Row<Real> descent = method.descent;
+    for (int j : parts<Real>(p)) {
+      offset.set(j, method.point(j) * penalty.unit(j));
+      descent.set(j, correlations(j) - offset(j) * penalty.ridge(j));
+    }
+    for (int first : parts<Real>(p))
+      for (unsigned left = bits(rough(offset(first)) != 0); left; left &= left - 1) {
+        const int k = first + lowest_bit(left);
+        const Row<Real> gram = design.gram_row(k);
+        const Part<Real> factor = -offset[k];
+        for (int j : parts<Real>(p)) descent.set(j, multiply_add(factor, gram(j), descent(j)));
+      }
+    for (int j : parts<Real>(p)) descent.set(j, descent(j) * penalty.unit(j));
+  }
+
+  // How far each optimality condition fails.
+  INLINE Rough violation(int j) const {
+    const Rough point = rough(method.point(j)), l1 = method.l1(j);
+    const Rough away = rough(method.descent(j) - where(point < 0, -l1, l1));
+    return where(point == 0, maximum(method.excess(method.descent(j), l1), 0), magnitude(away));
+  }
+
+  INLINE double worst_violation() const {
+    Rough worst = 0;
+    for (int j : parts<Real>(p)) worst = maximum(worst, violation(j));
+    return largest(worst);
+  }
+
+  // Bounds how far the objective is above its minimum, in units of size², or is huge.
+  //
+  // The tableau lends only its diagonal: minus that of the inverse in the active columns, and the
+  // curvature that is left in the others. A gradient g along a curvature c can gain g² / 2c.
+  INLINE double certified_gap(double size) const {
+    const Number shrink = 1 / size;
+    Rough traces = 0, failings = 0, squares = 0;
+    bool stray = false;
+    for (int j : parts<Real>(p)) {
+      const Rough diagonal = rough(method.diagonal(j)), point = rough(method.point(j)) * shrink;
+      const Rough failing = where(diagonal < 0, violation(j) * shrink, 0);
+      traces = traces + maximum(-diagonal, 0);
+      failings = multiply_add(failing, failing, failings);
+      squares = multiply_add(point, point, squares);
+      stray |= any((diagonal >= 0) & (point != 0));
+    }
+    const double trace = sum(traces), length = square_root(double(sum(squares)));
+    const double noise = design.rounding * (1 + length) / 2;
+    const double error = square_root(double(sum(failings))) + noise;  // of the active gradients
+    if (stray || !(design.rounding * trace < kLargestDrift) ||
+        !(trace * error <= kCoefficientError * greater(length, kNearZero)))
+      return Digits<double>::kHuge;
+
+    // An inactive column is doubtful if those errors could hide a violation.
+    const Number hidden = noise + square_root(trace) * error;
+    const Number blur = design.rounding * (kSmallestPivot + trace);
+    Rough gains = 0, doubtful = 0;
+    for (int j : parts<Real>(p)) {
+      const Rough diagonal = rough(method.diagonal(j)), point = rough(method.point(j)) * shrink;
+      const Rough doubt = method.excess(method.descent(j), method.l1(j)) * shrink + hidden;
+      const auto open = (diagonal >= 0) & (penalty.unit(j) != 0) & (doubt > 0);
+      // An active one is, if its sign is in doubt.
+      const auto faint =
+          (method.signs(j) != 0) & (point * point < -diagonal * Number(trace * error * error));
+      if (!any(open | faint)) continue;
+      const Rough curvature = maximum(diagonal - blur, kResolution * kResolution);
+      Rough gain = doubt * (doubt / curvature) / 2;
+      if constexpr (kSingle) {
+        // Floats vouch for the support and the coefficients too, with one doubtful column at most.
+        const Number reach =
+            kCoefficientError * greater(length, kNearZero) / square_root(1 + trace);
+        doubtful = doubtful + where(faint | (open & (doubt > reach * curvature)), Rough(2),
+                                    where(open, Rough(1), 0));
+      } else {
+        // With no curvature, a column can still gain no more than its share of all the penalties.
+        const Rough share = doubt / (method.l1(j) * shrink) / 2;
+        gain = where(share < gain, share, gain);
+      }
+      gains = gains + where(open, gain, 0);
+    }
+    if (kSingle && sum(doubtful) > 1) return Digits<double>::kHuge;
+    return trace * error * error / 2 + sum(gains);
+  }
+
+  // Moves the point to the coefficients as they were written, and returns what that may cost.
+  INLINE double cost_of_rounding(Row<Real> correlations, double size) {
+    for (int j : parts<Real>(p)) {
+      const Rough unit = penalty.unit(j);
+      const Part<Real> point = where(unit == 0, 0, offset(j) / where(unit == 0, 1, unit));
+      change.set(j, point - method.point(j)), before_rounding.set(j, method.descent(j));
+      method.point.set(j, point);
+    }
+    find_descent(correlations);
+    const Number shrink = 1 / size;
+    Rough bend = 0;
+    for (int j : parts<Real>(p))
+      bend = bend +
+             rough(change(j)) * shrink * (rough(before_rounding(j) - method.descent(j)) * shrink);
+    return magnitude(sum(bend)) / 2;
+  }
+};
+
+}  // namespace JAXMAP_BUILD

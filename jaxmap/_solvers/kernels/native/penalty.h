@@ -1,0 +1,62 @@
+// The noise and the prior's scales, in the units of the design.
+#pragma once
+#include "design.h"
+
+namespace JAXMAP_BUILD {
+
+template <class In, class Real>
+struct Penalty : Shaped {
+  using Rough = RoughPart<Real>;
+
+  const Design<In, Real>& design;
+  Row<Plain<Real>> ridge;  // σ² over the Gaussian factor's variance
+  Row<Plain<Real>> slope;  // σ over the Laplace factor's scale: `noise` times this is the penalty
+  // Makes the diagonal of ZᵀZ + ridge 1. It is 0 for a coefficient that stays at `loc`, because it
+  // is pinned or because neither the data nor a Gaussian factor say anything of it.
+  Row<Plain<Real>> unit;
+  Plain<Real> noise = 1;
+  bool valid = true, usable = true;
+  const In *known_noise = nullptr, *known_gaussian = nullptr, *known_laplace = nullptr;
+  Index known_serial = -1;
+
+  INLINE Penalty(const Design<In, Real>& design, Arena& arena)
+      : Shaped(design.shape),
+        design(design),
+        ridge(arena.row<Plain<Real>>(shape.p)),
+        slope(arena.row<Plain<Real>>(shape.p)),
+        unit(arena.row<Plain<Real>>(shape.p)) {}
+
+  // Returns whether this dataset's design or penalty differs from the last one's.
+  INLINE bool adopt(const Dataset<In>& data) {
+    if (known_serial == design.serial && known_noise == data[kNoise] &&
+        known_gaussian == data[kGaussianScale] && known_laplace == data[kLaplaceScale])
+      return false;
+    known_serial = design.serial, known_noise = data[kNoise];
+    known_gaussian = data[kGaussianScale], known_laplace = data[kLaplaceScale];
+    noise = *known_noise * design.root_gain;
+    valid = *known_noise > 0 && is_finite(*known_noise), usable = true;
+    for (int j : parts<Real>(shape.p)) {
+      auto pinned = indices<Real>(j) >= Plain<Real>(shape.p);
+      auto noise_over = [&](Operand operand) -> Rough {
+        if (!has(shape, operand)) return 0;
+        const Rough scale = data.template parameter<Real>(shape, operand, j);
+        valid &= !any(!(scale >= 0));
+        pinned = pinned | (scale == 0);
+        return noise * design.gain_at(j) / scale;
+      };
+      const Rough root = noise_over(kGaussianScale), own_slope = noise_over(kLaplaceScale);
+      // Against scaled data, a prior this tight moves nothing by an amount that a float can hold.
+      if constexpr (kIsTwofold<Real>)
+        pinned = pinned | !(maximum(root * root, own_slope) < Digits<Real>::kRange);
+      const Rough diagonal = rough(design.squares(j)) + root * root;
+      const auto held = pinned | (diagonal == 0);
+      if constexpr (!kIsTwofold<Real>) usable &= !any(!(held | in_range(diagonal)));
+      ridge.set(j, where(held, 0, root * root));
+      slope.set(j, where(held, 0, own_slope));
+      unit.set(j, where(held, 0, 1 / square_root(diagonal)));
+    }
+    return true;
+  }
+};
+
+}  // namespace JAXMAP_BUILD

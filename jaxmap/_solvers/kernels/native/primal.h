@@ -1,0 +1,140 @@
+// A Gaussian prior and no more columns than rows: offset = A⁻¹ Zᵀ target, with A = ZᵀZ + ridge.
+//
+// With A scaled to unit diagonal, rounding puts an error of `rounding` in each entry of A and, in
+// proportion to ‖y‖, of Zᵀ target. The inverse multiplies those by its norm, which bounds the
+// error.
+#pragma once
+#include "gaussian.h"
+
+namespace JAXMAP_BUILD {
+
+template <class In, class Real>
+struct Primal : Gaussian<In, Real> {
+  using Base = Gaussian<In, Real>;
+  using Base::design, Base::gradient, Base::offset, Base::p, Base::penalty, Base::responses,
+      Base::shape;
+  using typename Base::One, typename Base::Rough;
+  static constexpr int kMostRefinements = 3;
+
+  Inverse<Real> inverse;
+  Row<Real> side, step;
+  Matrix<Real> projection;  // Z A⁻¹
+  const double rounding;
+
+  // What floats could not do abreast, they will hardly do one at a time.
+  static INLINE bool suits(Known shape) { return sizeof(Real) > 4 || !shape.abreast; }
+
+  INLINE Primal(Known shape, Arena& arena)
+      : Base(shape, arena),
+        inverse(arena, p),
+        side(arena.row<Real>(p)),
+        step(arena.row<Real>(p)),
+        projection(arena.matrix<Real>(shape.projects ? shape.n : 0, p)),
+        rounding(design.rounding + sweep_error<Real>(p)) {}
+
+  INLINE void read(One* panel, int size) {
+    if (shape.projects) factorise(panel[0]);
+    responses.read(panel, size, shape.projects ? projection : design.rows);
+  }
+
+  INLINE Status solve(const One& one, int slot, int steps, const In*) {
+    factorise(one);
+    if (!one.valid || !penalty.valid) return one.data.refuse(shape), kInvalidInput;
+    const Row<Real> correlations = responses.correlations[slot];
+    if (has(shape, kTilt))
+      for (int j : parts<Real>(p)) correlations.set(j, correlations(j) + responses.tilt(one, j));
+    double length;  // of the offset, in A's units
+    if (shape.projects) {
+      for (int j : parts<Real>(p)) offset.set(j, correlations(j));
+      length = norm<Real>(p, [&](int j) {
+        return where(penalty.unit(j) == 0, 0, rough(offset(j)) / penalty.unit(j));
+      });
+    } else {
+      length = apply_inverse<Into::kReplace>(correlations);
+    }
+    ++steps;
+
+    const double drift = rounding * inverse.norm;
+    const bool sound = drift < kLargestDrift && !inverse.singular;
+    double error = drift * (length + one.loc_length + kNearZero * one.y_length);
+    double allowed = this->allowed_error(one);
+    // Beside a Gram matrix that serves one response, a pass over the rows costs little.
+    const bool spare =
+        sizeof(In) == 8 && !kIsTwofold<Real> &&
+        (shape.panel == 1 || inverse.norm > kUnrefinedDouble * square_root(double(p)));
+    for (int k = 0; k < kMostRefinements && sound && (error > allowed || (spare && !k));
+         ++k, ++steps) {
+      const double residual_length = this->gradient_from_rows(one);
+      // The gradient's own rounding passes for signal, so the step does not show it.
+      const double unseen =
+          2 * Digits<Real>::kRoundoff *
+          (inverse.norm * residual_length + square_root(inverse.norm) * (length + one.size()));
+      error = 2 * apply_inverse<Into::kAdd>(gradient) + unseen;
+      allowed = this->allowed_error(one);
+      if (unseen > allowed) break;
+    }
+    if (has(shape, kResidual)) write_residuals(one);
+    const bool finite = responses.answer(one, offset);
+    return this->verdict(one, sound && finite && error <= allowed, steps,
+                         optimality(one, correlations, length));
+  }
+
+ private:
+  INLINE void factorise(const One& one) {
+    if (!penalty.adopt(one.data)) return;
+    for (int j : parts<Real>(p)) {
+      const Rough unit = penalty.unit(j), ridge = penalty.ridge(j), columns = indices<Real>(j);
+      for (int i = 0; i < p; ++i) {
+        const Part<Real> entry = design.gram[i](j) + where(columns == Plain<Real>(i), ridge, 0);
+        inverse.matrix[i].set(j, entry * unit * Rough(penalty.unit[i]));
+      }
+    }
+    inverse.sweep(p, penalty.unit, rounding);
+    if (shape.projects) project();
+  }
+
+  // Puts A⁻¹ vector into `offset`, and returns its length in A's units.
+  template <Into kInto>
+  INLINE double apply_inverse(Row<Real> vector) {
+    for (int j : parts<Real>(p)) side.set(j, vector(j) * penalty.unit(j));
+    combine(step, Into::kReplace, side, inverse.matrix, p, p);
+    for (int j : parts<Real>(p)) {
+      const Part<Real> change = step(j) * penalty.unit(j);
+      offset.set(j, kInto == Into::kAdd ? offset(j) + change : change);
+    }
+    return norm<Real>(p, step);
+  }
+
+  OUTLINE void project() {
+    auto scale_inverse = [&](auto by) {
+      for (int i = 0; i < p; ++i)
+        for (int j : parts<Real>(p))
+          inverse.matrix[i].set(
+              j, inverse.matrix[i](j) * by(penalty.unit(j)) * by(Rough(penalty.unit[i])));
+    };
+    scale_inverse([](Rough unit) { return unit; });
+    multiply(projection, Into::kReplace, as_is(design.rows), inverse.matrix, shape.n, p, p);
+    scale_inverse([](Rough unit) { return where(unit == 0, 0, 1 / unit); });
+  }
+
+  INLINE double optimality(const One& one, Row<Real> correlations, double length) {
+    if (shape.projects) {
+      // Measuring it would take a second product, so it is bounded unless a `tol` asks for more.
+      const double bound =
+          rounding * inverse.norm * (1 + length / (one.size() > 0 ? one.size() : 1));
+      if (!has(shape, kTol)) return bound;
+      this->gradient_from_rows(one);
+    } else {
+      combine(gradient, Into::kReplace, offset, design.gram, p, p);
+      for (int j : parts<Real>(p))
+        gradient.set(j, correlations(j) - gradient(j) - offset(j) * penalty.ridge(j));
+    }
+    return Base::optimality(one);
+  }
+
+  OUTLINE void write_residuals(const One& one) {
+    this->each_residual(one, [&] { responses.write_residual(one, this->residual); });
+  }
+};
+
+}  // namespace JAXMAP_BUILD

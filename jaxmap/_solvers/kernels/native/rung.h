@@ -1,0 +1,53 @@
+// A rung is one solver in one precision. It finishes the datasets whose error it can bound, and
+// leaves the rest to the next rung: floats, then doubles, then twofold numbers.
+#pragma once
+#include "dual.h"
+#include "lasso.h"
+#include "primal.h"
+
+namespace JAXMAP_BUILD {
+
+template <class In, class Real, template <class, class> class Solver>
+struct Rung : Shaped {
+  Solver<In, Real> solver;
+
+  INLINE Rung(Known shape, Arena& arena) : Shaped(shape), solver(shape, arena) {}
+
+  static INLINE bool suits(Known shape) { return Solver<In, Real>::suits(shape); }
+
+  // Works on datasets `first` up to `last`: all if they are `fresh`, else the unfinished ones.
+  // Returns whether it leaves any to the next rung.
+  INLINE bool run(const Job& job, Index first, Index last, bool fresh) {
+    bool unfinished = false;
+    Response<In, Real> panel[kLargestPanel];
+    Cursor<In> cursor(job, first);
+    while (cursor.index < last) {
+      int size = 0;
+      for (; cursor.index < last && size < shape.panel; cursor.advance(job)) {
+        if (!fresh && *cursor.data.integer(kStatus) != kUnfinished) continue;
+        if (!solver.design.holds(cursor.data)) {
+          if (size) break;
+          solver.design.adopt(cursor.data);
+        }
+        panel[size].data = cursor.data, panel[size].index = cursor.index, ++size;
+      }
+      if (size) solver.read(panel, size);
+      for (int slot = 0; slot < size; ++slot) {
+        const Response<In, Real>& one = panel[slot];
+        const int steps = fresh ? 0 : *one.data.integer(kSteps);
+        unfinished |= solver.solve(one, slot, steps, start_of(job, one, fresh)) == kUnfinished;
+      }
+    }
+    return unfinished;
+  }
+
+ private:
+  INLINE const In* start_of(const Job& job, const Response<In, Real>& one, bool fresh) const {
+    if (!fresh) return one.data[kCoef];
+    if (shape.path_length > 1 && one.index % shape.path_length)
+      return one.data[kCoef] - job.batch.strides[0][kCoef] / Index(sizeof(In));
+    return one.data[kInit];
+  }
+};
+
+}  // namespace JAXMAP_BUILD
