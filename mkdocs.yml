@@ -14,6 +14,7 @@ nav:
   - tuning.md
   - accuracy.md
   - speed.md
+  - kernels.md
   - large-data.md
   - devices.md
   - estimators.md

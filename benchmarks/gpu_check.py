@@ -71,10 +71,11 @@ def run(stage: list[Step], output: Path) -> dict[str, str]:
     start, running, endings = time.monotonic(), [], {}
     for step in stage:
         with (output / f"{step.name}.log").open("w") as log:
-            streams = {"stdout": log, "stderr": subprocess.STDOUT}
             running.append(
-                subprocess.Popen(step.command, env=environment, process_group=0, **streams)
-            )  # type: ignore[call-overload]
+                subprocess.Popen(
+                    step.command, stdout=log, stderr=log, env=environment, process_group=0
+                )
+            )
     for step, process in zip(stage, running, strict=True):
         try:
             code = process.wait(max(start + step.seconds - time.monotonic(), 0))

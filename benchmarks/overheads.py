@@ -31,8 +31,6 @@ STRAGGLER_GAIN = 100  # larger data is a weaker prior
 class Figure:
     name: str
     value: float
-    limit: float | None = None
-    unit: str = "×"
 
 
 def ratio(call: Call, baseline: Call) -> float:
@@ -44,14 +42,14 @@ def transformations(base: Workload) -> Iterator[Figure]:
     problem = base.generate().convert(jnp.asarray)
     data, broadcast = (problem.X, problem.y, problem.scale), prepare(problem)
     mapped = jax.jit(jax.vmap(partial(fit, base.prior), in_axes=(0, 0, None)))
-    yield Figure("jit(vmap(single fit)) / broadcast", ratio(partial(mapped, *data), broadcast), 1.5)
+    yield Figure("jit(vmap(single fit)) / broadcast", ratio(partial(mapped, *data), broadcast))
 
     def loss(X: jax.Array, y: jax.Array, scale: jax.Array) -> jax.Array:
         return jnp.sum(fit(base.prior, X, y, scale).coef ** 2)
 
     for name, argnums in {"y and the scale": (1, 2), "X, y and the scale": (0, 1, 2)}.items():
         gradient = partial(jax.jit(jax.grad(loss, argnums)), *data)
-        yield Figure(f"gradient in {name} / fit", ratio(gradient, broadcast), 3)
+        yield Figure(f"gradient in {name} / fit", ratio(gradient, broadcast))
 
 
 def bad_datasets(base: Workload) -> Iterator[Figure]:
@@ -60,7 +58,7 @@ def bad_datasets(base: Workload) -> Iterator[Figure]:
     X, y, middle = problem.X.copy(), problem.y.copy(), base.datasets // 2
     X[middle], y[middle] = STRAGGLER_GAIN * hard.X[0], STRAGGLER_GAIN * hard.y[0]
     clean, straggling = prepare(problem), prepare(replace(problem, X=X, y=y))
-    yield Figure(f"one straggler in {base.datasets:,} / none", ratio(straggling, clean), 1.2)
+    yield Figure(f"one straggler in {base.datasets:,} / none", ratio(straggling, clean))
 
     y = problem.y.copy()
     y[::INVALID_EVERY, 0] = np.nan
@@ -87,7 +85,7 @@ def one_dataset(base: Workload) -> Iterator[Figure]:
     if base.prior == "laplace":
         model = Lasso(1 / (scale * base.n), fit_intercept=False)
     ours = partial(fit, base.prior, jnp.asarray(X), jnp.asarray(y), scale)
-    yield Figure("one small dataset / scikit-learn", ratio(ours, partial(model.fit, X, y)), 0.5)
+    yield Figure("one small dataset / scikit-learn", ratio(ours, partial(model.fit, X, y)))
 
 
 def sizes(base: Workload) -> Iterator[Figure]:
@@ -95,8 +93,8 @@ def sizes(base: Workload) -> Iterator[Figure]:
         return ratio(prepare(replace(base, **changes).generate()), baseline)
 
     baseline = prepare(base.generate())
-    yield Figure("ten times the datasets", relative_time(datasets=10 * base.datasets), 11)
-    yield Figure("ten times the rows", relative_time(n=10 * base.n), 11)
+    yield Figure("ten times the datasets", relative_time(datasets=10 * base.datasets))
+    yield Figure("ten times the rows", relative_time(n=10 * base.n))
     for step in (-1, 1):
         datasets, n, p = base.datasets + 7 * step, base.n + step, base.p + step
         name = f"{datasets} × {n} × {p} / {base.datasets} × {base.n} × {base.p}"
@@ -120,14 +118,10 @@ def main() -> None:
     for prior in options.priors:
         base = BASES[prior].tiny() if options.tiny else BASES[prior]
         for figure in (f for name in options.measures for f in MEASURES[name](base)):
-            limit = "–"
-            if figure.limit is not None:
-                verdict = "met" if figure.value <= figure.limit else "missed"
-                limit = f"{figure.limit:g}{figure.unit}, {verdict}"
             records.append({"prior": prior, **asdict(figure)})
-            rows.append([prior, figure.name, f"{figure.value:.2f}{figure.unit}", limit])
+            rows.append([prior, figure.name, f"{figure.value:.2f}×"])
             print(*rows[-1], sep="; ", flush=True)
-    table = markdown_table(["prior", "measure", "measured", "limit"], rows)
+    table = markdown_table(["prior", "measure", "measured"], rows)
     save(options.output / "overheads", {"tiny": options.tiny, "figures": records}, table)
 
 

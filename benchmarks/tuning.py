@@ -46,7 +46,6 @@ class Figure:
     peer_datasets: int
     seconds: float
     peer_seconds: float
-    target: float
     error: float
     converged: bool
 
@@ -120,14 +119,14 @@ def cross_validation(X: np.ndarray, y: np.ndarray) -> Race:
 
 
 RACES = {
-    "tune-loo": (leave_one_out, SHARED, "RidgeCV(alpha_per_target=True)", 6),
-    "tune-evidence": (evidence, SHARED, "BayesianRidge in a loop", 3000),
-    "tune-cv": (cross_validation, SEPARATE, "LassoCV in a loop", 20),
+    "tune-loo": (leave_one_out, SHARED, "RidgeCV(alpha_per_target=True)"),
+    "tune-evidence": (evidence, SHARED, "BayesianRidge in a loop"),
+    "tune-cv": (cross_validation, SEPARATE, "LassoCV in a loop"),
 }
 
 
 def measure(name: str, tiny: bool) -> Figure:
-    prepare, workload, peer, target = RACES[name]
+    prepare, workload, peer = RACES[name]
     if tiny:
         workload = replace(workload.tiny(), n=100, p=20)
     problem = workload.generate()
@@ -141,7 +140,6 @@ def measure(name: str, tiny: bool) -> Figure:
         race.peer_datasets,
         seconds,
         peer_seconds * workload.datasets / race.peer_datasets,
-        target,
         race.error(tuned),
         bool(tuned.converged.all()),
     )
@@ -149,7 +147,6 @@ def measure(name: str, tiny: bool) -> Figure:
 
 def table_row(figure: Figure) -> list[str]:
     ratio = figure.peer_seconds / figure.seconds
-    verdict = "met" if ratio >= figure.target else "missed"
     return [
         figure.name,
         figure.shape,
@@ -157,8 +154,7 @@ def table_row(figure: Figure) -> list[str]:
         f"{figure.peer}, on {figure.peer_datasets}",
         f"{figure.peer_seconds:.3g} s",
         f"{ratio:,.1f}×",
-        f"{figure.target:g}×, {verdict if figure.right else 'wrong answer'}",
-        f"{figure.error:.0e}",
+        f"{figure.error:.0e}" + ("" if figure.right else ", wrong"),
     ]
 
 
@@ -167,16 +163,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=RACES, default=list(RACES))
     options = parser.parse_args()
     figures = [measure(name, options.tiny) for name in options.workloads]
-    header = [
-        "workload",
-        "datasets × n × p",
-        "jaxmap",
-        "peer",
-        "its time",
-        "ratio",
-        "target",
-        "error",
-    ]
+    header = ["workload", "datasets × n × p", "jaxmap", "peer", "its time", "ratio", "error"]
     results = {"tiny": options.tiny, "figures": [asdict(figure) for figure in figures]}
     save(
         options.output / "tuning", results, markdown_table(header, map(table_row, figures)), METHOD

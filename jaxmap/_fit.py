@@ -51,7 +51,8 @@ def fit(
         init: `(..., p)`, where to start a Laplace or elastic net fit.
         tol: A bound on `optimality`. The default, None, asks for the accuracy promise.
         max_steps: The most steps that a Laplace or elastic net fit may take for one dataset.
-        chunk_size: How many datasets to solve at a time. The default suits the device.
+        chunk_size: How many datasets JAX operations work on at a time. The default suits the
+            device. The kernels hold a few for each thread, whatever this is.
 
     Examples:
         >>> import jaxmap as jm

@@ -57,6 +57,7 @@ def card(emulated_image, pretend_backend, monkeypatch):
     monkeypatch.setattr(cuda, "architecture", lambda: "sm_90")
     monkeypatch.setattr(cuda, "compiled", emulated_image)
     monkeypatch.setattr(cuda, "team_size", lambda shape: 4)
+    cuda.obstacle.cache_clear()  # another test may have found that there is no card
     yield
     cuda.obstacle.cache_clear()
     cuda._loaded.cache_clear()

@@ -6,27 +6,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
-from jaxmap._control import fori_loop, when
+from jaxmap._control import when
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._posterior.arithmetic import length, ratio, with_rule
+from jaxmap._posterior.triangles import triangle_and_inverse
 
 # QR moves a unit column by about one rounding. A singular value counts as resolved while that is
 # under this share of it, which keeps the spread along it right to 1e-2.
 _RESOLVED_SHARE = 3e-3
-# OpenBLAS shares even triangles this small among its threads, and on a busy machine waits
-# milliseconds for them, which makes a stream of updates twenty times slower.
-_SUBSTITUTED_SIZES = range(32, 129)
 
 svd = lapack.looping_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix)))
-
-
-def triangle(rows: Array) -> Array:
-    """The square R of `rows = Q R`, with no negative pivot. No derivative passes through."""
-    n, p = rows.shape
-    rows = jnp.pad(lax.stop_gradient(rows), ((0, max(p - n, 0)), (0, 0)))
-    upper = lapack.lower_from_qr(rows).T
-    return jnp.where(jnp.diag(upper)[:, None] < 0, -upper, upper)
 
 
 class Inverse(NamedTuple):
@@ -56,27 +46,9 @@ def largest_gain(matrix: Array) -> Array:
     return norm(row_dot(ratio(image, norm(image)), matrix))
 
 
-def _inverse_triangle(upper: Array) -> Array:
-    identity = jnp.eye(len(upper), dtype=upper.dtype)
-
-    def by_library(lower: Array) -> Array:
-        return lapack.solve_lower(lower, identity)
-
-    def by_substitution(lower: Array) -> Array:
-        def substitute(k: Array, found: Array) -> Array:
-            return found.at[k].set((identity[k] - dot(lower[k], found)) / lower[k, k])
-
-        return fori_loop(len(lower), substitute, jnp.zeros_like(lower))
-
-    if len(upper) not in _SUBSTITUTED_SIZES:
-        return by_library(upper.T).T
-    return lax.platform_dependent(upper.T, cpu=by_substitution, default=by_library).T
-
-
 def _invert(rows: Array, proper: Array, unseen: Array) -> Inverse:
     lengths = length(rows, 0)
-    upper = triangle(rows / lengths[None])
-    columns = _inverse_triangle(upper)
+    upper, columns = triangle_and_inverse(rows / lengths[None])
     least = roundoff(rows) / _RESOLVED_SHARE
 
     def reveal_rank(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

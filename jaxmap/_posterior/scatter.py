@@ -13,7 +13,7 @@ from jaxmap._control import alike, select
 from jaxmap._linalg.products import row_dot
 from jaxmap._moments import typical_row
 from jaxmap._posterior.arithmetic import Total, length, motion_of, ratio, square_root
-from jaxmap._posterior.inverse import triangle
+from jaxmap._posterior.triangles import triangle
 
 
 def centre(values: Array, weights: Array, fit_intercept: bool) -> tuple[Array, Total]:

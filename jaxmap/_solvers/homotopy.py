@@ -191,7 +191,7 @@ def _solve(options: Options, system: Scaled, arguments: tuple[Target, Array]) ->
     return jax.vmap(certify)(strengths, allowed, *_follow(options.positive, _capacity(n, p), task))
 
 
-def solve(problem: Problem, options: Options, _: None) -> Solution:
+def solve(problem: Problem, options: Options, _: Solution | None) -> Solution:
     """Follow each path of a problem that has them."""
     assert problem.path is not None
     n, p = problem.X.shape[-2:]

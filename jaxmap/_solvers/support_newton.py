@@ -67,17 +67,22 @@ def _evaluate(standard: Standard, x: Array) -> tuple[Array, Split]:
     return residual, Split(coarse, fine - standard.prior.root_ridge**2 * (x - standard.centre))
 
 
+def _gain(standard: Standard, gradient: Array, move: Array) -> Array:
+    """By how much a move that changes no sign lowers the objective."""
+    prior = standard.prior
+    bend = standard.length(dot(prior.columns.Z, move)) ** 2 + norm(prior.root_ridge * move) ** 2
+    return dot(gradient, move) - bend / 2
+
+
 def _line_search(standard: Standard, state: _State, gradient: Array, newton: Array) -> tuple:
     """The best point along the Newton step, and whether no coefficient was in its way."""
-    prior, offset = standard.prior, state.x - standard.centre
+    offset = state.x - standard.centre
     crossing = jnp.where(state.signs * newton < 0, jnp.abs(offset / newton), jnp.inf)
     first = jnp.minimum(crossing.min(), 1)
     shares = jnp.maximum(jnp.asarray((0.0, *_STEP_SHARES), first.dtype), first)
 
     def gain(share: Array) -> Array:
-        move = jnp.where(share >= crossing, -offset, share * newton)
-        bend = standard.length(dot(prior.columns.Z, move)) ** 2 + norm(prior.root_ridge * move) ** 2
-        return dot(gradient, move) - bend / 2
+        return _gain(standard, gradient, jnp.where(share >= crossing, -offset, share * newton))
 
     gains = jax.vmap(gain)(shares)
     share = shares[jnp.argmax(gains)]
@@ -134,7 +139,9 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
     excess = jnp.where(prior.movable & ~free & ~barred, excess, 0)
     entering = unblocked & (excess > 0) & (jnp.arange(len(x)) == jnp.argmax(excess))
     done = (settled & ~entering.any()) | (idle >= _MOST_IDLE_ROUNDS) | ~jnp.isfinite(decrement)
-    x = jnp.where(jnp.isfinite(x).all(), x, state.x)
+    # The decrement vouches for the old point. Rounding can make the new one much worse.
+    spoiled = done & (_gain(standard, gradient, x - state.x) < -promised_gap(x) * length**2 / 16)
+    x = jnp.where(jnp.isfinite(x).all() & ~spoiled, x, state.x)
     signs = jnp.where(entering, jnp.sign(pull), signs)
     # What the damping held back may lead much further than the decrement shows.
     held_back = jnp.where(damped > prior.root_ridge, damped * damped * jnp.abs(newton), 0)

@@ -1,4 +1,4 @@
-"""The kernels as a solver of the cascade, and as the linear solve behind derivatives."""
+"""The kernels as a solver of the cascade, and as the linear algebra of derivatives and spreads."""
 
 from typing import Any
 
@@ -14,6 +14,8 @@ from jaxmap._solvers.kernels import cuda, library, plan
 # All of them. Tests lower this, since a later rung would hide one that finishes nothing.
 MOST_RUNGS = 6
 _AVX2_BYTES = 32
+# Beyond this many columns, the datasets that fill the widest registers would crowd the cache.
+_WIDEST_FULLY_ABREAST = 30
 # Columns are counted in floats, which hold whole numbers up to this.
 _MOST_COLUMNS = 2**24
 # A team of threads has a dataset to itself. A larger one is better spread over the card by XLA.
@@ -47,7 +49,8 @@ def obstacle(problem: Problem, options: Options) -> str | None:
 
 def _known_answer() -> tuple[Array, list[float]]:
     """What the CUDA kernels make of a small lasso, and what they should."""
-    X, y = np.float32([[[2, 0], [0, 1], [0, 0]]]), np.float32([[5, 0.5, 7]])
+    X = np.array([[[2, 0], [0, 1], [0, 0]]], np.float32)
+    y = np.array([[5, 0.5, 7]], np.float32)
     one = np.ones((1, 1), np.float32)
     inputs = {"X": X, "y": y, "loc": 0 * one, "noise": one[0], "laplace_scale": one}
     options = Options(Tiling(None, on_cpu=False), platform=Platform("cuda"))
@@ -70,7 +73,8 @@ def _inputs(problem: Problem) -> dict[str, Array | None]:
 
 def _instruction_set(shape: plan.Shape) -> np.int64:
     # A row that fits the narrower registers would only waste the wider ones.
-    narrow = not shape.abreast and shape.p * (4 << shape.doubles) <= _AVX2_BYTES
+    fits = shape.p * (4 << shape.doubles) <= _AVX2_BYTES
+    narrow = shape.p > _WIDEST_FULLY_ABREAST if shape.abreast else fits
     return np.int64(min(library.instruction_set(), library.AVX2 if narrow else library.AVX512))
 
 
@@ -86,10 +90,21 @@ def _call(
     results = Solution.shapes(batch, p, dtype)._asdict()
     if "tilt" in inputs:
         results["residual"] = ShapeDtypeStruct((*batch, n), dtype)
+    return _launch(inputs, results, options, previous, along_path)
+
+
+def _launch(
+    inputs: dict[str, Array],
+    results: dict[str, ShapeDtypeStruct],
+    options: Options,
+    previous: Solution | None = None,
+    along_path: bool = False,
+) -> list[Array]:
     on_cpu = options.platform.name == "cpu"
     hardware = plan.CPU if on_cpu else plan.CUDA
     job = plan.make_plan(inputs | results, options, hardware, previous is not None, along_path)
-    shapes, attributes = list(results.values()), {"plan": job.encoded()}
+    shapes = list(results.values())
+    attributes: dict[str, Any] = {"plan": job.encoded()}
     if on_cpu:
         target, attributes["instruction_set"] = "jaxmap_cpu", _instruction_set(job.shape)
         attributes["most_rungs"] = np.int64(MOST_RUNGS)
@@ -118,3 +133,17 @@ def solve_tilted(
     inputs = _inputs(problem) | {"tilt": tilt, "intercept_tilt": intercept_tilt}
     coef, intercept, *_, residual = _call(inputs, options, batch_shape(inputs, problem.rank))
     return residual, coef, intercept
+
+
+def triangulates(rows: Array, platform: Platform) -> bool:
+    """Whether `triangles` serves these rows. It needs twice their digits, at a CPU's price."""
+    fits = rows.dtype == np.float32 and 0 < rows.size and rows.ndim - 2 <= plan.MOST_AXES
+    return fits and platform == Platform("cpu") and library.library() is not None
+
+
+def triangles(rows: Array, inverted: bool) -> list[Array]:
+    """The R of each matrix's `Q R`, with no negative pivot; and its inverse, if that is wanted."""
+    square = ShapeDtypeStruct((*rows.shape[:-2], rows.shape[-1], rows.shape[-1]), rows.dtype)
+    results = {"upper": square} | ({"inverse": square} if inverted else {})
+    options = Options(Tiling(None, on_cpu=True), platform=Platform("cpu"))
+    return _launch({"X": rows}, results, options)

@@ -8,21 +8,21 @@ import numpy as np
 
 from jaxmap._problem import Options
 
-INPUTS = ("X", "weights", "y", "loc", "noise", "gaussian_scale", "laplace_scale", "init", "tol")
-INPUTS += ("max_steps", "tilt", "intercept_tilt")  # type: ignore[assignment]
-RESULTS = ("coef", "intercept", "status", "num_steps", "optimality", "residual")
+_MODEL = ("X", "weights", "y", "loc", "noise", "gaussian_scale", "laplace_scale")
+INPUTS = (*_MODEL, "init", "tol", "max_steps", "tilt", "intercept_tilt")
+RESULTS = ("coef", "intercept", "status", "num_steps", "optimality", "residual", "upper", "inverse")
 OPERANDS = INPUTS + RESULTS
-SOLVERS = ("Primal", "Dual", "Lasso")
+SOLVERS = ("Primal", "Dual", "Lasso", "Triangle")
 MOST_AXES = 8
 
 # Arrays, or their shapes and dtypes, by the names above. All have the same number of batch axes.
 Operands = Mapping[str, Any]
 
 # Up to this many columns, the lasso forms its whole Gram matrix. Beyond, it needs too few rows.
-_LARGEST_WHOLE_GRAM = 32
+_LARGEST_WHOLE_GRAM = 8
 # A CPU takes ridge fits of up to this many columns abreast, if this many lie along one axis.
 # It holds this many rows of each.
-_LARGEST_ABREAST = 32
+_LARGEST_ABREAST = 44
 _FEWEST_ABREAST = 4
 # A Gram matrix of this few multiplications is quicker to form again for each dataset than to share.
 _ABREAST_REPEAT = 2**13
@@ -137,20 +137,25 @@ def _run_length(axes: list[tuple[int, list[int]]], *names: str) -> int:
 
 
 def make_plan(
-    operands: Operands, options: Options, hardware: Hardware, resumes: bool, along_path: bool
+    operands: Operands,
+    options: Options,
+    hardware: Hardware,
+    resumes: bool = False,
+    along_path: bool = False,
 ) -> Plan:
     """Plan a job. `along_path` says that the last batch axis runs over a Laplace path."""
-    X, batch = operands["X"], operands["status"].shape
-    n, p = X.shape[-2:]
+    X, (n, p) = operands["X"], operands["X"].shape[-2:]
+    batch = operands["upper" if "upper" in operands else "status"].shape[: X.ndim - 2]
     axes, datasets = _axes(operands, batch), math.prod(batch)
     uses = _run_length(axes, "X", "weights")
     solves = _run_length(axes, "X", "weights", "noise", "gaussian_scale")
     solver = "Lasso" if "laplace_scale" in operands else "Dual" if p > n else "Primal"
+    solver = "Triangle" if "upper" in operands else solver
 
     held = p > n or (n * p <= hardware.held_entries and n <= _LONGEST_CHUNK)
     rows = _SHORTEST_CHUNK * max(hardware.chunk_entries // (p * _SHORTEST_CHUNK), 1)
     chunk = n if held else min(n, rows, _LONGEST_CHUNK)
-    whole_gram = solver == "Primal"
+    whole_gram = solver in ("Primal", "Triangle")
     gram_rows = p * whole_gram
     if solver == "Lasso":
         whole_gram = chunk < n or p <= _LARGEST_WHOLE_GRAM or (uses >= p and p <= n)

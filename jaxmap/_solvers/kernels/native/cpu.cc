@@ -7,6 +7,7 @@
 #include "abreast.h"
 #include "rung.h"
 #include "spectral.h"
+#include "triangle.h"
 
 namespace JAXMAP_BUILD {
 
@@ -31,7 +32,11 @@ constexpr const Entry* abreast = &entry<Abreast<In, Real>>;
 
 extern const Build build = {
     kLanes<float>,
-#if defined(JAXMAP_LAST)
+#if defined(JAXMAP_Triangle) && defined(JAXMAP_LAST)
+    {},
+#elif defined(JAXMAP_Triangle)
+    {{rung<float, double>}, {}},
+#elif defined(JAXMAP_LAST)
     {{rung<float, Twofold<double>>}, {rung<double, Twofold<double>>}},
 #elif defined(JAXMAP_Primal)
     {{abreast<float, float>, abreast<float, double>, rung<float, float, Spectral>,

@@ -94,9 +94,10 @@ auto with_operands(Binding binding) {
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    jaxmap_cpu, run_on_cpu,
-    with_operands(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()).Attr<int64_t>("instruction_set").Attr<int64_t>("most_rungs"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmap_cpu, run_on_cpu,
+                              with_operands(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>())
+                                  .Attr<int64_t>("instruction_set")
+                                  .Attr<int64_t>("most_rungs"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxmap_cuda, run_on_cuda,
     with_operands(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()).Attr<Integers>("launches"));

@@ -9,8 +9,10 @@
 #define JAXMAP_DECLARE(set)                                    \
   namespace set##_Primal { extern const jaxmap::Build build; } \
   namespace set##_Dual { extern const jaxmap::Build build; }   \
-  namespace set##_Lasso { extern const jaxmap::Build build; }
-#define JAXMAP_BUILDS(set) {&set##_Primal::build, &set##_Dual::build, &set##_Lasso::build}
+  namespace set##_Lasso { extern const jaxmap::Build build; }  \
+  namespace set##_Triangle { extern const jaxmap::Build build; }
+#define JAXMAP_BUILDS(set) \
+  {&set##_Primal::build, &set##_Dual::build, &set##_Lasso::build, &set##_Triangle::build}
 // clang-format on
 
 JAXMAP_DECLARE(baseline)
@@ -38,7 +40,7 @@ class Ladder {
  public:
   // The job may have been planned on a better processor than this, or name a lesser one for a test.
   Ladder(const Shape& shape, Index instruction_set, Index most_rungs = kMostRungs) : shape_(shape) {
-    static const Build* const builds[][2][3] = {
+    static const Build* const builds[][2][kMethods] = {
         {JAXMAP_BUILDS(baseline), JAXMAP_BUILDS(baseline_last)},
 #ifdef __x86_64__
         {JAXMAP_BUILDS(avx2), JAXMAP_BUILDS(avx2_last)},

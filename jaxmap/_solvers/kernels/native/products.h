@@ -35,7 +35,7 @@ struct Upcoming {
   Index done = 0, bytes = 0;
 
   // About as much as memory delivers during one step of a product.
-  static constexpr int kBytesPerStep = 32;
+  static constexpr int kBytesPerStep = 64;
   INLINE Index pace() const { return done < bytes ? kBytesPerStep : 0; }
 };
 

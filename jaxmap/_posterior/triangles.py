@@ -1,0 +1,59 @@
+"""The square R of `rows = Q R`, with no negative pivot. No derivative passes through."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from jaxmap._batching import absorbing_vmap, vmap_batch_axes
+from jaxmap._control import fori_loop
+from jaxmap._linalg import lapack
+from jaxmap._linalg.products import dot
+from jaxmap._platform import Platform, once_platform_is_known
+from jaxmap._solvers.kernels import call as kernels
+
+# OpenBLAS shares even triangles this small among its threads, and on a busy machine waits
+# milliseconds for them, which makes a stream of updates twenty times slower.
+_SUBSTITUTED_SIZES = range(32, 129)
+
+
+def _inverse_triangle(upper: Array, platform: Platform) -> Array:
+    identity = jnp.eye(len(upper), dtype=upper.dtype)
+
+    def substitute(k: Array, found: Array) -> Array:
+        return found.at[k].set((identity[k] - dot(upper[:, k], found)) / upper[k, k])
+
+    if platform.name == "cpu" and len(upper) in _SUBSTITUTED_SIZES:
+        return fori_loop(len(upper), substitute, jnp.zeros_like(upper)).T
+    return lapack.solve_lower(upper.T, identity).T
+
+
+def _of_batch(inverted: bool, platform: Platform, rows: Array) -> list[Array]:
+    def in_jax(rows: Array) -> list[Array]:
+        upper = lapack.lower_from_qr(rows).T
+        upper = jnp.where(jnp.diag(upper)[:, None] < 0, -upper, upper)
+        return [upper, _inverse_triangle(upper, platform)] if inverted else [upper]
+
+    if kernels.triangulates(rows, platform):
+        return kernels.triangles(rows, inverted)
+    return vmap_batch_axes(in_jax, rows.ndim - 2)(rows)
+
+
+def _factorise(rows: Array, inverted: bool) -> list[Array]:
+    n, p = rows.shape
+
+    def batched(rows: Array) -> list[Array]:
+        shapes = [ShapeDtypeStruct((*rows.shape[:-2], p, p), rows.dtype)] * (1 + inverted)
+        return once_platform_is_known(partial(_of_batch, inverted), rows, shapes)
+
+    return absorbing_vmap(batched)(jnp.pad(lax.stop_gradient(rows), ((0, max(p - n, 0)), (0, 0))))
+
+
+def triangle(rows: Array) -> Array:
+    """R alone."""
+    return _factorise(rows, inverted=False)[0]
+
+
+def triangle_and_inverse(rows: Array) -> list[Array]:
+    """R and R⁻¹."""
+    return _factorise(rows, inverted=True)
