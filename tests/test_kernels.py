@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from calls import SOLVER_SHAPES, assert_every_rung_right, by_dtype, first_turn, fit_arrays, fit_case
-from cases import broadcast_case, conditioned_case, random_case, rescaled, stack
+from cases import Case, broadcast_case, conditioned_case, random_case, rescaled, stack
 from differences import direction, readout, slope
-from reference import assert_right, assert_right_where_promised, coefficient_error
+from reference import assert_right, assert_right_where_promised, coefficient_error, objective_excess
 
 import jaxmap as jm
 from jaxmap._problem import UNFINISHED
@@ -185,3 +185,53 @@ def test_more_than_two_to_the_31_entries(kind, datasets):
     coef = np.asarray(fit.coef).reshape(-1, 8)
     assert fit.converged.all() and not coef[:-1].any()
     assert coefficient_error(case, coef[-1]) < 1e-4
+
+
+def test_smooth_bumps_under_a_weak_prior_keep_their_digits():
+    """Here a product with the inverse loses far more than the condition number alone would."""
+    points, rng = np.linspace(0, 1, 33), np.random.default_rng(0)
+    sharpness = np.geomspace(3, 300, 60)[:, None, None]
+    X = np.exp(-sharpness * (points[:, None] - points) ** 2)
+    y = X @ rng.normal(size=33)
+    case = Case("gaussian", X, y, scale=10 ** rng.uniform(3, 5.5, (60, 1))).astype(np.float32)
+    case = case.but(loc=np.float32(0))
+    fit = fit_case(case, np.float32, method="kernel")
+    assert fit.converged.all()
+    assert max(coefficient_error(case.member(k), fit.coef[k]) for k in range(60)) < 2e-4
+
+
+def test_exact_non_negative_fits_over_a_wide_design(dtype):
+    """Every gradient is rounding alone, and must not lead the answer along a null direction."""
+    cases = [
+        conditioned_case("positive", condition, seed, n=12, p=41).with_scales(np.inf)
+        for seed, condition in enumerate(np.geomspace(1, 1e5, 100))
+    ]
+    case = stack(cases).astype(dtype)
+    fit = fit_case(case, dtype, method="kernel")
+    assert fit.converged.all() and (fit.coef >= 0).all()
+    excess = [objective_excess(case.member(k), fit.coef[k]) for k in range(len(cases))]
+    assert max(excess) < by_dtype(dtype, 1e-6, 1e-12)
+
+
+@on_cpu
+@pytest.mark.parametrize(("n", "p"), [(1, 1), (9, 9), (37, 5), (151, 35), (4099, 3)])
+def test_triangles_match_householder_qr(n, p, instruction_set):
+    designs = [conditioned_case("gaussian", k, n=n, p=p).X for k in (1, 1e2, 1e4)]
+    units = np.geomspace(1e-25, 1e25, p)
+    rows = np.float32(np.stack(designs) * units)
+    upper, inverse = map(np.float64, jax.jit(lambda rows: call.triangles(rows, True))(rows))
+    expected = np.linalg.qr(np.float64(rows), "r")
+    expected *= np.sign(np.diagonal(expected, 0, 1, 2))[..., None]
+    np.testing.assert_allclose(upper / units, expected / units, atol=2e-7)
+    for found, exact in zip(inverse, np.linalg.inv(expected / units), strict=True):
+        assert np.linalg.norm(found * units[:, None] - exact) < 1e-5 * np.linalg.norm(exact)
+
+
+@on_cpu
+def test_the_triangle_of_singular_rows_has_their_gram_matrix():
+    rows = np.random.default_rng(0).normal(size=(50, 20, 3)) @ np.ones((3, 12)).cumsum(1)
+    rows = np.float32(rows * (np.arange(12) != 4))
+    (upper,) = map(np.float64, jax.jit(lambda rows: call.triangles(rows, False))(rows))
+    gram = np.float64(rows).mT @ rows
+    np.testing.assert_allclose(upper.mT @ upper, gram, rtol=1e-6)
+    assert not np.tril(upper, -1).any()

@@ -137,7 +137,7 @@ def solve_tilted(
 
 def triangulates(rows: Array, platform: Platform) -> bool:
     """Whether `triangles` serves these rows. It needs twice their digits, at a CPU's price."""
-    fits = rows.dtype == np.float32 and 0 < rows.size and rows.ndim - 2 <= plan.MOST_AXES
+    fits = rows.dtype == np.float32 and rows.size > 0 and rows.ndim - 2 <= plan.MOST_AXES
     return fits and platform == Platform("cpu") and library.library() is not None
 
 

@@ -343,7 +343,8 @@ struct Abreast : Shaped {
     const Each y_length = square_root(energy), loc_length = square_root(loc_squares);
     const Each whole = y_length + loc_length, floor = y_length * Real(kNearZero);
     const Each optimality = rounded_to<In>(worst / where(whole > 0, whole, 1));
-    const Each error = drift * (square_root(offset_squares) + loc_length + floor);
+    const Each loss = maximum(square_root(norm) * Real(1 / kCoveredLoss), 1);
+    const Each error = drift * (loss * square_root(offset_squares) + loc_length + floor);
     const Each allowed = maximum(square_root(coef_squares), floor) * Real(kPromisedError<In>);
     ordinary = ordinary & (in_range(whole * whole) | ((y_peak == 0) & (loc_sizes == 0)));
     ordinary =

@@ -20,6 +20,8 @@ struct ActiveSet : Shaped {
   using Rough = RoughPart<Real>;
   using Number = Plain<Real>;
   static constexpr Number kHuge = Digits<Real>::kHuge;
+  // Rounding hardly ever makes a pivot this large.
+  static constexpr Number kClearPivot = 0.01;
 
   Design<In, Real>& design;
   const Penalty<In, Real>& penalty;
@@ -149,6 +151,18 @@ struct ActiveSet : Shaped {
     });
   }
 
+  // The driven column's pivot carries the rounding of each active column that goes to make it up.
+  OUTLINE Number growth_of_rounding() const {
+    const double length = norm<Real>(p, [&](int j) { return rough(driven(j)) * active(j); });
+    return 1 + length * length;
+  }
+
+  // Leaves a column where it is, until there is a fresh tableau.
+  INLINE Outcome give_up(int k, Real own, Real pull) {
+    point.put(k, own), descent.put(k, pull), bar.put(k, kHuge);
+    return Outcome::kSettled;
+  }
+
   INLINE Outcome drive(int k, bool forced) {
     Real own = point[k], pull = descent[k];
     Number sign = rough(rough(own) != 0 ? own : pull) < 0 ? -1 : 1;
@@ -157,10 +171,13 @@ struct ActiveSet : Shaped {
     for (;;) {
       if (count == shape.history) return point.put(k, own), Outcome::kFull;
       const Real slope = pull - sign * l1[k], pivot = diagonal[k];
-      const Number smallest = kSmallestPivot * design.rounding;
+      const Number growth = rough(pivot) < kClearPivot ? growth_of_rounding() : 1;
+      const Number smallest = (kSmallestPivot + growth) * design.rounding;
       const bool curved = rough(pivot) > smallest;
-      // Of dependent columns that tie, one may as well go to zero.
-      const bool ties = !curved && magnitude(rough(slope)) <= slack && rough(own) != 0 && sign != 0;
+      // Of dependent columns that tie, one may as well go to zero, and stay there.
+      const bool ties =
+          !curved && sign != 0 && magnitude(rough(slope)) <= slack * square_root(growth);
+      if (ties && rough(own) == 0) return give_up(k, own, pull);
       Real change = slope / (curved ? pivot : Real(smallest));
       const bool returns = ties || rough(own + change) * sign < 0;
       if (returns) change = -own;
@@ -169,8 +186,8 @@ struct ActiveSet : Shaped {
         const Real left = value()[blocker];
         change = rough(left) * signs[blocker] > 0 ? left / driven[blocker] : Real(0);
       } else if (!curved && !returns) {
-        point.put(k, own), descent.put(k, pull), bar.put(k, kHuge), singular |= sign == 0;
-        return Outcome::kSettled;
+        singular |= sign == 0;
+        return give_up(k, own, pull);
       }
       if (!forced || blocker >= 0 || returns) {
         if (steps >= step_limit) return point.put(k, own), Outcome::kOutOfSteps;

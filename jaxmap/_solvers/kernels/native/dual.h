@@ -14,8 +14,7 @@ namespace JAXMAP_BUILD {
 template <class In, class Real>
 struct Dual : Gaussian<In, Real> {
   using Base = Gaussian<In, Real>;
-  using Base::design, Base::offset, Base::p, Base::penalty, Base::residual, Base::responses,
-      Base::shape;
+  using Base::design, Base::offset, Base::p, Base::penalty, Base::responses, Base::shape;
   using typename Base::One, typename Base::Rough;
   // A column is nearly flat when the data outweigh its prior by this factor. If more than n are,
   // none swamps the rest, and the bar is raised by the same factor.
@@ -29,7 +28,7 @@ struct Dual : Gaussian<In, Real> {
   Matrix<Real> system;
   Inverse<Real> inverse;
   Row<Plain<Real>> unit, signs;  // of the system's rows
-  Row<Real> side, solution, misfit, correction, tilt;
+  Row<Real> side, solution, misfit, correction, tilt, residual;
   double leverage = 0;  // takes an error in the solution to the columns' units
   bool too_flat = false;
   const double rounding;
@@ -52,6 +51,7 @@ struct Dual : Gaussian<In, Real> {
         misfit(arena.row<Real>(corner + n)),
         correction(arena.row<Real>(corner + n)),
         tilt(arena.row<Real>(p)),
+        residual(arena.row<Real>(n)),
         rounding(product_error<Real>(p) + sweep_error<Real>(4 * n)) {}
 
   INLINE void read(One* panel, int size) { responses.read(panel, size, design.rows); }
@@ -74,7 +74,7 @@ struct Dual : Gaussian<In, Real> {
         one.loc_length * norm<Real>(n, unit) / square_root(double(n)) + tilt_length;
     const double error =
         leverage * (rounding * growth * (norm<Real>(size(), solution) + cancelled) +
-                    drift * norm<Real>(size(), correction));
+                    drift * product_loss(inverse.norm) * norm<Real>(size(), correction));
     recover_offset();
     if (has(shape, kResidual)) responses.write_residual(one, residual);
     bool trusted = drift < kLargestDrift && !inverse.singular && !too_flat;

@@ -28,7 +28,6 @@ struct Gaussian : Shaped {
   Responses<In, Real> responses;
   Penalty<In, Real> penalty;
   Row<Real> offset, gradient;  // the answer, and minus the objective's gradient there
-  Row<Real> residual, fitted;  // in a chunk
 
   INLINE Gaussian(Known shape, Arena& arena)
       : Shaped(shape),
@@ -36,21 +35,7 @@ struct Gaussian : Shaped {
         responses(design, arena),
         penalty(design, arena),
         offset(arena.row<Real>(p)),
-        gradient(arena.row<Real>(p)),
-        residual(arena.row<Real>(shape.chunk)),
-        fitted(arena.row<Real>(shape.chunk)) {}
-
-  // Calls `use()` for each chunk, with `residual` holding target − Z offset.
-  template <class Use>
-  INLINE void each_residual(One one, Use use) {
-    for (Index first = 0; first < shape.n; first += shape.chunk) {
-      design.stage(first);
-      responses.stage(one, residual);
-      dot_rows(fitted, design.rows, offset, design.count, p);
-      for (int i : parts<Real>(design.count)) residual.set(i, residual(i) - fitted(i));
-      use();
-    }
-  }
+        gradient(arena.row<Real>(p)) {}
 
   // Finds `gradient` from the rows, which keeps more digits than the Gram matrix would. Returns
   // the residual's length.
@@ -60,7 +45,7 @@ struct Gaussian : Shaped {
       gradient.set(j, tilt - offset(j) * penalty.ridge(j));
     }
     double squares = 0;
-    each_residual(one, [&] {
+    responses.each_residual(one, offset, [&](Row<Real> residual) {
       combine(gradient, Into::kAdd, residual, design.rows, design.count, p);
       const double length = norm<Real>(design.count, residual);
       squares += length * length;

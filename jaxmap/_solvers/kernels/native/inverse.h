@@ -16,6 +16,11 @@ INLINE double sweep_error(int size) {
   return Digits<Real>::kRoundoff * square_root(double(size)) / 2;
 }
 
+// Multiplying by a swept inverse can lose more than a solve does: at worst, the root of its norm
+// more. Up to this root, the margin in the estimates of rounding covers that.
+constexpr double kCoveredLoss = 10;
+INLINE double product_loss(double norm) { return greater(square_root(norm) / kCoveredLoss, 1.0); }
+
 template <class Real>
 struct Inverse {
   using Rough = RoughPart<Real>;

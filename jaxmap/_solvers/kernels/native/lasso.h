@@ -52,6 +52,9 @@ struct Lasso : Shaped {
     if (!one.valid || !penalty.valid) return one.data.refuse(shape), kInvalidInput;
     const Row<Real> correlations = responses.correlations[slot];
     const double size = one.size() > 0 ? one.size() : 1;
+    // With fewer digits the point may have drifted far along a null direction. The last rung
+    // starts afresh, unless steps are rationed.
+    if (kLast && !has(shape, kStepLimit)) start = nullptr;
     const bool usable = pose(one, start) && one.usable && penalty.usable;
     // Room for every column to leave, and for a full support to be exchanged many times over.
     const Index own_limit = steps + 100 + p + 20 * lesser(shape.history, shape.p);
@@ -74,7 +77,11 @@ struct Lasso : Shaped {
       find_descent(correlations);
       outgrown = outcome == Outcome::kFull && method.steps - earlier_steps <= shape.history / 8;
       if (outcome == Outcome::kOutOfSteps || outgrown) break;
-      if (outcome == Outcome::kSettled) gap = one.size() > 0 ? certified_gap(size) : 0, ++attempts;
+      if (outcome != Outcome::kSettled) continue;
+      gap = one.size() > 0 ? certified_gap(size) : 0, ++attempts;
+      // No objective is below zero, which vouches for a fit that is exact but for rounding.
+      if constexpr (kLast)
+        if (!(gap <= allowed) && square_root(objective(one)) <= allowed * size) gap = 0;
     }
 
     for (int j : parts<Real>(p)) offset.set(j, method.point(j) * penalty.unit(j));
@@ -132,6 +139,18 @@ struct Lasso : Shaped {
         for (int j : parts<Real>(p)) descent.set(j, multiply_add(factor, gram(j), descent(j)));
       }
     for (int j : parts<Real>(p)) descent.set(j, descent(j) * penalty.unit(j));
+  }
+
+  // From the rows, where nothing cancels but the residual itself.
+  OUTLINE double objective(const One& one) {
+    Rough terms = 0;
+    responses.each_residual(one, offset, [&](Row<Real> residual) {
+      for (int i : parts<Real>(design.count)) terms = terms + rough(residual(i) * residual(i)) / 2;
+    });
+    for (int j : parts<Real>(p))
+      terms = terms + magnitude(rough(method.point(j))) * method.l1(j) +
+              rough(offset(j) * offset(j)) * penalty.ridge(j) / 2;
+    return sum(terms);
   }
 
   // How far each optimality condition fails.

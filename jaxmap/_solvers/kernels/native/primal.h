@@ -56,7 +56,8 @@ struct Primal : Gaussian<In, Real> {
 
     const double drift = rounding * inverse.norm;
     const bool sound = drift < kLargestDrift && !inverse.singular;
-    double error = drift * (length + one.loc_length + kNearZero * one.y_length);
+    double error =
+        drift * (product_loss(inverse.norm) * length + one.loc_length + kNearZero * one.y_length);
     double allowed = this->allowed_error(one);
     // Beside a Gram matrix that serves one response, a pass over the rows costs little.
     const bool spare =
@@ -133,7 +134,8 @@ struct Primal : Gaussian<In, Real> {
   }
 
   OUTLINE void write_residuals(const One& one) {
-    this->each_residual(one, [&] { responses.write_residual(one, this->residual); });
+    responses.each_residual(one, offset,
+                            [&](Row<Real> residual) { responses.write_residual(one, residual); });
   }
 };
 

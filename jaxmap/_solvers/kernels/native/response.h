@@ -28,6 +28,7 @@ struct Responses : Shaped {
   Design<In, Real>& design;
   Matrix<Real> targets, correlations;  // a row for each response of the panel
   Row<Real> loc, explained;            // Z loc, in a chunk
+  Row<Real> residual, fitted;          // in a chunk
   const In* explained_loc = nullptr;
   Index explained_serial = -1;
 
@@ -37,7 +38,9 @@ struct Responses : Shaped {
         targets(matrix_for(arena, shape.chunk)),
         correlations(matrix_for(arena, p)),
         loc(arena.row<Real>(p)),
-        explained(arena.row<Real>(shape.chunk)) {}
+        explained(arena.row<Real>(shape.chunk)),
+        residual(arena.row<Real>(shape.chunk)),
+        fitted(arena.row<Real>(shape.chunk)) {}
 
   // Leaves `targetᵀ against` in `correlations`. `against` is Z, or a matrix of its shape.
   INLINE void read(One* panel, int size, Matrix<Real> against) {
@@ -79,6 +82,18 @@ struct Responses : Shaped {
     one.target_squares += one.has_loc ? subtract_loc(one, target) : y_squares;
   }
 
+  // Calls `use(target − Z offset)` for each chunk.
+  template <class Use>
+  INLINE void each_residual(One one, Row<Real> offset, Use use) {
+    for (Index first = 0; first < shape.n; first += shape.chunk) {
+      design.stage(first);
+      stage(one, residual);
+      dot_rows(fitted, design.rows, offset, design.count, p);
+      for (int i : parts<Real>(design.count)) residual.set(i, residual(i) - fitted(i));
+      use(residual);
+    }
+  }
+
   // What the linear term of a derivative's equations adds to Zᵀ target.
   INLINE Part<Real> tilt(const One& one, int j) const {
     Part<Real> value = load<Real>(one.data[kTilt] + j, p - j);
@@ -111,11 +126,11 @@ struct Responses : Shaped {
   }
 
   // Writes W r for the design's current chunk, from √W r in Z's units.
-  INLINE void write_residual(const One& one, Row<Real> residual) const {
+  INLINE void write_residual(const One& one, Row<Real> misfit) const {
     const Part<Real> level = tilted_level(one) * one.gain;
     const Plain<Real> unit = 1 / design.root_gain;
     for (int i : parts<Real>(design.count)) {
-      const Rough root = design.roots(i), value = rough(residual(i) - level * root);
+      const Rough root = design.roots(i), value = rough(misfit(i) - level * root);
       store(one.data[kResidual] + design.roots_first + i, value * (root * unit) * (unit / one.gain),
             design.count - i);
     }
