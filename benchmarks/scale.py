@@ -17,7 +17,8 @@ import jaxmap as jm
 from benchmarks.records import Record, command_line, markdown_table, save
 from benchmarks.timing import best_times, timed
 from benchmarks.workloads import NOISE, WORKLOADS
-from jaxmap._scale import fit_stream, summarize
+from jaxmap._streaming.sources import fit_stream
+from jaxmap._streaming.summary import summarize
 
 WORKLOAD = WORKLOADS["gauss-tiny"]
 DATASETS, TINY_DATASETS = 10_000_000, 1000

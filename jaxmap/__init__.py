@@ -1,23 +1,26 @@
 """Batched, differentiable maximum a posteriori linear regression in JAX."""
 
-from jaxmap._arrays import PrecisionWarning
-from jaxmap._fista import fista, fista_params
-from jaxmap._fit import fit
-from jaxmap._objective import check_gradient, neg_log_posterior, neg_log_posterior_grad
-from jaxmap._posterior import Posterior, posterior
-from jaxmap._priors import ElasticNet, Gaussian, Laplace
-from jaxmap._results import ConvergenceWarning, Fit, FitError, Status
-from jaxmap._scale import (
-    FitStream,
-    Padded,
-    RowSummary,
-    bucket_datasets,
-    fit_batches,
-    fit_stream,
-    pad_datasets,
-    summarize,
-)
-from jaxmap._tuning import Path, Tuned, path, tune
+from jaxmap._api.fit import fit
+from jaxmap._api.objective import check_gradient, neg_log_posterior, neg_log_posterior_grad
+from jaxmap._api.path import path
+from jaxmap._api.posterior import posterior
+from jaxmap._api.posterior_result import Posterior
+from jaxmap._api.tune import tune
+from jaxmap._model.arrays import PrecisionWarning
+from jaxmap._model.priors.elastic_net import ElasticNet
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.priors.laplace import Laplace
+from jaxmap._model.results import Fit
+from jaxmap._model.status import ConvergenceWarning, FitError, Status
+from jaxmap._model.tuning_results import Path, Tuned
+from jaxmap._solvers.fista import fista, fista_params
+from jaxmap._storage import format0 as _format0
+from jaxmap._storage.files import load, save
+from jaxmap._storage.state import restore as _restore  # noqa: F401 (pickles call it)
+from jaxmap._streaming.ragged import Padded, bucket_datasets, pad_datasets
+from jaxmap._streaming.sources import fit_batches, fit_stream
+from jaxmap._streaming.stream import FitStream
+from jaxmap._streaming.summary import RowSummary, summarize
 
 __all__ = [
     "ConvergenceWarning",
@@ -41,11 +44,15 @@ __all__ = [
     "fit",
     "fit_batches",
     "fit_stream",
+    "load",
     "neg_log_posterior",
     "neg_log_posterior_grad",
     "pad_datasets",
     "path",
     "posterior",
+    "save",
     "summarize",
     "tune",
 ]
+
+_format0.install()

@@ -5,16 +5,17 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 import pytest
-from cases import BATCH, SPARSE_KINDS, conditioned_case, random_case, stack
+from cases import BATCH, conditioned_case, random_case, stack
 from reference import assert_right, assert_right_where_promised
 
 import jaxmap as jm
-from jaxmap import _cascade
-from jaxmap._arguments import collect
-from jaxmap._batching import tiling_for
-from jaxmap._fit import pose
-from jaxmap._problem import Options
-from jaxmap._tuning.fits import spread_out
+from jaxmap._api.arguments import collect
+from jaxmap._api.fit import pose
+from jaxmap._batching.chunks import chunking_for
+from jaxmap._data.problem import Options
+from jaxmap._model.priors.base import Family
+from jaxmap._solvers import cascade
+from jaxmap._tuning.factors import spread_out
 
 method = "auto"  # the `route` fixture changes this
 # A prior and a shape for each of the kernels' solvers.
@@ -62,12 +63,13 @@ def first_turn(case, dtype, factors=None):
     """What the first solver of the cascade makes of a case, with no other to finish for it."""
     arrays = case.astype(dtype).arrays
     given = {name: arrays.get(name) for name in ("X", "y", "noise_scale", "sample_weight")}
-    arguments = collect(prior_of(case.kind, arrays), **given)
-    options = Options(tiling_for(None, None), case.fit_intercept, case.kind == "positive")
+    prior = prior_of(case.kind, arrays)
+    arguments = collect(prior, **given)
+    options = Options(chunking_for(None, None), case.fit_intercept, case.kind == "positive")
 
     def run(arguments):
-        problem = pose(case.kind in SPARSE_KINDS, (arguments, None))
-        return _cascade.run(options, spread_out(problem, factors), turn=0)
+        problem = pose(Family.of(prior), (arguments, None))
+        return cascade.run(options, spread_out(problem, factors), turn=0)
 
     return jax.tree.map(np.asarray, jax.jit(run)(arguments))
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxmap._platform import Platform
+from jaxmap._batching.platform import Platform
 
 # Compiling is nearly all of the suite's time, so by default LLVM does not optimise. Set XLA_FLAGS,
 # even to nothing, to test the optimised code.
@@ -56,13 +56,13 @@ def x64():
 
 @pytest.fixture
 def pretend_backend(monkeypatch):
-    """Make the library choose the methods and tiles of another platform, and run them here."""
+    """Make the library choose the methods and chunks of another platform, and run them here."""
 
     def pretend(name):
         jax.clear_caches()  # a cached trace would keep the choices made for the real platform
         monkeypatch.setattr(jax, "default_backend", lambda: name)
         platform = Platform("cuda" if name == "gpu" else "other")
-        monkeypatch.setattr("jaxmap._platform.Platform", lambda *_: platform)
+        monkeypatch.setattr("jaxmap._batching.platform.Platform", lambda *_: platform)
 
     yield pretend
     jax.clear_caches()

@@ -76,7 +76,7 @@ def test_every_rung_is_right_under_the_emulator(kind, n, p, dtype, card):
         ("elastic", {"y": (5,)}, 6, 35),
         ("positive", {"X": (2, 1), "scale": (3,)}, 12, 5),
     ],
-    ids=["panels", "chunks", "scratch in global memory", "two axes"],
+    ids=["panels", "slabs", "scratch in global memory", "two axes"],
 )
 def test_shared_and_large_designs_under_the_emulator(kind, batched, n, p, card):
     case = broadcast_case(kind, batched, n=n, p=p)

@@ -12,7 +12,7 @@ from differences import direction, readout, slope
 from reference import assert_right, assert_right_where_promised, coefficient_error, objective_excess
 
 import jaxmap as jm
-from jaxmap._problem import UNFINISHED
+from jaxmap._model.status import UNFINISHED
 from jaxmap._solvers.kernels import call, library
 
 pytestmark = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
@@ -28,14 +28,14 @@ WAYS = {
     "abreast": ("gaussian", own(19), 37, 5),
     "abreast, masks": ("gaussian", {"y": (11,), "sample_weight": (11,), "scale": (11,)}, 71, 7),
     "primal": ("gaussian", own(3), 151, 35),
-    "primal, in chunks": ("gaussian", own(2), 4099, 3),
+    "primal, in slabs": ("gaussian", own(2), 4099, 3),
     "primal, panels": ("gaussian", {"X": (2, 1), "y": (2, 53)}, 83, 17),
     "primal, projected": ("gaussian", {"y": (131,)}, 61, 13),
     "spectral": ("gaussian", {"y": (35,), "noise_scale": (35,)}, 131, 11),
     "dual": ("gaussian", {"X": (2, 1), "y": (2, 3)}, 9, 67),
     "lasso": ("laplace", own(5), 37, 9),
     "lasso, rows on demand": ("elastic", own(3), 101, 35),
-    "lasso, in chunks": ("laplace", own(2), 4099, 3),
+    "lasso, in slabs": ("laplace", own(2), 4099, 3),
     "lasso, wide panels": ("positive", {"y": (51,)}, 11, 67),
 }
 
@@ -147,7 +147,7 @@ def test_a_wide_design_with_some_flat_coefficients(flat, dtype):
         assert np.isfinite(fit_case(case.with_scales(np.inf), dtype, method="kernel").coef).all()
 
 
-@pytest.mark.parametrize("way", ["abreast", "primal, in chunks", "dual", "lasso, wide panels"])
+@pytest.mark.parametrize("way", ["abreast", "primal, in slabs", "dual", "lasso, wide panels"])
 def test_derivatives(way, x64):
     case = case_of(way)
 

@@ -8,7 +8,7 @@ from cases import BATCH, N, P
 from sklearn.linear_model import Ridge
 
 import jaxmap as jm
-from jaxmap._scale import bucket_datasets, pad_datasets
+from jaxmap._streaming.ragged import bucket_datasets, pad_datasets
 
 COLUMNS = [f"x{j}" for j in range(P)]
 

@@ -10,7 +10,7 @@ from cases import broadcast_case, random_batch, random_case
 from reference import assert_honest, assert_right
 
 import jaxmap as jm
-from jaxmap._problem import UNFINISHED
+from jaxmap._model.status import UNFINISHED
 from jaxmap._solvers.kernels import library
 
 needs_kernels = pytest.mark.skipif(not library.library(), reason="the kernels are not built")

@@ -6,17 +6,9 @@ from calls import first_turn
 from cases import broadcast_case
 from reference import assert_right
 
-from jaxmap import _cascade
-from jaxmap._solvers import (
-    dual,
-    homotopy,
-    normal_equations,
-    pivoting,
-    refined_qr,
-    spectral,
-    splitting,
-    support_newton,
-)
+from jaxmap._solvers import cascade
+from jaxmap._solvers.gaussian import dual, normal_equations, refined_qr, spectral
+from jaxmap._solvers.sparse import homotopy, pivoting, splitting, support_newton
 
 OWN = {"X": (5,), "y": (5,)}
 MEANT_FOR = {
@@ -37,13 +29,13 @@ MEANT_FOR = {
 @pytest.mark.parametrize("name", MEANT_FOR)
 def test_a_solver_needs_no_other(name, monkeypatch):
     module, kind, batches, n, p = MEANT_FOR[name]
-    monkeypatch.setattr(_cascade, "solvers", lambda *_: [_cascade.staged(module.stages)])
+    monkeypatch.setattr(cascade, "solvers", lambda *_: [cascade.staged(module.stages)])
     case = broadcast_case(kind, batches, n=n, p=p, correlation=0.1)
     assert_right(case, first_turn(case, np.float32))
 
 
 def test_homotopy_needs_no_other(monkeypatch):
-    monkeypatch.setattr(_cascade, "solvers", lambda *_: [homotopy.solve])
+    monkeypatch.setattr(cascade, "solvers", lambda *_: [homotopy.solve])
     case, factors = broadcast_case("laplace", {}), np.geomspace(0.1, 30, 7, dtype=np.float32)
     along = case.but(scale=factors[:, None] * np.float32(case.scale))
     assert_right(along, first_turn(case, np.float32, factors))

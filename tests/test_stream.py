@@ -17,7 +17,8 @@ from cases import BATCH, N, P, broadcast_case
 from reference import assert_right
 
 import jaxmap as jm
-from jaxmap._scale import fit_batches, fit_stream, stream
+from jaxmap._streaming import stream
+from jaxmap._streaming.sources import fit_batches, fit_stream
 
 # Two whole batches and a short one. X and `loc` are shared, and all tests share one program.
 TOTAL = 2 * BATCH + 5

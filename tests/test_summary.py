@@ -21,7 +21,8 @@ from cases import (
 from reference import assert_right, assert_right_where_promised
 
 import jaxmap as jm
-from jaxmap._scale import RowSummary, summarize, summary
+from jaxmap._streaming import summary
+from jaxmap._streaming.summary import RowSummary, summarize
 
 # Every summary is built from parts of N rows, so that all share their compilations.
 ROWS = 3 * N
@@ -172,18 +173,18 @@ def fit_as_one_of_a_batch(whole, case):
     return jax.tree.map(lambda leaf: np.asarray(leaf)[0], fit_summary(repeated, batch))
 
 
-def test_a_long_memmap_is_read_in_slices_of_tiles(tmp_path, monkeypatch):
+def test_a_long_memmap_is_read_in_slices_of_chunks(tmp_path, monkeypatch):
     case = random_case("gaussian", n=4 * 1280).astype(np.float32)
     np.save(tmp_path / "X", case.X)
     X, shapes, original = np.load(tmp_path / "X.npy", mmap_mode="r"), [], summary._summarize
 
-    def noting(arrays, tiling):
+    def noting(arrays, chunking):
         shapes.append(arrays["X"].shape)
-        return original(arrays, tiling)
+        return original(arrays, chunking)
 
-    # Each slice is five blocks, taken three at a time, so its second tile overlaps the first.
+    # Each slice is five blocks, taken three at a time, so its second chunk overlaps the first.
     monkeypatch.setattr(summary, "SLICE_BYTES", 1200 * (P + 2) * 4)
-    monkeypatch.setattr(summary, "_CPU_TILE_FLOATS", 3 * 256 * (P + 1))
+    monkeypatch.setattr(summary, "_CPU_CHUNK_FLOATS", 3 * 256 * (P + 1))
     monkeypatch.setattr(summary, "_summarize", noting)
     whole = summarize(X, case.y, sample_weight=case.sample_weight)
     assert shapes == [(1280, P)] * 4

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._control import fori_loop, while_loop
+from jaxmap._batching.control import fori_loop, while_loop
 from jaxmap._linalg import roots
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 
@@ -31,7 +31,7 @@ class _Tall(NamedTuple):
 
 
 def _tall(design: Array, root_ridge: Array) -> _Tall:
-    return _Tall(design, roots.from_rows(jnp.concatenate([design, jnp.diag(root_ridge)])))
+    return _Tall(design, roots.from_rows(design, root_ridge))
 
 
 class _Wide(NamedTuple):
@@ -45,11 +45,11 @@ class _Wide(NamedTuple):
     inner: _Tall
 
     def solve(self, f: Array, g: Array) -> tuple[Array, Array]:
-        pull = self.spread * g
-        side = roots.whiten(self.kernel_root, f - row_dot(pull, self.rest.T))
+        whitened_side = self.spread * g
+        side = roots.whiten(self.kernel_root, f - row_dot(whitened_side, self.rest.T))
         whitened, kept_v = self.inner.solve(side, g[self.kept])
         u = roots.whiten_transposed(self.kernel_root, whitened)
-        return u, (self.spread * (pull + row_dot(u, self.rest))).at[self.kept].set(kept_v)
+        return u, (self.spread * (whitened_side + row_dot(u, self.rest))).at[self.kept].set(kept_v)
 
 
 def _wide(design: Array, root_ridge: Array) -> _Wide:
@@ -57,12 +57,12 @@ def _wide(design: Array, root_ridge: Array) -> _Wide:
     kept = lax.top_k(-root_ridge, n + 1)[1]
     spread = (1 / root_ridge).at[kept].set(0)
     rest = design * spread[None]
-    kernel_root = roots.from_rows(jnp.concatenate([rest.T, jnp.eye(n, dtype=design.dtype)]))
+    kernel_root = roots.from_rows(rest.T)
     inner = _tall(roots.whiten(kernel_root, design[:, kept]), root_ridge[kept])
     return _Wide(kept, spread, rest, kernel_root, inner)
 
 
-class _Scaled(NamedTuple):
+class _UnitSystem(NamedTuple):
     """The system with columns of length 1, and its factorisation."""
 
     design: Array
@@ -88,7 +88,7 @@ class _Scaled(NamedTuple):
 class Factor(NamedTuple):
     """A factorised system. If it is singular, a damped one stands in for it."""
 
-    scaled: _Scaled
+    scaled: _UnitSystem
     unit: Array
     inverse_norm: Array  # of the normal matrix with unit diagonal
     singular: Array
@@ -119,9 +119,9 @@ def factorise(design: Array, root_ridge: Array, free: Array) -> Factor:
     build = _wide if is_wide(*design.shape) else _tall
     no_rows = jnp.zeros_like(design[:, 0])
 
-    def attempt(damping: Array) -> tuple[_Scaled, Array, Array]:
+    def attempt(damping: Array) -> tuple[_UnitSystem, Array, Array]:
         root = jnp.maximum(root_ridge, damping)
-        scaled = _Scaled(design, root, build(design, root))
+        scaled = _UnitSystem(design, root, build(design, root))
 
         def iterate(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
             return scaled.solve(no_rows, state[0] / norm(state[0]))[1:]
@@ -142,7 +142,7 @@ def factorise(design: Array, root_ridge: Array, free: Array) -> Factor:
         (
             jnp.int32(0),
             (
-                _Scaled(design, root_ridge, _blank(design)),
+                _UnitSystem(design, root_ridge, _blank(design)),
                 jnp.zeros((), unit.dtype),
                 jnp.bool_(False),
             ),

@@ -62,3 +62,9 @@ solve_lower = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, 
 solve_lower_transposed = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, True))
 solve = looping_on_cpu(lambda matrix, side: jnp.linalg.solve(matrix, side))
 eigh = looping_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+
+
+def damped_root(rows: Array, damping: Array | float = 1.0) -> Array:
+    """The lower root of `rowsᵀ rows + diag(damping²)`, by QR of the two stacked."""
+    diagonal = jnp.broadcast_to(jnp.asarray(damping, rows.dtype), rows.shape[1])
+    return lower_from_qr(jnp.concatenate([rows, jnp.diag(diagonal)]))

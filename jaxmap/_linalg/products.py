@@ -1,6 +1,4 @@
-"""Matrix products that keep their digits: on any device, over long sums, and beyond one float."""
-
-from typing import NamedTuple
+"""Matrix products that keep their digits: on any device, and over long sums."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -34,9 +32,9 @@ def row_dot(a: Array, b: Array) -> Array:
 
 
 def combine_rows(vector: Array, matrix: Array, own: bool) -> Array:
-    """`vector @ matrix`, where `own` says that each dataset of a tile has its own matrix.
+    """`vector @ matrix`, where `own` says that each dataset of a chunk has its own matrix.
 
-    A shared matrix makes the tile one matrix product. Otherwise XLA's batched product is several
+    A shared matrix makes the chunk one matrix product. Otherwise XLA's batched product is several
     times slower than its fused multiply and sum.
     """
     if not own:
@@ -76,35 +74,3 @@ def power_of_two(size: Array) -> Array:
     bits = lax.bitcast_convert_type(size, jnp.dtype(f"int{8 * size.dtype.itemsize}"))
     exponent_only = lax.bitcast_convert_type(bits & (-1 << jnp.finfo(size.dtype).nmant), size.dtype)
     return jnp.where(exponent_only > 0, exponent_only, 1)
-
-
-def exact_difference(a: Array, b: Array) -> tuple[Array, Array]:
-    """`a - b` as rounded, and what the rounding lost (Knuth's two-sum)."""
-    difference = a - b
-    b_as_used = a - difference
-    return difference, (a - (difference + b_as_used)) + (b_as_used - b)
-
-
-class Split(NamedTuple):
-    """An array as the sum of a part with half the digits, on a grid, and a small remainder."""
-
-    coarse: Array
-    fine: Array
-
-
-def split(x: Array, size: Array | float) -> Split:
-    """Split `x` on a grid set by `size`, a power of two near the norm of the vectors in it."""
-    grid = size * 2.0 ** (1 - jnp.finfo(x.dtype).nmant // 2)
-    coarse = jnp.round(x / grid) * grid
-    return Split(coarse, x - coarse)
-
-
-def accurate_dot(vector: Array, matrix: Split, *, transpose: bool = False) -> Split:
-    """`vector @ matrix`, or `vector @ matrix.T`, with about a third more digits than a float.
-
-    The coarse parts are small whole multiples of their grids, so by Cauchy-Schwarz every partial
-    sum of their product is a float, and nothing rounds. Only the small terms do.
-    """
-    parts = split(vector, power_of_two(norm(vector)))
-    coarse, fine = (m.T if transpose else m for m in matrix)
-    return Split(row_dot(parts.coarse, coarse), row_dot(parts.fine, coarse) + row_dot(vector, fine))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmap._control import alike, fori_loop
+from jaxmap._batching.control import alike, fori_loop
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm
 
@@ -72,9 +72,9 @@ def from_gram(matrix: Array) -> Array:
     return _inverse_cholesky(matrix) if is_inverted(matrix) else lapack.cholesky(matrix)
 
 
-def from_rows(rows: Array) -> Array:
-    """The root of `rowsᵀ rows`, by QR, which does not square the condition number."""
-    lower = lapack.lower_from_qr(rows)
+def from_rows(rows: Array, damping: Array | float = 1.0) -> Array:
+    """The root of `rowsᵀ rows + diag(damping²)`, without squaring the condition number."""
+    lower = lapack.damped_root(rows, damping)
     if is_inverted(lower):
         return lapack.solve_lower(lower, jnp.eye(len(lower), dtype=lower.dtype))
     return lower

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._control import keeping_its_rule, when
+from jaxmap._batching.control import keeping_its_rule, when
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, roundoff
 
@@ -92,7 +92,7 @@ def pseudo_inverse(matrix: Array) -> PseudoInverse:
     safe = jnp.where(kept, values, 1)
     # Undoing the scaling leaves a basis of the null space that is no longer orthonormal.
     null = jnp.where(kept[None], 0, vectors / scale[:, None])
-    lower = lapack.lower_from_qr(jnp.concatenate([null, jnp.diag(kept.astype(null.dtype))]))
+    lower = lapack.damped_root(null, kept)
     basis = lapack.solve_lower(lower, null.T)
     null_projector = dot(basis.T, basis)
     inverse_root = jnp.where(kept[None], vectors / scale[:, None] * lax.rsqrt(safe)[None], 0)

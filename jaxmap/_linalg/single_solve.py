@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.scipy.linalg import cho_solve
 
-from jaxmap._control import fori_loop
+from jaxmap._batching.control import fori_loop
 from jaxmap._linalg import lapack, roots
 from jaxmap._linalg.products import combine_columns, norm
 

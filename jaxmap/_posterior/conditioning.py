@@ -8,8 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._batching import Stage, Tiling, batch_shape, map_stages
+from jaxmap._batching.chunks import Chunking, Stage
+from jaxmap._batching.stages import batch_shape, map_stages
+from jaxmap._data.problem import Options, Problem
+from jaxmap._data.rows import block_of
 from jaxmap._linalg import augmented
+from jaxmap._model.likelihoods.gaussian import GaussianNoise
 from jaxmap._posterior.location import (
     Arrival,
     Estimate,
@@ -18,9 +22,8 @@ from jaxmap._posterior.location import (
     system_of,
 )
 from jaxmap._posterior.prior_form import Model, prepare_prior
-from jaxmap._posterior.scatter import Scatter, block_of, merge, scatter_of
+from jaxmap._posterior.scatter import Scatter, merge, scatter_of
 from jaxmap._posterior.spread import Spread, factorise
-from jaxmap._problem import Options, Problem
 
 
 class Factors(NamedTuple):
@@ -31,12 +34,12 @@ class Factors(NamedTuple):
     spread: Spread
 
 
-def over_batch(stages: Sequence[Stage], rank: int, tiling: Tiling) -> Any:
+def over_batch(stages: Sequence[Stage], rank: int, chunking: Chunking) -> Any:
     """Run a pipeline in bounded memory, forward or in reverse, even on an empty batch."""
     groups = [stage.arguments for stage in stages]
     batch = batch_shape(groups, rank)
     if math.prod(batch):
-        return map_stages(stages, rank, tiling, checkpoint=True)
+        return map_stages(stages, rank, chunking, checkpoint=True)
 
     def one_dataset() -> Any:
         state = None
@@ -54,7 +57,7 @@ _Parts = dict[str, Any]
 _Section = tuple[str, list[Stage]]
 
 
-def _each_on_its_own_batch(sections: Sequence[_Section], rank: int, tiling: Tiling) -> _Parts:
+def _each_on_its_own_batch(sections: Sequence[_Section], rank: int, chunking: Chunking) -> _Parts:
     """Each section's part, with the batch of the arguments that it depends on.
 
     Parts with the same batch come from one pass. A later pass works the earlier parts out again,
@@ -70,7 +73,7 @@ def _each_on_its_own_batch(sections: Sequence[_Section], rank: int, tiling: Tili
     def keep(names: list[str]) -> Stage:
         return Stage(lambda parts, _: {name: parts[name] for name in names}, None, 0)
 
-    results = [over_batch([*run, keep(names)], rank, tiling) for names, run in passes.values()]
+    results = [over_batch([*run, keep(names)], rank, chunking) for names, run in passes.values()]
     return {name: part for result in results for name, part in result.items()}
 
 
@@ -86,17 +89,18 @@ def _spread_section(model: Model, floats: int) -> _Section:
     return "spread", [_adding(prepare, model, floats)]
 
 
-def _models(problem: Problem, tiling: Tiling) -> Model:
+def _models(problem: Problem, chunking: Chunking) -> Model:
     """Prepare the priors. Their matrices stay shared among datasets that differ in the noise."""
-    noise, scale, _, cov, precision, _ = problem.penalty
+    penalty = problem.penalty
+    scale, cov, precision = penalty.gaussian_scale, penalty.cov, penalty.precision
     p = problem.X.shape[-1]
     stage = Stage(
         lambda _, given: prepare_prior(*given),
         (scale, cov, precision),
         8 * p * p if scale is None else p,
     )
-    usable = (noise > 0) & jnp.isfinite(noise)
-    return Model(jnp.where(usable, noise, 1), over_batch([stage], problem.rank, tiling))
+    noise = jnp.where(GaussianNoise(penalty.noise).is_valid(), penalty.noise, 1)
+    return Model(noise, over_batch([stage], problem.rank, chunking))
 
 
 def condition(
@@ -116,7 +120,7 @@ def condition(
         system, block = parts["system"], parts["block"]
         return {"estimate": estimate_from_fit(system, block, *target, options.fit_intercept)}
 
-    model = _models(problem, options.tiling)
+    model = _models(problem, options.chunking)
     design = _adding(lambda _, X: {"X": X}, problem.X, 0)
     target = (problem.target.y, problem.target.loc, coef, status)
     sections = [
@@ -124,7 +128,7 @@ def condition(
         _spread_section(model, floats),
         ("estimate", [_adding(locate, target, 3 * n + 4 * p)]),
     ]
-    parts = _each_on_its_own_batch(sections, rank, options.tiling)
+    parts = _each_on_its_own_batch(sections, rank, options.chunking)
     return parts["estimate"], Factors(parts["scatter"], model, parts["spread"])
 
 
@@ -149,11 +153,11 @@ def absorb(
         _spread_section(factors.model, 4 * p * p),
         ("estimate", [_adding(locate, (rows.target.y, loc, old), 3 * n + 8 * p)]),
     ]
-    parts = _each_on_its_own_batch(sections, rows.rank, options.tiling)
+    parts = _each_on_its_own_batch(sections, rows.rank, options.chunking)
     return parts["estimate"], Factors(parts["scatter"], factors.model, parts["spread"])
 
 
-def in_square_form(factors: Factors, tiling: Tiling) -> Factors:
+def in_square_form(factors: Factors, chunking: Chunking) -> Factors:
     """The same factors, with the structure that `absorb` gives."""
     scatter, model, spread = factors
     rank, p = model.noise.ndim, scatter.rows.shape[-1]
@@ -161,5 +165,5 @@ def in_square_form(factors: Factors, tiling: Tiling) -> Factors:
     sections = [("scatter", [square])]
     if scatter.is_wide:
         sections.append(_spread_section(model, 4 * p * p))
-    parts = _each_on_its_own_batch(sections, rank, tiling)
+    parts = _each_on_its_own_batch(sections, rank, chunking)
     return Factors(parts["scatter"], model, parts.get("spread", spread))

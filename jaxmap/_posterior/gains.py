@@ -11,8 +11,8 @@ from jax import Array, lax
 
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, row_dot
-from jaxmap._posterior.arithmetic import with_rule
 from jaxmap._posterior.prior_form import Covariance
+from jaxmap._posterior.rules import with_rule
 from jaxmap._posterior.scatter import Scatter
 from jaxmap._posterior.spread import Dense
 
@@ -22,19 +22,19 @@ class Gains(NamedTuple):
 
     cov: Array  # C = K Σ
     retained: Array  # K = (I + ΣG)⁻¹: the share of `loc` that stays in the mean
-    surprise: Array  # H = G K: the curvature of the log evidence in `loc`
+    hessian: Array  # H = G K: the curvature of the log evidence in `loc`
     log_volume: Array  # half of log det K
 
 
 def _change(gains: Gains, _arguments: tuple, tangents: tuple) -> Gains:
-    cov, retained, surprise, _ = gains
+    cov, retained, hessian, _ = gains
     _, gram_change, prior_change = tangents
     from_prior, from_data = dot(retained, prior_change), dot(cov, gram_change)
     return Gains(
         dot(from_prior, retained.T) - dot(from_data, cov),
-        -dot(from_prior, surprise) - dot(from_data, retained),
-        dot(retained.T, dot(gram_change, retained)) - dot(surprise, dot(prior_change, surprise)),
-        -jnp.sum(surprise * prior_change + cov * gram_change) / 2,
+        -dot(from_prior, hessian) - dot(from_data, retained),
+        dot(retained.T, dot(gram_change, retained)) - dot(hessian, dot(prior_change, hessian)),
+        -jnp.sum(hessian * prior_change + cov * gram_change) / 2,
     )
 
 
@@ -50,12 +50,12 @@ def gains_of(
     rows, prior_root, spread = lax.stop_gradient((rows, prior.root, spread))
     root, identity = spread.inverse.root, jnp.eye(len(rows), dtype=rows.dtype)
     # As `Rᵀ(I + RΣRᵀ)⁻¹R`, H keeps its digits when the data outweigh the prior.
-    kernel = lapack.lower_from_qr(jnp.concatenate([dot(rows, prior_root).T, identity]))
-    surprise_root = lapack.solve_lower(kernel, rows)
+    kernel = lapack.damped_root(dot(rows, prior_root).T)
+    hessian_root = lapack.solve_lower(kernel, rows)
     gains = Gains(
         dot(root, root.T),
         identity - dot(root, row_dot(dot(rows, root), rows)),
-        row_dot(surprise_root, surprise_root),
+        row_dot(hessian_root, hessian_root),
         spread.log_volume,
     )
-    return _following(gains, gram, prior.matrix), surprise_root
+    return _following(gains, gram, prior.matrix), hessian_root

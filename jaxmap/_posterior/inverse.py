@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
-from jaxmap._control import when
+from jaxmap._batching.control import when
 from jaxmap._linalg import lapack
+from jaxmap._linalg.elementwise import length, ratio
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._posterior.arithmetic import length, ratio, with_rule
+from jaxmap._posterior.rules import with_rule
 from jaxmap._posterior.triangles import triangle_and_inverse
 
 # QR moves a unit column by about one rounding. A singular value counts as resolved while that is

@@ -11,30 +11,30 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._control import fori_loop
+from jaxmap._batching.control import fori_loop
+from jaxmap._data.rows import Block, centre
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, ratio
+from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._posterior.arithmetic import LOG_ROOT_2PI, Total, length, ratio, with_derivative
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
+from jaxmap._model.status import Status, blanked, is_valid, status_of
 from jaxmap._posterior.gains import Gains, gains_of
 from jaxmap._posterior.inverse import largest_gain
 from jaxmap._posterior.prior_form import Covariance, Model
-from jaxmap._posterior.scatter import Block, Scatter, centre, pool
+from jaxmap._posterior.rules import with_derivative
+from jaxmap._posterior.scatter import Scatter, pool
 from jaxmap._posterior.spread import Dense, Spread
-from jaxmap._results import Status
 
 # The first step squares the condition number; two more, from true residuals, undo that.
 _NEWTON_STEPS = 3
-# The error that nothing `CONVERGED` may have.
-_ACCEPTED_ERROR = 1e-2
-# Under this share of the residual, a mean counts as near zero.
-_NEAR_ZERO = 0.1
 
 
-class Response(NamedTuple):
+class ResidualSums(NamedTuple):
     """All that a posterior needs of y. The residual r is that of the centred rows at the mean."""
 
-    level: Total  # the weighted mean of y
+    level: Pair  # the weighted mean of y
     slope: Array  # XᵀW r / σ²
-    misfit: Total  # rᵀW r / σ²
+    misfit: Pair  # rᵀW r / σ²
 
 
 class Estimate(NamedTuple):
@@ -44,7 +44,7 @@ class Estimate(NamedTuple):
     intercept: Array
     status: Array
     log_evidence: Array
-    response: Response
+    residual_sums: ResidualSums
 
 
 class System(NamedTuple):
@@ -60,19 +60,19 @@ class System(NamedTuple):
         here."""
         spread, prior = self.spread.trimmed(), self.model.prior
         if not isinstance(prior, Covariance):
-            pull, energy = prior.pull(offset)
-            whitened = spread.project((slope - pull)[None])
+            gradient, energy = prior.gradient(offset)
+            whitened = spread.project((slope - gradient)[None])
             return spread.colour(whitened)[0], energy - jnp.sum(whitened * whitened)
         assert self.gains is not None
-        (cov, retained, surprise, _), surprise_root = self.gains
+        (cov, retained, hessian, _), hessian_root = self.gains
         rows = self.scatter.rows / self.model.noise
         whitened = spread.project(slope[None])
         explained = spread.colour(row_dot(dot(rows, offset), spread.project(rows))[None])[0]
         step = spread.colour(whitened)[0] - (offset - explained)
-        energy = norm(dot(surprise_root, offset)) ** 2 - norm(whitened) ** 2
+        energy = norm(dot(hessian_root, offset)) ** 2 - norm(whitened) ** 2
         energy += 2 * dot(slope, offset - explained)
         smooth_step = dot(cov, slope) - dot(retained, offset)
-        smooth_energy = dot(offset, dot(surprise, offset))
+        smooth_energy = dot(offset, dot(hessian, offset))
         smooth_energy += dot(slope, dot(retained, offset) - smooth_step)
         step, energy = lax.stop_gradient((step, energy))
         return with_derivative(step, smooth_step), with_derivative(energy, smooth_energy)
@@ -85,7 +85,7 @@ class System(NamedTuple):
             return self.spread.resolved
         # One rounding of the prior's matrix changes the variances by this share at most.
         gain = largest_gain(self.gains[1] * jnp.sqrt(jnp.abs(jnp.diag(prior.matrix)))[None])
-        return self.spread.resolved & (roundoff(gain) * gain**2 < _ACCEPTED_ERROR)
+        return self.spread.resolved & (roundoff(gain) * gain**2 < ACCEPTED_ERROR)
 
     def log_normaliser(self, fit_intercept: bool) -> Array:
         """The log evidence of a y that `loc` fits exactly."""
@@ -106,26 +106,24 @@ def system_of(scatter: Scatter, model: Model, spread: Spread) -> System:
 
 def _estimate(
     system: System,
-    response: Response,
+    residual_sums: ResidualSums,
     mean: Array,
     loc: Array,
     status: Array,
     fit_intercept: bool,
 ) -> Estimate:
     scatter = system.scatter
-    step, energy = system.newton(response.slope, lax.stop_gradient(mean - loc))
+    step, energy = system.newton(residual_sums.slope, lax.stop_gradient(mean - loc))
     mean = with_derivative(mean, mean + step)
-    intercept = response.level.value - dot(scatter.mean.value, mean)
-    log_evidence = system.log_normaliser(fit_intercept) - (response.misfit.value + energy) / 2
+    intercept = residual_sums.level.value - dot(scatter.mean.value, mean)
+    log_evidence = system.log_normaliser(fit_intercept) - (residual_sums.misfit.value + energy) / 2
     trusted = system.resolved & jnp.isfinite(log_evidence) | ~scatter.has_rows
-    status = jnp.maximum(status, jnp.where(trusted, 0, Status.ILL_CONDITIONED.value))
+    status = jnp.maximum(status, status_of(trusted))
     log_evidence = jnp.where(system.spread.diverges, jnp.inf, log_evidence)
     log_evidence = jnp.where(scatter.has_rows, log_evidence, 0)
-    valid = status != Status.INVALID_INPUT.value
-    mean, intercept, log_evidence = (
-        jnp.where(valid, x, jnp.nan) for x in (mean, intercept, log_evidence)
-    )
-    return Estimate(mean, intercept, status.astype(jnp.int32), log_evidence, response)
+    valid = is_valid(status)
+    mean, intercept, log_evidence = (blanked(x, valid) for x in (mean, intercept, log_evidence))
+    return Estimate(mean, intercept, status.astype(jnp.int32), log_evidence, residual_sums)
 
 
 def _anchored(mean: Array, loc: Array, valid: Array) -> tuple[Array, Array]:
@@ -144,13 +142,13 @@ def estimate_from_fit(
     fit_intercept: bool,
 ) -> Estimate:
     """Complete the MAP estimate of one block of rows."""
-    valid, noise = status != Status.INVALID_INPUT.value, system.model.noise
+    valid, noise = is_valid(status), system.model.noise
     mean, loc = _anchored(coef, loc, valid)
     y, level = centre(jnp.where(valid & (block.weights > 0), y, 0), block.weights, fit_intercept)
     residual = (y - dot(block.rows, mean)) / noise
     slope = row_dot(residual, block.rows) / noise
-    response = Response(level, slope, Total.of(jnp.sum(residual * residual)))
-    return _estimate(system, response, mean, loc, status, fit_intercept)
+    residual_sums = ResidualSums(level, slope, Pair.of(jnp.sum(residual * residual)))
+    return _estimate(system, residual_sums, mean, loc, status, fit_intercept)
 
 
 class Arrival(NamedTuple):
@@ -166,27 +164,27 @@ class _Objective(NamedTuple):
 
     slope: Array
     upper: Array
-    motion: Array
+    tangent: Array
     rows: Array
     residual: Array
 
     def at(self, move: Array) -> tuple[Array, Array]:
         """The slope at `mean + move`, and how far the misfit there is above the old rows' here."""
         image, residual = dot(self.upper, move), self.residual - dot(self.rows, move)
-        bend = dot(self.motion, move)
+        bend = dot(self.tangent, move)
         slope = self.slope + (row_dot(residual, self.rows) - row_dot(image, self.upper)) - bend
         squares = jnp.sum(image * image) + jnp.sum(residual * residual)
         return slope, squares + dot(move, bend - 2 * self.slope)
 
 
-def _is_accurate(system: System, response: Response, mean: Array, step: Array) -> Array:
+def _is_accurate(system: System, residual_sums: ResidualSums, mean: Array, step: Array) -> Array:
     """Whether the step that is left, and the slope's rounding, which no step shows, are small."""
     assert isinstance(system.spread, Dense)
     lengths = length(system.scatter.rows, 0) / system.model.noise
-    residual = jnp.sqrt(jnp.abs(response.misfit.value))
+    residual = jnp.sqrt(jnp.abs(residual_sums.misfit.value))
     gain = largest_gain(lengths[:, None] * system.spread.inverse.root)
     error = norm(lengths * step) + roundoff(mean) * gain**2 * residual
-    return ratio(error, jnp.maximum(norm(lengths * mean), _NEAR_ZERO * residual)) <= _ACCEPTED_ERROR
+    return ratio(error, jnp.maximum(norm(lengths * mean), NEAR_ZERO * residual)) <= ACCEPTED_ERROR
 
 
 def estimate_from_update(
@@ -194,18 +192,18 @@ def estimate_from_update(
 ) -> Estimate:
     """Move an estimate by some more rows. `system` already has them."""
     before, block, noise = arrival.before, arrival.block, system.model.noise
-    assert before.motion is not None
+    assert before.tangent is not None
     present = block.weights > 0
-    valid = (old.status != Status.INVALID_INPUT.value) & block.valid
+    valid = is_valid(old.status) & block.valid
     valid &= jnp.all(jnp.isfinite(y) | ~present)
     start, loc = _anchored(old.mean, loc, valid)
     y, level = centre(jnp.where(valid & present, y, 0), block.weights, fit_intercept)
     if fit_intercept:
-        y, level = pool(old.response.level, before.weight.value, y, level, block.weights.sum())
+        y, level = pool(old.residual_sums.level, before.weight.value, y, level, block.weights.sum())
     objective = _Objective(
-        old.response.slope,
+        old.residual_sums.slope,
         before.rows / noise,
-        before.motion / noise / noise,
+        before.tangent / noise / noise,
         arrival.rows / noise,
         (y - dot(arrival.rows, start)) / noise,
     )
@@ -220,9 +218,11 @@ def estimate_from_update(
     finite = jnp.isfinite(mean).all()
     mean = jnp.where(present.any() & finite, mean, origin)
     slope, added = objective.at(mean - origin)
-    response = Response(level, slope, old.response.misfit.plus(added))
-    accurate = finite & _is_accurate(standing, lax.stop_gradient(response), mean, step)
-    status = jnp.where(accurate, Status.CONVERGED.value, Status.ILL_CONDITIONED.value)
-    status = jnp.where(present.any(), status, old.status)
-    status = jnp.where(valid, status, Status.INVALID_INPUT.value)
-    return _estimate(system, response, with_derivative(mean, loc), loc, status, fit_intercept)
+    residual_sums = ResidualSums(level, slope, old.residual_sums.misfit.plus(added))
+    accurate = finite & _is_accurate(standing, lax.stop_gradient(residual_sums), mean, step)
+    status = status_of(
+        accurate & present.any(),
+        valid,
+        jnp.where(present.any(), Status.ILL_CONDITIONED.value, old.status),
+    )
+    return _estimate(system, residual_sums, with_derivative(mean, loc), loc, status, fit_intercept)

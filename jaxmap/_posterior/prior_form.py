@@ -5,18 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._linalg.products import dot, power_of_two, roundoff, row_dot, split
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI, ratio, reciprocal, square_root
+from jaxmap._linalg.pairs import split
+from jaxmap._linalg.products import dot, power_of_two, roundoff, row_dot
 from jaxmap._linalg.semidefinite import pseudo_inverse, spectrum, symmetrised
-from jaxmap._posterior.arithmetic import (
-    LOG_ROOT_2PI,
-    over_scale,
-    ratio,
-    square_root,
-    with_derivative,
-    with_rule,
-)
 from jaxmap._posterior.inverse import svd
-from jaxmap._priors import reciprocal
+from jaxmap._posterior.rules import over_scale, with_derivative, with_rule
 
 # The SVD of an exactly singular root gives values up to this many roundings of the largest, for
 # each column. True ones are far above that: they are square roots of resolved eigenvalues.
@@ -28,7 +22,7 @@ class Scales(NamedTuple):
 
     scale: Array
 
-    def pull(self, offset: Array) -> tuple[Array, Array]:
+    def gradient(self, offset: Array) -> tuple[Array, Array]:
         """`P offset` and `offsetᵀ P offset`, where P is the precision."""
         whitened = over_scale(offset, self.scale)
         return over_scale(whitened, self.scale), jnp.sum(whitened * whitened)
@@ -42,7 +36,7 @@ class Precision(NamedTuple):
     log_density_at_loc: Array
     proper: Array
 
-    def pull(self, offset: Array) -> tuple[Array, Array]:
+    def gradient(self, offset: Array) -> tuple[Array, Array]:
         """`P offset` and `offsetᵀ P offset`, with little rounding in the null space."""
         whitened, rest = row_dot(offset, self.root), dot(self.remainder, offset)
         return dot(self.root, whitened) + rest, dot(whitened, whitened) + dot(offset, rest)

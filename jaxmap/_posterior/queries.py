@@ -12,17 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._arguments import require_memory
-from jaxmap._batching import Stage
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.memory import require_memory
+from jaxmap._data.problem import Options
+from jaxmap._linalg.elementwise import length, ratio, square_root
+from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._posterior.arithmetic import Total, length, ratio, square_root, with_derivative
+from jaxmap._model.status import blanked, is_valid
 from jaxmap._posterior.conditioning import Factors, over_batch
 from jaxmap._posterior.gains import gains_of
 from jaxmap._posterior.location import Estimate
 from jaxmap._posterior.prior_form import Covariance
+from jaxmap._posterior.rules import with_derivative
 from jaxmap._posterior.spread import Dense
-from jaxmap._problem import Options
-from jaxmap._results import Status
 
 
 def _smooth_cov(factors: Factors) -> Array | None:
@@ -54,8 +56,8 @@ def _cov(factors: Factors) -> Array:
     return jnp.where(infinite, jnp.copysign(jnp.inf, cosines), cov / 2 + cov.T / 2)
 
 
-def _centred(X: Array, mean: Total) -> Array:
-    return (X - mean.rounded[None]) - mean.lost[None]
+def _centred(X: Array, mean: Pair) -> Array:
+    return (X - mean.high[None]) - mean.low[None]
 
 
 def _level_std(factors: Factors) -> Array:
@@ -86,17 +88,11 @@ def _factor_floats(factors: Factors) -> int:
     return 4 * math.prod(factors.scatter.rows.shape[-2:])
 
 
-def _blanked(values: Array, status: Array) -> Array:
-    """Broadcast over the batch, with NaN for the invalid datasets."""
-    invalid = status == Status.INVALID_INPUT.value
-    return jnp.where(jnp.expand_dims(invalid, range(status.ndim, values.ndim)), jnp.nan, values)
-
-
 def _read(
     function: Callable[[Factors], Array], options: Options, factors: Factors, status: Array
 ) -> Array:
     stage = Stage(lambda _, one: function(one), factors, _factor_floats(factors))
-    return _blanked(over_batch([stage], status.ndim, options.tiling), status)
+    return blanked(over_batch([stage], status.ndim, options.chunking), is_valid(status))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -127,7 +123,7 @@ def with_rank(tree: Any, rank: int, wanted: int) -> Any:
 
 def _finite_mean(estimate: Estimate) -> Array:
     """The NaN of an invalid dataset must not reach the gradient of anything that is shared."""
-    return jnp.where((estimate.status == Status.INVALID_INPUT.value)[..., None], 0, estimate.mean)
+    return jnp.where((~is_valid(estimate.status))[..., None], 0, estimate.mean)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -151,7 +147,7 @@ def predictive(
         ),
         Stage(
             lambda rows, fit: dot(rows, fit[0]) + fit[1].value,
-            (_finite_mean(estimate), estimate.response.level),
+            (_finite_mean(estimate), estimate.residual_sums.level),
             m + p,
         ),
     ]
@@ -164,7 +160,10 @@ def predictive(
         ),
     ]
     mean, std = (
-        _blanked(jnp.where(finite, over_batch(run, rank, options.tiling), jnp.nan), estimate.status)
+        blanked(
+            jnp.where(finite, over_batch(run, rank, options.chunking), jnp.nan),
+            is_valid(estimate.status),
+        )
         for run in (mean_stages, std_stages)
     )
     return mean, std
@@ -197,12 +196,12 @@ def sample(
         Stage(lambda _, one: one, factors, _factor_floats(factors)),
         Stage(
             partial(_draw, options.fit_intercept),
-            (_finite_mean(estimate), estimate.response.level, normals),
+            (_finite_mean(estimate), estimate.residual_sums.level, normals),
             3 * draws * width,
         ),
     ]
     coef, intercept = (
-        jnp.moveaxis(_blanked(part, estimate.status), len(batch), 0)
-        for part in over_batch(stages, len(batch), options.tiling)
+        jnp.moveaxis(blanked(part, is_valid(estimate.status)), len(batch), 0)
+        for part in over_batch(stages, len(batch), options.chunking)
     )
     return coef.reshape(*shape, *batch, p), intercept.reshape((*shape, *batch))

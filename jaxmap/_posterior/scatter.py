@@ -9,77 +9,49 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._control import alike, select
+from jaxmap._batching.control import alike, select
+from jaxmap._data.rows import Block
+from jaxmap._linalg.elementwise import length, ratio, square_root
+from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import row_dot
-from jaxmap._moments import typical_row
-from jaxmap._posterior.arithmetic import Total, length, motion_of, ratio, square_root
+from jaxmap._posterior.rules import tangent_of
 from jaxmap._posterior.triangles import triangle
 
 
-def centre(values: Array, weights: Array, fit_intercept: bool) -> tuple[Array, Total]:
-    """Rows of X or of y, less their weighted mean and times `√weight`; and that mean."""
-    mean = Total.of(jnp.zeros_like(values[0]))
-    if fit_intercept:
-        shift = typical_row(values, weights)
-        values = values - shift[None]
-        mean = Total(shift, row_dot(ratio(weights, weights.sum()), values))
-        values = values - mean.lost[None]
-    return values * square_root(weights).reshape(-1, *(1,) * (values.ndim - 1)), mean
-
-
-class Block(NamedTuple):
-    """Some rows of X, centred and weighted. Absent rows are zeros, as are all if any is invalid."""
-
-    rows: Array
-    weights: Array
-    mean: Total
-    valid: Array
-
-
-def block_of(X: Array, weights: Array | None, fit_intercept: bool) -> Block:
-    """Check, centre and weigh rows."""
-    weights = jnp.ones_like(X[:, 0]) if weights is None else weights
-    usable = (weights > 0) & jnp.isfinite(weights) & jnp.isfinite(X).all(1)
-    valid = jnp.all(usable | (weights == 0))
-    weights = jnp.where(usable & valid, weights, 0)
-    rows, mean = centre(jnp.where(weights[:, None] > 0, X, 0), weights, fit_intercept)
-    return Block(rows, weights, mean, valid)
-
-
 class Scatter(NamedTuple):
-    """The Gram matrix about the mean, `G = rowsᵀ rows + motion`, and sums over the rows seen."""
+    """The Gram matrix about the mean, `G = rowsᵀ rows + tangent`, and sums over the rows seen."""
 
     rows: Array  # a constant p × p triangle; or, of a wide design, the rows themselves
-    motion: Array | None  # beside a triangle: zeros with the derivatives of G
+    tangent: Array | None  # beside a triangle: zeros with the derivatives of G
     lost: Array | None  # beside a triangle that takes updates: what those rounded away
-    mean: Total
-    weight: Total
-    row_count: Total
-    log_weights: Total
+    mean: Pair
+    weight: Pair
+    row_count: Pair
+    log_weights: Pair
 
     @property
     def is_wide(self) -> bool:
         """Whether it holds no p × p matrix."""
-        return self.motion is None
+        return self.tangent is None
 
     @property
     def has_rows(self) -> Array:
         """Whether any row had weight."""
-        return self.row_count.rounded > 0
+        return self.row_count.high > 0
 
     def whitened(self, noise: Array, unit: Array | None = None) -> tuple[Array, Array]:
         """The triangle and G, in units of the noise, with each column multiplied by `unit`."""
-        assert self.motion is not None
+        assert self.tangent is not None
         factor = (jnp.ones_like(self.rows[0]) if unit is None else unit) / noise
         rows = self.rows * factor[None]
-        return rows, row_dot(rows, rows) + self.motion * factor[:, None] * factor[None]
+        return rows, row_dot(rows, rows) + self.tangent * factor[:, None] * factor[None]
 
     def squared(self) -> "Scatter":
         """The same, as a triangle."""
         if not self.is_wide:
             return self
-        motion = motion_of(row_dot(self.rows, self.rows))
-        return self._replace(rows=triangle(self.rows), motion=motion)
+        tangent = tangent_of(row_dot(self.rows, self.rows))
+        return self._replace(rows=triangle(self.rows), tangent=tangent)
 
     def updatable(self) -> "Scatter":
         """The same, with the structure that `merge` keeps."""
@@ -91,13 +63,13 @@ def scatter_of(block: Block) -> Scatter:
     """The summary of one block, which still holds its rows."""
     present = block.weights > 0
     sums = (block.weights, present, jnp.log(jnp.where(present, block.weights, 1)))
-    weight, count, log_weights = (Total.of(jnp.sum(x, dtype=block.rows.dtype)) for x in sums)
+    weight, count, log_weights = (Pair.of(jnp.sum(x, dtype=block.rows.dtype)) for x in sums)
     return Scatter(block.rows, None, None, block.mean, weight, count, log_weights)
 
 
 def pool(
-    old_mean: Total, old_weight: Array, rows: Array, mean: Total, weight: Array
-) -> tuple[Array, Total]:
+    old_mean: Pair, old_weight: Array, rows: Array, mean: Pair, weight: Array
+) -> tuple[Array, Pair]:
     """Centred rows of X or y, with one more for the move of the mean; and the mean of all.
 
     The scatter of two groups about their common mean is that of each about its own, plus the
@@ -108,24 +80,24 @@ def pool(
     return rows, select(old_weight > 0, old_mean.plus(share * gap), mean)
 
 
-def _rotate_in(upper: Total, rows: Array) -> Total:
+def _rotate_in(upper: Pair, rows: Array) -> Pair:
     """The triangle of `[upper; rows]`, in O(p²) a row.
 
     Each row of the triangle is turned in its plane with the one combination of the new rows that
     reaches its pivot. The change is found apart from the row, so it counts however small it is.
     """
-    columns = jnp.arange(len(upper.rounded))
+    columns = jnp.arange(len(upper.high))
 
-    def eliminate(rows: Array, step: tuple[Array, Total]) -> tuple[Array, Total]:
+    def eliminate(rows: Array, step: tuple[Array, Pair]) -> tuple[Array, Pair]:
         k, row = step
-        pivot, reach = row.rounded[k], length(rows[:, k], 0)
+        pivot, reach = row.high[k], length(rows[:, k], 0)
         direction = ratio(rows[:, k], reach)
         combined = jnp.sum(direction[:, None] * rows, 0)
         radius = jnp.hypot(pivot, reach)
         sine = ratio(reach, radius)
         versine = sine * ratio(reach, radius + pivot)  # 1 - cosine, without its cancellation
-        rows -= direction[:, None] * (sine * row.rounded + versine * combined)[None]
-        turned = row.plus(sine * combined - versine * row.rounded)
+        rows -= direction[:, None] * (sine * row.high + versine * combined)[None]
+        turned = row.plus(sine * combined - versine * row.high)
         return jnp.where(columns[None] > k, rows, 0), turned
 
     return lax.scan(eliminate, alike(rows, upper), (columns, upper))[1]
@@ -133,17 +105,17 @@ def _rotate_in(upper: Total, rows: Array) -> Total:
 
 def merge(old: Scatter, block: Block, fit_intercept: bool) -> tuple[Scatter, Array]:
     """The summary of the old rows and the block, and the rows whose squares G has gained."""
-    assert old.motion is not None and old.lost is not None
+    assert old.tangent is not None and old.lost is not None
     new = scatter_of(block)
     rows, mean = block.rows, old.mean
     if fit_intercept:
         rows, mean = pool(old.mean, old.weight.value, rows, block.mean, new.weight.value)
     fewest = triangle(rows) if len(rows) > len(old.rows) else rows
-    upper = _rotate_in(*lax.stop_gradient((Total(old.rows, old.lost), fewest)))
+    upper = _rotate_in(*lax.stop_gradient((Pair(old.rows, old.lost), fewest)))
     merged = Scatter(
-        upper.rounded,
-        old.motion + motion_of(row_dot(rows, rows)),
-        upper.lost,
+        upper.high,
+        old.tangent + tangent_of(row_dot(rows, rows)),
+        upper.low,
         mean,
         old.weight.plus(new.weight.value),
         old.row_count.plus(new.row_count.value),

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, ratio
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._posterior.arithmetic import LOG_ROOT_2PI, length, over_scale, ratio
 from jaxmap._posterior.inverse import Inverse, invert
 from jaxmap._posterior.prior_form import Covariance, Model, Precision, Scales
+from jaxmap._posterior.rules import over_scale
 from jaxmap._posterior.scatter import Scatter
 
 # A wide spread takes a row's prior spread from itself. What rounding leaves of it, in units of the

@@ -5,11 +5,11 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxmap._batching import absorbing_vmap, vmap_batch_axes
-from jaxmap._control import fori_loop
+from jaxmap._batching.control import fori_loop
+from jaxmap._batching.platform import Platform, once_platform_is_known
+from jaxmap._batching.stages import absorbing_vmap, vmap_batch_axes
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot
-from jaxmap._platform import Platform, once_platform_is_known
 from jaxmap._solvers.kernels import call as kernels
 
 # OpenBLAS shares even triangles this small among its threads, and on a busy machine waits

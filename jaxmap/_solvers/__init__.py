@@ -1,1 +1,1 @@
-"""One method a file. Each solves one dataset; `_batching` spreads it over the batch."""
+"""The solvers, one method a file; the cascade that runs them; and their derivatives."""

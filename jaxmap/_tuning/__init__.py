@@ -1,7 +1,1 @@
-"""Fits along a range of prior scales, and the choice of a scale for each dataset."""
-
-from jaxmap._tuning.path_entry import path
-from jaxmap._tuning.results import Path, Tuned
-from jaxmap._tuning.tune_entry import tune
-
-__all__ = ["Path", "Tuned", "path", "tune"]
+"""Criteria and searches that choose a prior's scale for each dataset."""

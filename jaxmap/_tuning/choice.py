@@ -6,13 +6,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._linalg.products import roundoff
-from jaxmap._problem import UNFINISHED
-from jaxmap._results import Status
+from jaxmap._model.status import UNFINISHED, Status, worst
 
 # A residual under this many roundings of y is mostly the arithmetic's own.
 _FLOOR_ROUNDINGS = 64
-# A score may be off by this share before its dataset is flagged, as a converged fit may.
-ACCEPTED_ERROR = 1e-2
 # Scores that differ by under this many roundings are equally good.
 _TIE_ROUNDINGS = 16
 
@@ -30,19 +27,6 @@ class Choice(NamedTuple):
 def noise_floor(like: Array) -> float:
     """The least noise that can be tuned, as a share of y's RMS."""
     return _FLOOR_ROUNDINGS * roundoff(like)
-
-
-def status_of(trusted: Array, valid: Array) -> Array:
-    """The status of a score that is computed in closed form."""
-    status = jnp.where(trusted, Status.CONVERGED.value, Status.ILL_CONDITIONED.value)
-    return jnp.where(valid, status, Status.INVALID_INPUT.value).astype(jnp.int32)
-
-
-def worst(status: Array) -> Array:
-    """One status for many along the first axis. Only invalid input outranks unfinished work."""
-    highest = status.max(0)
-    waiting = (status == UNFINISHED).any(0) & (highest != Status.INVALID_INPUT.value)
-    return jnp.where(waiting, UNFINISHED, highest)
 
 
 def pick(scales: Array, scores: Array, status: Array, own_grid: bool) -> tuple[Array, Array, Array]:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage
-from jaxmap._control import fori_loop, when
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.control import fori_loop, when
+from jaxmap._data.problem import Options, Problem, Target
+from jaxmap._data.rows import typical_row
+from jaxmap._data.standard_form import Columns, standard_stages
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
-from jaxmap._moments import typical_row
-from jaxmap._problem import Options, Problem, Target
-from jaxmap._standard_form import Columns, standard_stages
 from jaxmap._tuning.choice import noise_floor
 from jaxmap._tuning.singular import left_singular, rounding, svd
 
@@ -36,7 +36,7 @@ class Directions(NamedTuple):
     gain: Array  # s_max
     freedom: Array  # the rows, less the intercept and the flat directions
     log_volume: Array  # the part of -2 log evidence that the weights and flat directions give
-    blur: Array  # the error in each s, over s_max; 0 where s is certainly 0
+    singular_errors: Array  # the error in each s, over s_max; 0 where s is certainly 0
     loses_column: Array
     sound: Array
     penalised: Array  # `√W X T` after the projection, over s_max
@@ -58,9 +58,9 @@ class Directions(NamedTuple):
         return jnp.where(self.spread > 0, self.spread, 1).min()
 
     def error(self, tau: Array) -> Array:
-        """The relative error that the blur causes at this τ."""
-        errors = self.blur * lax.rsqrt(self.spread + 1 / tau)
-        return jnp.where(self.blur > 0, errors, 0).max()
+        """The relative error that those errors cause at this τ."""
+        errors = self.singular_errors * lax.rsqrt(self.spread + 1 / tau)
+        return jnp.where(self.singular_errors > 0, errors, 0).max()
 
 
 class _Shape(NamedTuple):
@@ -81,8 +81,8 @@ def _precision_axes(precision: Array) -> tuple[Array, Array, Array, Array]:
     flat = values <= 2 * len(values) * roundoff(values) * values[-1]
     clear = jnp.all(~flat | (values <= 2 * rounding(values) * values[-1]))
     axes = unit[:, None] * vectors * lax.rsqrt(jnp.where(flat, 1, values))[None]
-    padded = jnp.concatenate([jnp.where(flat[None], axes, 0), jnp.diag(~flat).astype(axes.dtype)])
-    return axes, flat, 2 * jnp.log(jnp.abs(jnp.diag(lapack.lower_from_qr(padded)))).sum(), clear
+    lower = lapack.damped_root(jnp.where(flat[None], axes, 0), ~flat)
+    return axes, flat, 2 * jnp.log(jnp.abs(jnp.diag(lower))).sum(), clear
 
 
 def _project_out(basis: Array, matrix: Array) -> Array:
@@ -150,10 +150,15 @@ def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directio
     log_volume += 2 * jnp.where(flat, jnp.log(sizes) + log_weight_root, 0).sum()
 
     flat_condition = jnp.where(is_flat, flat_singular[0] / flat_singular, 1).max()
-    left, singular, blur = left_singular(penalised, rounding(Z) * flat_condition * lengths)
+    left, singular, singular_errors = left_singular(
+        penalised, rounding(Z) * flat_condition * lengths
+    )
     possible = jnp.arange(rank, dtype=dtype) < jnp.minimum(freedom, jnp.sum(shrunk, dtype=dtype))
-    kept, blur = possible & (singular > blur), jnp.where(possible, blur, 0)
-    lost = shrunk & (lengths < _FAINTEST_COLUMN * jnp.where(kept, 0, blur).max())
+    kept, singular_errors = (
+        possible & (singular > singular_errors),
+        jnp.where(possible, singular_errors, 0),
+    )
+    lost = shrunk & (lengths < _FAINTEST_COLUMN * jnp.where(kept, 0, singular_errors).max())
     top = jnp.where(kept[0], singular[0], 1)
     spread = jnp.where(kept, (singular / top) ** 2, 0)
     left = jnp.where(kept[None] & present[:, None], left, 0)
@@ -166,7 +171,7 @@ def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directio
         top * largest * columns.weight_root,
         freedom,
         log_volume,
-        jnp.roll(blur / top, flats),
+        jnp.roll(singular_errors / top, flats),
         lost.any() & (scale is not None),
         sound,
         penalised / top,
@@ -188,9 +193,10 @@ def _stretch(directions: Directions, scale: Array | None) -> Directions:
         gain=directions.gain * jnp.where(ordinary, scale, 1),
         freedom=directions.freedom - jnp.sum(freed, dtype=spread.dtype),
         log_volume=directions.log_volume + jnp.where(freed, log_squares, 0).sum(),
-        blur=jnp.where(ordinary, directions.blur, 0),
+        singular_errors=jnp.where(ordinary, directions.singular_errors, 0),
         loses_column=directions.loses_column & (scale > 0),
-        sound=directions.sound & ~(jnp.isposinf(scale) & (directions.blur**2 > spread).any()),
+        sound=directions.sound
+        & ~(jnp.isposinf(scale) & (directions.singular_errors**2 > spread).any()),
     )
 
 
@@ -218,7 +224,7 @@ def stages(problem: Problem, options: Options, *, free_of_units: bool = False) -
     ]
 
 
-class Response(NamedTuple):
+class Projected(NamedTuple):
     """The weighted residual at `loc` with the best intercept, in units of `size`."""
 
     residual: Array
@@ -236,7 +242,7 @@ class Response(NamedTuple):
         return jnp.where(directions.saturated, 0, self.residual - fitted)
 
 
-def respond(directions: Directions, target: Target) -> Response:
+def project(directions: Directions, target: Target) -> Projected:
     """Bring in y and `loc`."""
     columns, level = directions.columns, directions.level
     p = directions.penalised.shape[1]
@@ -252,7 +258,7 @@ def respond(directions: Directions, target: Target) -> Response:
         residual -= level * row_dot(residual, level)
     energy = jnp.sum(residual * residual)
     mean_square = (energy + norm(expected / size) ** 2) / jnp.maximum(directions.rows, 1)
-    return Response(
+    return Projected(
         residual,
         row_dot(residual, directions.basis),
         energy,

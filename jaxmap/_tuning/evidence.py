@@ -17,13 +17,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._batching import Stage
-from jaxmap._control import fori_loop, when
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.control import fori_loop, when
+from jaxmap._data.problem import Target
 from jaxmap._linalg.products import dot
-from jaxmap._problem import Penalty, Target
+from jaxmap._model.accuracy import ACCEPTED_ERROR
+from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.status import status_of
 from jaxmap._tuning import directions
-from jaxmap._tuning.choice import ACCEPTED_ERROR, Choice, noise_floor, pick, status_of
-from jaxmap._tuning.directions import Directions, Response, respond
+from jaxmap._tuning.choice import Choice, noise_floor, pick
+from jaxmap._tuning.directions import Directions, Projected, project
 from jaxmap._tuning.grids import LEAST_SATURATED_LOSS
 from jaxmap._tuning.request import Posed, Settings
 
@@ -53,8 +56,8 @@ class Fitted(NamedTuple):
         return jnp.maximum(total / jnp.maximum(self.freedom, 1), self.least_variance)
 
 
-def summarise(design: Directions, response: Response) -> Fitted:
-    """Split the residual's energy among the directions."""
+def summarise(design: Directions, response: Projected) -> Fitted:
+    """Pair the residual's energy among the directions."""
     squares = response.along**2
     rest = response.energy - squares.sum()
     cancels = ~design.saturated & (rest < _LEAST_DIFFERENCE * response.energy)
@@ -175,7 +178,7 @@ def best_log_tau(scan: Scan, fitted: Fitted, variance: Array | None) -> Array:
 def _search_range(tunes_noise: bool, scan: Scan, arguments: tuple[Penalty, Target]) -> Choice:
     penalty, target = arguments
     design = scan.design
-    response = respond(design, target)
+    response = project(design, target)
     fitted = summarise(design, response)
     given = (penalty.noise / response.size) ** 2
     log_tau = best_log_tau(scan, fitted, None if tunes_noise else given)
@@ -206,7 +209,7 @@ def _search_grid(
     tunes_noise: bool, design: Directions, arguments: tuple[Penalty, Target, Array]
 ) -> Choice:
     penalty, target, scales = arguments
-    response = respond(design, target)
+    response = project(design, target)
     fitted = summarise(design, response)
     # σ² is at most what it would be if one degree of freedom held all the energy.
     ends = jnp.log(
@@ -246,7 +249,7 @@ def _search_grid(
 
 def stages(posed: Posed, settings: Settings) -> list[Stage]:
     """The pipeline that tunes one factor on a Gaussian prior by its evidence."""
-    problem, scales = posed.problem.decomposed(settings.options.tiling), posed.scales
+    problem, scales = posed.problem.decomposed(settings.options.chunking), posed.scales
     n, p = problem.X.shape[-2:]
     rank, points = min(n, p), _scan_points(problem.X)
     shared = directions.stages(problem, settings.options)

@@ -6,13 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmap import _cascade
-from jaxmap._batching import Stage, absorbing_vmap, map_stages
-from jaxmap._lasso_form import Scaled, pose, scale_columns
-from jaxmap._moments import moment_stages
-from jaxmap._problem import Problem, Target
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.stages import absorbing_vmap, map_stages
+from jaxmap._data.moments import moment_stages
+from jaxmap._data.problem import Problem, Target
+from jaxmap._model.accuracy import ACCEPTED_ERROR
+from jaxmap._solvers import cascade
+from jaxmap._solvers.sparse.form import Hessian, pose, scale_columns
 from jaxmap._tuning import directions
-from jaxmap._tuning.choice import ACCEPTED_ERROR
 from jaxmap._tuning.directions import Directions
 from jaxmap._tuning.request import Settings
 
@@ -34,8 +35,10 @@ def gaussian_taus(design: Directions) -> Array:
     last = 1 / (jnp.where(design.saturated, LEAST_SATURATED_LOSS, _LEAST_LOSS) * design.weakest)
     # Stop well before rounding passes for a weak direction.
     allowed = ACCEPTED_ERROR / 10
-    doubtful = design.blur > allowed * jnp.sqrt(design.spread)
-    last = jnp.minimum(last, jnp.where(doubtful, (allowed / design.blur) ** 2, jnp.inf).min())
+    doubtful = design.singular_errors > allowed * jnp.sqrt(design.spread)
+    last = jnp.minimum(
+        last, jnp.where(doubtful, (allowed / design.singular_errors) ** 2, jnp.inf).min()
+    )
     ends = jnp.log(jnp.stack([jnp.full_like(last, _LEAST_SHARE), jnp.maximum(last, 1)]))
     return jnp.exp(jnp.linspace(ends[0], ends[1], GRID_POINTS))
 
@@ -44,18 +47,18 @@ def _gaussian_factors(design: Directions, noise: Array) -> Array:
     return _usable(noise / design.gain) * jnp.sqrt(gaussian_taus(design))
 
 
-def _laplace_factors(positive: bool, system: Scaled, target: Target) -> Array:
+def _laplace_factors(positive: bool, system: Hessian, target: Target) -> Array:
     lasso = pose(system, target, positive)
-    pull = lasso.correlations
+    descent = lasso.correlations
     if target.init is not None:
-        pull -= system.multiply(lasso.start)
+        descent -= system.multiply(lasso.start)
     penalised = (lasso.l1 > 0) & system.movable
-    pull = jnp.where(penalised, pull, 0)
+    descent = jnp.where(penalised, descent, 0)
     # If nothing can ever leave `loc`, the size of the correlations still sets the units.
-    pull = jnp.where(positive & (pull > 0).any(), pull, jnp.abs(pull))
+    descent = jnp.where(positive & (descent > 0).any(), descent, jnp.abs(descent))
     # The margin keeps the first point at `loc` however a solver rounds its correlations.
     margin = 2 * lasso.noise(lasso.start)
-    first = 1 / jnp.where(penalised, (pull + margin) / lasso.l1, 0).max()
+    first = 1 / jnp.where(penalised, (descent + margin) / lasso.l1, 0).max()
     return _usable(first) * jnp.asarray(np.geomspace(1, _LAPLACE_SPAN, GRID_POINTS), first.dtype)
 
 
@@ -68,21 +71,21 @@ def _default_grid(settings: Settings, problem: Problem) -> Array:
     options, penalty = settings.options, problem.penalty
     n, p = problem.X.shape[-2:]
     if penalty.laplace_scale is None:
-        stages = directions.stages(problem.decomposed(options.tiling), options)
+        stages = directions.stages(problem.decomposed(options.chunking), options)
         last = Stage(_gaussian_factors, penalty.noise, GRID_POINTS)
-        return map_stages([*stages, last], problem.rank, options.tiling)
+        return map_stages([*stages, last], problem.rank, options.chunking)
     target = problem.target
     if settings.maybe_flat:
         # Coefficients with no penalty are fitted before any other leaves `loc`.
         only_flat = jnp.where(jnp.isposinf(penalty.laplace_scale), penalty.laplace_scale, 0)
         held = problem._replace(penalty=penalty._replace(laplace_scale=only_flat))
-        target = target._replace(init=_cascade.run(options, held, turn=0).coef)
+        target = target._replace(init=cascade.run(options, held, turn=0).coef)
     stages = [
         *moment_stages(problem, options, with_gram=False),
         Stage(scale_columns, penalty, 2 * p),
         Stage(partial(_laplace_factors, options.positive), target, n + 4 * p + GRID_POINTS),
     ]
-    return map_stages(stages, problem.rank, options.tiling)
+    return map_stages(stages, problem.rank, options.chunking)
 
 
 def default_grid(settings: Settings, problem: Problem) -> Array:

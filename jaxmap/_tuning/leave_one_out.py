@@ -11,12 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage
+from jaxmap._batching.chunks import Stage
+from jaxmap._data.problem import Target
 from jaxmap._linalg.products import dot, roundoff
-from jaxmap._problem import Penalty, Target
+from jaxmap._model.accuracy import ACCEPTED_ERROR
+from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.status import status_of
 from jaxmap._tuning import directions
-from jaxmap._tuning.choice import ACCEPTED_ERROR, Choice, pick, status_of
-from jaxmap._tuning.directions import Directions, respond
+from jaxmap._tuning.choice import Choice, pick
+from jaxmap._tuning.directions import Directions, project
 from jaxmap._tuning.grids import GRID_POINTS, gaussian_taus
 from jaxmap._tuning.request import Posed, Settings
 from jaxmap._tuning.singular import rounding
@@ -33,7 +36,7 @@ class _Table(NamedTuple):
     left: Array  # the share of each direction that stays in the residual
     inflation: Array  # 1 / (1 - leverage)
     amplification: Array  # the RMS error of the held-out residuals, for a response of RMS 1
-    blur: Array  # their relative error from the singular values
+    relative_error: Array  # their relative error from the singular values
     valid: Array
 
 
@@ -64,7 +67,7 @@ def _tabulate(design: Directions, arguments: tuple[Penalty, Array | None]) -> _T
 
 def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
     design = table.design
-    response = respond(design, target)
+    response = project(design, target)
     unfitted = jnp.tensordot(
         table.left * response.along[None], design.basis, (1, 1), precision=lax.Precision.HIGHEST
     )
@@ -74,7 +77,7 @@ def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
 
     rms = jnp.sqrt(mean_squares)
     error = table.amplification * (jnp.sqrt(response.energy / rows) + _OUTLYING * rms)
-    error += table.blur * rms
+    error += table.relative_error * rms
     trusted = error <= ACCEPTED_ERROR / 2 * rms + response.floor
     if own_grid:
         trusted &= ~design.loses_column
@@ -90,7 +93,7 @@ def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
 
 def stages(posed: Posed, settings: Settings) -> list[Stage]:
     """The pipeline that picks a Gaussian prior's factor by its leave-one-out error."""
-    problem, scales = posed.problem.decomposed(settings.options.tiling), posed.scales
+    problem, scales = posed.problem.decomposed(settings.options.chunking), posed.scales
     n, p = problem.X.shape[-2:]
     floats = (GRID_POINTS if scales is None else scales.shape[-1]) * (n + min(n, p))
     return [

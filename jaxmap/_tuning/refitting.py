@@ -1,6 +1,6 @@
 """The criteria that fit a whole path and score its residuals: cross-validation and BIC.
 
-A tile's paths are scored as soon as they are fitted, so those of the batch never exist together.
+A chunk's paths are scored as soon as they are fitted, so those of the batch never exist together.
 """
 
 import math
@@ -10,15 +10,16 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap import _cascade
-from jaxmap._batching import Stage
-from jaxmap._control import while_loop
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.control import while_loop
+from jaxmap._data.problem import Problem, Solution, Target
+from jaxmap._data.rows import typical_row
 from jaxmap._linalg.products import dot, power_of_two
-from jaxmap._moments import typical_row
-from jaxmap._problem import Penalty, Problem, Solution, Target
-from jaxmap._results import Status
-from jaxmap._tuning.choice import Choice, noise_floor, pick, worst
-from jaxmap._tuning.fits import spread_out
+from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.status import Status, worst
+from jaxmap._solvers import cascade
+from jaxmap._tuning.choice import Choice, noise_floor, pick
+from jaxmap._tuning.factors import spread_out
 from jaxmap._tuning.grids import GRID_POINTS, default_grid
 from jaxmap._tuning.request import Posed, Settings
 
@@ -81,7 +82,7 @@ def _cross_validate(
         waiting, errors, status, _ = state
         held_out = waiting & (labels == jnp.where(waiting, labels, never).min())
         training = data.problem._replace(weights=jnp.where(held_out, 0, data.weights))
-        fits = _cascade.run(settings.options, spread_out(training, data.scales), turn)
+        fits = cascade.run(settings.options, spread_out(training, data.scales), turn)
         errors += data.squared_errors(fits, jnp.where(held_out, data.weights, 0))
         waiting &= ~held_out
         return waiting, errors, worst(jnp.stack([status, fits.status])), waiting.any()
@@ -101,7 +102,7 @@ def _information(
 ) -> tuple[Array, Array, Array]:
     """BIC, the mean squared residual and the status, at each factor."""
     problem, present = data.problem, data.weights > 0
-    fits = _cascade.run(settings.options, spread_out(problem, data.scales), turn)
+    fits = cascade.run(settings.options, spread_out(problem, data.scales), turn)
     errors = data.squared_errors(fits, data.weights)
     rows = present.sum(dtype=errors.dtype)
     support = jnp.sum(fits.coef != problem.target.loc[None], 1, dtype=errors.dtype)
@@ -148,7 +149,7 @@ def stages(posed: Posed, settings: Settings, turn: int | None) -> list[Stage]:
 
     return [
         Stage(lambda _, X: X, problem.X, 0),
-        # Each tile factorises a shared design once for each fold, so it counts as shared work.
+        # Each chunk factorises a shared design once for each fold, so it counts as shared work.
         Stage(centre, problem.weights, 2 * n * p),
         Stage(
             partial(_search, settings, turn),

@@ -12,15 +12,17 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching import Stage
-from jaxmap._control import fori_loop, while_loop
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.control import fori_loop, while_loop
+from jaxmap._data.problem import Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, roundoff, row_dot
-from jaxmap._problem import Penalty, Target
-from jaxmap._results import Status
+from jaxmap._model.accuracy import ACCEPTED_ERROR
+from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.status import Status, status_of
 from jaxmap._tuning import directions, evidence
-from jaxmap._tuning.choice import ACCEPTED_ERROR, Choice, status_of
-from jaxmap._tuning.directions import respond
+from jaxmap._tuning.choice import Choice
+from jaxmap._tuning.directions import project
 from jaxmap._tuning.request import Posed, Settings
 
 # Each round factorises C afresh, then makes as many moves as cost about the same, or at least this.
@@ -86,7 +88,7 @@ def _search(
 ) -> Choice:
     (scan, columns), (penalty, target) = prepared, arguments
     design = scan.design
-    response = respond(design, target)
+    response = project(design, target)
     fitted = evidence.summarise(design, response)
     valid = response.valid & penalty.valid()
     given = (penalty.noise / response.size) ** 2
@@ -109,8 +111,7 @@ def _search(
         )
 
     def whiten(tau: Array) -> tuple[_Whitened, Array]:
-        rows = jnp.concatenate([columns.T * jnp.sqrt(tau)[:, None], jnp.eye(rank, dtype=tau.dtype)])
-        lower = lapack.lower_from_qr(rows)
+        lower = lapack.damped_root(columns.T * jnp.sqrt(tau)[:, None])
         whitened = lapack.solve_lower(lower, sides)
         log_determinant = 2 * jnp.log(jnp.abs(jnp.diag(lower))).sum()
         return _Whitened(tau, whitened[:, :p], whitened[:, p]), log_determinant
@@ -158,7 +159,7 @@ def _search(
     scale = jnp.where(unseen, penalty.gaussian_scale, scale)
     trusted = design.sound & (error(found.tau) <= ACCEPTED_ERROR) & jnp.isfinite(score)
     status = status_of(trusted & evidence.resolves(fitted, variance), valid)
-    status = jnp.maximum(status, jnp.where(found.done, 0, jnp.int32(Status.MAX_STEPS.value)))
+    status = jnp.maximum(status, status_of(found.done, otherwise=Status.MAX_STEPS))
     return Choice(scale, noise, score, status, at_edge)
 
 
@@ -171,7 +172,7 @@ def stages(posed: Posed, settings: Settings) -> list[Stage]:
         columns = jnp.where(design.flat[:, None], 0, row_dot(design.basis, design.penalised))
         # A column that the flat ones explain is left with nothing but rounding.
         columns = jnp.where(
-            jnp.sum(columns**2, 0, keepdims=True) > design.blur.max() ** 2, columns, 0
+            jnp.sum(columns**2, 0, keepdims=True) > design.singular_errors.max() ** 2, columns, 0
         )
         return evidence.prepare_scan(settings.tunes_noise, design), columns
 

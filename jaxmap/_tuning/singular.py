@@ -5,7 +5,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._control import when
+from jaxmap._batching.control import when
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 
@@ -57,8 +57,8 @@ def left_singular(matrix: Array, column_errors: Array) -> tuple[Array, Array, Ar
     n, p = matrix.shape
     if p > n:
         left, singular, _ = svd(matrix)
-        blur = jnp.maximum(rounding(matrix) * singular[0], column_errors.max())
-        return left, singular, jnp.full_like(singular, blur)
+        singular_errors = jnp.maximum(rounding(matrix) * singular[0], column_errors.max())
+        return left, singular, jnp.full_like(singular, singular_errors)
     # A weak direction made of short columns is often far better known than the norm promises.
     left, singular, right = _tall_svd(matrix)
     misfit = dot(matrix, right) - left * singular[None]
@@ -66,5 +66,9 @@ def left_singular(matrix: Array, column_errors: Array) -> tuple[Array, Array, Ar
     stronger = singular[:, None] > singular[None]
     harmless = jnp.where(stronger, 1 - singular[None] / singular[:, None], 0)
     misfit = norm(misfit - dot(left, harmless * row_dot(left, misfit)), 0)
-    blur = jnp.maximum(2 * misfit, norm(column_errors[:, None] * right, 0))
-    return left, singular, jnp.maximum(blur, roundoff(matrix) ** _DEEPEST_POWER * singular[0])
+    singular_errors = jnp.maximum(2 * misfit, norm(column_errors[:, None] * right, 0))
+    return (
+        left,
+        singular,
+        jnp.maximum(singular_errors, roundoff(matrix) ** _DEEPEST_POWER * singular[0]),
+    )

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jaxmap._batching import Tiling, batch_shape
-from jaxmap._platform import Platform
-from jaxmap._problem import Options, Problem, Solution
+from jaxmap._batching.chunks import Chunking
+from jaxmap._batching.platform import Platform
+from jaxmap._batching.stages import batch_shape
+from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._solvers.kernels import cuda, library, plan
 
 # All of them. Tests lower this, since a later rung would hide one that finishes nothing.
@@ -26,7 +27,7 @@ _LARGEST_CUDA_SYSTEM = 128
 def obstacle(problem: Problem, options: Options) -> str | None:
     """Why the kernels cannot serve this batch on the platform of `options`, if they cannot."""
     n, p = problem.X.shape[-2:]
-    if problem.penalty.cov is not None or problem.penalty.precision is not None:
+    if not problem.penalty.scales:
         return "they take a prior's scales, and not a cov or a precision"
     if options.platform.exporting:
         return "an exported program must run where jaxmap is not installed"
@@ -53,7 +54,7 @@ def _known_answer() -> tuple[Array, list[float]]:
     y = np.array([[5, 0.5, 7]], np.float32)
     one = np.ones((1, 1), np.float32)
     inputs = {"X": X, "y": y, "loc": 0 * one, "noise": one[0], "laplace_scale": one}
-    options = Options(Tiling(None, on_cpu=False), platform=Platform("cuda"))
+    options = Options(Chunking(None, on_cpu=False), platform=Platform("cuda"))
     run = jax.jit(lambda inputs: _call(inputs, options, (1,))[0][0])
     return run(jax.device_put(inputs, cuda.card())), [2.25, 0.0]
 
@@ -73,8 +74,8 @@ def _inputs(problem: Problem) -> dict[str, Array | None]:
 
 def _instruction_set(shape: plan.Shape) -> np.int64:
     # A row that fits the narrower registers would only waste the wider ones.
-    fits = shape.p * (4 << shape.doubles) <= _AVX2_BYTES
-    narrow = shape.p > _WIDEST_FULLY_ABREAST if shape.abreast else fits
+    narrow = shape.p * (4 << shape.doubles) <= _AVX2_BYTES
+    narrow |= shape.abreast > 0 and shape.p > _WIDEST_FULLY_ABREAST
     return np.int64(min(library.instruction_set(), library.AVX2 if narrow else library.AVX512))
 
 
@@ -120,7 +121,7 @@ def _launch(
 def solve(problem: Problem, options: Options, previous: Solution | None) -> Solution:
     """Finish every dataset, or those that `previous` left unfinished."""
     inputs = _inputs(problem) | {"tol": problem.target.tol}
-    if problem.penalty.laplace_scale is not None:
+    if problem.penalty.is_sparse:
         inputs |= {"init": problem.target.init, "max_steps": problem.target.max_steps}
     batch = batch_shape(problem, problem.rank)
     return Solution(*_call(inputs, options, batch, previous, problem.path is not None))
@@ -145,5 +146,5 @@ def triangles(rows: Array, inverted: bool) -> list[Array]:
     """The R of each matrix's `Q R`, with no negative pivot; and its inverse, if that is wanted."""
     square = ShapeDtypeStruct((*rows.shape[:-2], rows.shape[-1], rows.shape[-1]), rows.dtype)
     results = {"upper": square} | ({"inverse": square} if inverted else {})
-    options = Options(Tiling(None, on_cpu=True), platform=Platform("cpu"))
+    options = Options(Chunking(None, on_cpu=True), platform=Platform("cpu"))
     return _launch({"X": rows}, results, options)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmap._problem import Options
+from jaxmap._data.problem import Options
 
 _MODEL = ("X", "weights", "y", "loc", "noise", "gaussian_scale", "laplace_scale")
 INPUTS = (*_MODEL, "init", "tol", "max_steps", "tilt", "intercept_tilt")
@@ -43,15 +43,15 @@ class Hardware(NamedTuple):
 
     panel: int  # responses that are correlated together; at most `kLargestPanel`
     held_entries: int  # a design up to this size stays in scratch memory whole
-    chunk_entries: int  # of a larger one, this much is held at a time
+    slab_entries: int  # of a larger one, this much is held at a time
     grains: int  # the batch is cut into at least about this many parts, if it can be
 
 
-CPU = Hardware(panel=48, held_entries=2**20, chunk_entries=2**15, grains=256)
-CUDA = Hardware(panel=4, held_entries=2**10, chunk_entries=2**9, grains=2**14)
-# Sums along a chunk are not blocked, so its length bounds their rounding.
-_LONGEST_CHUNK = 4096
-_SHORTEST_CHUNK = 32
+CPU = Hardware(panel=48, held_entries=2**20, slab_entries=2**15, grains=256)
+CUDA = Hardware(panel=4, held_entries=2**10, slab_entries=2**9, grains=2**14)
+# Sums along a slab are not blocked, so its length bounds their rounding.
+_LONGEST_SLAB = 4096
+_SHORTEST_SLAB = 32
 
 
 class Shape(NamedTuple):
@@ -66,7 +66,7 @@ class Shape(NamedTuple):
     fit_intercept: int
     positive: int
     resumes: int
-    chunk: int
+    slab: int
     panel: int
     whole_gram: int
     gram_rows: int
@@ -152,18 +152,18 @@ def make_plan(
     solver = "Lasso" if "laplace_scale" in operands else "Dual" if p > n else "Primal"
     solver = "Triangle" if "upper" in operands else solver
 
-    held = p > n or (n * p <= hardware.held_entries and n <= _LONGEST_CHUNK)
-    rows = _SHORTEST_CHUNK * max(hardware.chunk_entries // (p * _SHORTEST_CHUNK), 1)
-    chunk = n if held else min(n, rows, _LONGEST_CHUNK)
+    held = p > n or (n * p <= hardware.held_entries and n <= _LONGEST_SLAB)
+    rows = _SHORTEST_SLAB * max(hardware.slab_entries // (p * _SHORTEST_SLAB), 1)
+    slab = n if held else min(n, rows, _LONGEST_SLAB)
     whole_gram = solver in ("Primal", "Triangle")
     gram_rows = p * whole_gram
     if solver == "Lasso":
-        whole_gram = chunk < n or p <= _LARGEST_WHOLE_GRAM or (uses >= p and p <= n)
+        whole_gram = slab < n or p <= _LARGEST_WHOLE_GRAM or (uses >= p and p <= n)
         gram_rows = p if whole_gram else min(p, max(n, _SPARE_ENTRIES // p))
     # Projecting costs a product of the Gram matrix's size, and saves two solves at each use.
-    projects = solver == "Primal" and chunk == n and solves > 2 * n and "tilt" not in operands
+    projects = solver == "Primal" and slab == n and solves > 2 * n and "tilt" not in operands
     plain_ridge = hardware is CPU and solver == "Primal" and "tilt" not in operands
-    strengths = uses // solves if plain_ridge and chunk == n else 0
+    strengths = uses // solves if plain_ridge and slab == n else 0
     if strengths and operands["gaussian_scale"].shape[-1] > 1:
         strengths *= _run_length(axes, "X", "weights", "gaussian_scale") == uses
     diagonalises = strengths >= _FEWEST_STRENGTHS
@@ -189,7 +189,7 @@ def make_plan(
         fit_intercept=int(options.fit_intercept),
         positive=int(options.positive),
         resumes=int(resumes),
-        chunk=chunk,
+        slab=slab,
         panel=min(uses, hardware.panel),
         whole_gram=int(whole_gram),
         gram_rows=gram_rows,

@@ -13,7 +13,7 @@ struct Abreast : Shaped {
   static constexpr int kTile = 3;
 
   const int width;  // y is column p, and zeros fill the last tile
-  const int chunk;
+  const int slab;
   Each *rows, *roots, *gram, *inverse, *shift, *sums, *loc, *unit, *ridge, *side, *offset;
   Dataset<In> base;
   const Index* strides = nullptr;
@@ -24,13 +24,13 @@ struct Abreast : Shaped {
   static bool suits(Known shape) { return shape.abreast; }
 
   Abreast(Known shape, Arena& arena)
-      : Shaped(shape), width(rounded_up(p + 1, kTile)), chunk(shape.abreast) {
+      : Shaped(shape), width(rounded_up(p + 1, kTile)), slab(shape.abreast) {
     auto zeros = [&](int count) {
       Each* const entries = arena.take<Each>(count);
       for (int e = 0; entries && e < count; ++e) entries[e] = 0;
       return entries;
     };
-    rows = zeros(chunk * width), roots = zeros(chunk);
+    rows = zeros(slab * width), roots = zeros(slab);
     gram = zeros(width * width), inverse = zeros(width * width);
     Each** const vectors[] = {&shift, &sums, &loc, &unit, &ridge, &side, &offset};
     for (Each** vector : vectors) *vector = zeros(width);
@@ -111,8 +111,8 @@ struct Abreast : Shaped {
     fetched = kCount * strides[kX], pace = (fetched + tiles * shape.n - 1) / (tiles * shape.n);
     total = y_peak = y_flaw = 0;
     for (int j = 0; j <= p; ++j) shift[j] = sums[j] = 0;
-    for (Index first = 0; first < shape.n; first += chunk) {
-      const int count = lesser<Index>(chunk, shape.n - first);
+    for (Index first = 0; first < shape.n; first += slab) {
+      const int count = lesser<Index>(slab, shape.n - first);
       fetch(kX, first, count, p, rows, width);
       fetch(kY, first, count, 1, rows + p, width);
       if (weighted) {
@@ -133,7 +133,7 @@ struct Abreast : Shaped {
     }
   }
 
-  // Centres and weighs the chunk, a tile of columns at a time.
+  // Centres and weighs the slab, a tile of columns at a time.
   template <bool kWeighted, bool kCentred>
   OUTLINE void prepare(Index first, int count) {
     Each* const rows = this->rows;
@@ -156,7 +156,7 @@ struct Abreast : Shaped {
       for (int j = 0; j < width; j += kTile) {
         Each centre[kTile] = {0, 0, 0}, moments[kTile] = {0, 0, 0};
         if (kCentred && first == 0) {
-          // The first chunk's mean, taken about a row so that a constant column becomes zero.
+          // The first slab's mean, taken about a row so that a constant column becomes zero.
           for (int i = kWeighted ? 0 : count - 1; i < count; ++i) {
             UNROLL
             for (int a = 0; a < kTile; ++a) {
@@ -293,7 +293,7 @@ struct Abreast : Shaped {
 
   INLINE bool solve(int size) {
     const Each rounding =
-        finish_gram() * Real(product_error<Real>(shape.n, chunk) + sweep_error<Real>(p));
+        finish_gram() * Real(product_error<Real>(shape.n, slab) + sweep_error<Real>(p));
     const Each noise = entry(kNoise, 0), energy = gram[p * width + p];
     auto ordinary = (noise > 0) & is_finite(noise) & (in_range(energy) | (y_peak == 0));
     if (shape.fit_intercept) ordinary = ordinary & (in_range(total) | (total == 0));

@@ -50,12 +50,12 @@ struct ActiveSet : Shaped {
         shares(arena.matrix<Real>(shape.history, p)) {}
 
   // By how much a gradient exceeds `limit`, in a direction that its coefficient may take.
-  INLINE Rough excess(Part<Real> pull, Rough limit) const {
-    if (shape.positive) return rough(pull - limit);
+  INLINE Rough excess(Part<Real> gradient, Rough limit) const {
+    if (shape.positive) return rough(gradient - limit);
     if constexpr (kIsTwofold<Real>)
-      return rough(where(rough(pull) < 0, -pull, pull) - limit);
+      return rough(where(rough(gradient) < 0, -gradient, gradient) - limit);
     else
-      return magnitude(pull) - limit;
+      return magnitude(gradient) - limit;
   }
 
   // Starts a fresh tableau from `point` and `descent`, and goes on until no column is violated.
@@ -158,26 +158,26 @@ struct ActiveSet : Shaped {
   }
 
   // Leaves a column where it is, until there is a fresh tableau.
-  INLINE Outcome give_up(int k, Real own, Real pull) {
-    point.put(k, own), descent.put(k, pull), bar.put(k, kHuge);
+  INLINE Outcome give_up(int k, Real own, Real own_descent) {
+    point.put(k, own), descent.put(k, own_descent), bar.put(k, kHuge);
     return Outcome::kSettled;
   }
 
   INLINE Outcome drive(int k, bool forced) {
-    Real own = point[k], pull = descent[k];
-    Number sign = rough(rough(own) != 0 ? own : pull) < 0 ? -1 : 1;
+    Real own = point[k], own_descent = descent[k];
+    Number sign = rough(rough(own) != 0 ? own : own_descent) < 0 ? -1 : 1;
     if (is_flat(k)) sign = 0;
     tableau_row(driven, k);
     for (;;) {
       if (count == shape.history) return point.put(k, own), Outcome::kFull;
-      const Real slope = pull - sign * l1[k], pivot = diagonal[k];
+      const Real slope = own_descent - sign * l1[k], pivot = diagonal[k];
       const Number growth = rough(pivot) < kClearPivot ? growth_of_rounding() : 1;
       const Number smallest = (kSmallestPivot + growth) * design.rounding;
       const bool curved = rough(pivot) > smallest;
       // Of dependent columns that tie, one may as well go to zero, and stay there.
       const bool ties =
           !curved && sign != 0 && magnitude(rough(slope)) <= slack * square_root(growth);
-      if (ties && rough(own) == 0) return give_up(k, own, pull);
+      if (ties && rough(own) == 0) return give_up(k, own, own_descent);
       Real change = slope / (curved ? pivot : Real(smallest));
       const bool returns = ties || rough(own + change) * sign < 0;
       if (returns) change = -own;
@@ -187,7 +187,7 @@ struct ActiveSet : Shaped {
         change = rough(left) * signs[blocker] > 0 ? left / driven[blocker] : Real(0);
       } else if (!curved && !returns) {
         singular |= sign == 0;
-        return give_up(k, own, pull);
+        return give_up(k, own, own_descent);
       }
       if (!forced || blocker >= 0 || returns) {
         if (steps >= step_limit) return point.put(k, own), Outcome::kOutOfSteps;
@@ -195,10 +195,10 @@ struct ActiveSet : Shaped {
       }
 
       for (int j : parts<Real>(p)) value().set(j, value()(j) - driven(j) * change);
-      own = own + change, pull = pull - pivot * change;
+      own = own + change, own_descent = own_descent - pivot * change;
       if (blocker < 0) {
         if (!returns) sweep(k, driven, sign);
-        value().put(k, returns ? pull : own), point.put(k, 0);
+        value().put(k, returns ? own_descent : own), point.put(k, 0);
         return Outcome::kSettled;
       }
       remove(blocker, k);

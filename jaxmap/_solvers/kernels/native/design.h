@@ -33,10 +33,10 @@ struct Design : Shaped {
   const In *X = nullptr, *weights = nullptr;
   Index serial = 0;  // counts the designs, so that what was derived from one can be recognised
 
-  Matrix<Real> rows;       // a chunk of Z
-  Row<Plain<Real>> roots;  // √W in that chunk
+  Matrix<Real> rows;       // a slab of Z
+  Row<Plain<Real>> roots;  // √W in that slab
   Index rows_first = -1, roots_first = -1;
-  int count = 0;  // the rows in that chunk
+  int count = 0;  // the rows in that slab
 
   // The mean is shift + rest: far from the origin, one float would miss it by too much.
   Row<Real> shift, rest, squares, sums;
@@ -53,8 +53,8 @@ struct Design : Shaped {
 
   INLINE Design(Known shape, Arena& arena)
       : Shaped(shape),
-        rows(arena.matrix<Real>(shape.chunk, p)),
-        roots(arena.row<Plain<Real>>(shape.chunk)),
+        rows(arena.matrix<Real>(shape.slab, p)),
+        roots(arena.row<Plain<Real>>(shape.slab)),
         shift(arena.row<Real>(p)),
         rest(arena.row<Real>(p)),
         squares(arena.row<Real>(p)),
@@ -64,7 +64,7 @@ struct Design : Shaped {
         peaks(arena.row<Plain<Real>>(p)),
         gram(arena.matrix<Real>(shape.gram_rows, p)),
         gram_owners(arena.take<int>(shape.whole_gram ? 0 : shape.gram_rows)),
-        rounding(product_error<Real>(shape.n, lesser<Index>(shape.chunk, kBlock))) {}
+        rounding(product_error<Real>(shape.n, lesser<Index>(shape.slab, kBlock))) {}
 
   INLINE bool holds(const Dataset<In>& data) const {
     return data[kX] == X && data[kWeights] == weights;
@@ -91,7 +91,7 @@ struct Design : Shaped {
   }
 
   OUTLINE void find_roots(Index first) {
-    roots_first = first, count = lesser(shape.chunk, shape.n - first);
+    roots_first = first, count = lesser(shape.slab, shape.n - first);
     for (int i : parts<Real>(count)) {
       if (has(shape, kWeights))
         roots.set(i, square_root(load<Real>(weights + first + i, count - i)) * root_gain);
@@ -100,7 +100,7 @@ struct Design : Shaped {
     }
   }
 
-  // Brings the chunk that starts at row `first` into `rows`.
+  // Brings the slab that starts at row `first` into `rows`.
   INLINE void stage(Index first) {
     stage_roots(first);
     if (first == rows_first) return;
@@ -109,7 +109,7 @@ struct Design : Shaped {
       pass<Pass::kCopy, true, true>();
     else
       shape.fit_intercept ? pass<Pass::kCopy, false, true>() : pass<Pass::kCopy, false, false>();
-    // The next chunk, or else the next dataset's design, most often lies right behind this one.
+    // The next slab, or else the next dataset's design, most often lies right behind this one.
     const Index bytes = Index(count) * p * sizeof(In);
     upcoming = {reinterpret_cast<const char*>(X + (first + count) * p), 0,
                 bytes <= kLargestPrefetch ? bytes : 0};
@@ -129,7 +129,7 @@ struct Design : Shaped {
  private:
   enum class Pass { kMean, kCopy };
 
-  // Goes over the current chunk of X. Adds to `sums` the weighted entries of Z for the mean, or
+  // Goes over the current slab of X. Adds to `sums` the weighted entries of Z for the mean, or
   // else their squares.
   template <Pass kPass, bool kWeighted, bool kCentred>
   OUTLINE void pass() {
@@ -186,7 +186,7 @@ struct Design : Shaped {
   INLINE void centre() {
     for (int j : parts<Real>(p)) shift.set(j, anchor_part(j)), rest.set(j, Part<Real>(0));
     total = 0;
-    for (Index first = 0; first < shape.n; first += shape.chunk) {
+    for (Index first = 0; first < shape.n; first += shape.slab) {
       stage_roots(first);
       Part<Real> masses = 0;
       for (int i : parts<Real>(count))
@@ -209,7 +209,7 @@ struct Design : Shaped {
 
   INLINE void measure() {
     sums.fill(p, 0);
-    for (Index first = 0; first < shape.n; first += shape.chunk) {
+    for (Index first = 0; first < shape.n; first += shape.slab) {
       stage(first);
       if (shape.whole_gram)
         multiply(gram, first ? Into::kAdd : Into::kReplace, transposed(rows), rows, p, count, p,

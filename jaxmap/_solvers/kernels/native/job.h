@@ -39,14 +39,14 @@ struct Shape {
   Index per_feature;  // a bit for each parameter that has p entries rather than one
   Index fit_intercept, positive;
   Index resumes;       // the results hold another solver's answers, some of them unfinished
-  Index chunk;         // the rows that are held in scratch at a time
+  Index slab;          // the rows that are held in scratch at a time
   Index panel;         // the responses of one design that are correlated together
   Index whole_gram;    // form the Gram matrix at once, and not each row when it is wanted
   Index gram_rows;     // how many of its rows are kept
   Index history;       // the pivots that the lasso has room for
   Index projects;      // so many responses share a factorisation that A⁻¹XᵀW is written out
   Index diagonalises;  // so many strengths of prior share a design that it is diagonalised
-  Index abreast;       // the rows in a chunk, if small ridge fits share a CPU's registers; else 0
+  Index abreast;       // the rows in a slab, if small ridge fits share a CPU's registers; else 0
   Index path_length;   // runs of this many datasets each start from the answer before
 };
 

@@ -191,7 +191,7 @@ struct Lasso : Shaped {
 
     // An inactive column is doubtful if those errors could hide a violation.
     const Number hidden = noise + square_root(trace) * error;
-    const Number blur = design.rounding * (kSmallestPivot + trace);
+    const Number pivot_error = design.rounding * (kSmallestPivot + trace);
     Rough gains = 0, doubtful = 0;
     for (int j : parts<Real>(p)) {
       const Rough diagonal = rough(method.diagonal(j)), point = rough(method.point(j)) * shrink;
@@ -201,7 +201,7 @@ struct Lasso : Shaped {
       const auto faint =
           (method.signs(j) != 0) & (point * point < -diagonal * Number(trace * error * error));
       if (!any(open | faint)) continue;
-      const Rough curvature = maximum(diagonal - blur, kResolution * kResolution);
+      const Rough curvature = maximum(diagonal - pivot_error, kResolution * kResolution);
       Rough gain = doubt * (doubt / curvature) / 2;
       if constexpr (kSingle) {
         // Floats vouch for the support and the coefficients too, with one doubtful column at most.

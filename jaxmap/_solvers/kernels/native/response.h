@@ -27,30 +27,30 @@ struct Responses : Shaped {
 
   Design<In, Real>& design;
   Matrix<Real> targets, correlations;  // a row for each response of the panel
-  Row<Real> loc, explained;            // Z loc, in a chunk
-  Row<Real> residual, fitted;          // in a chunk
+  Row<Real> loc, explained;            // Z loc, in a slab
+  Row<Real> residual, fitted;          // in a slab
   const In* explained_loc = nullptr;
   Index explained_serial = -1;
 
   INLINE Responses(Design<In, Real>& design, Arena& arena)
       : Shaped(design.shape),
         design(design),
-        targets(matrix_for(arena, shape.chunk)),
+        targets(matrix_for(arena, shape.slab)),
         correlations(matrix_for(arena, p)),
         loc(arena.row<Real>(p)),
-        explained(arena.row<Real>(shape.chunk)),
-        residual(arena.row<Real>(shape.chunk)),
-        fitted(arena.row<Real>(shape.chunk)) {}
+        explained(arena.row<Real>(shape.slab)),
+        residual(arena.row<Real>(shape.slab)),
+        fitted(arena.row<Real>(shape.slab)) {}
 
   // Leaves `targetᵀ against` in `correlations`. `against` is Z, or a matrix of its shape.
   INLINE void read(One* panel, int size, Matrix<Real> against) {
     for (int k = 0; k < size; ++k) begin(panel[k]);
-    for (Index first = 0; first < shape.n; first += shape.chunk) {
+    for (Index first = 0; first < shape.n; first += shape.slab) {
       design.stage(first);
       for (int k = 0; k < size; ++k) stage(panel[k], targets[k]);
       const Into into = first ? Into::kAdd : Into::kReplace;
       if (shape.method == kDual) continue;
-      const Index bytes = shape.chunk == shape.n ? size * shape.n * sizeof(In) : 0;
+      const Index bytes = shape.slab == shape.n ? size * shape.n * sizeof(In) : 0;
       Upcoming next_responses{reinterpret_cast<const char*>(panel[size - 1].data[kY] + shape.n), 0,
                               bytes};
       if (shape.panel == 1)
@@ -62,7 +62,7 @@ struct Responses : Shaped {
     for (int k = 0; k < size; ++k) judge(panel[k]);
   }
 
-  // The target in the design's current chunk. This also adds to the response's sums of squares.
+  // The target in the design's current slab. This also adds to the response's sums of squares.
   INLINE void stage(One& one, Row<Real> target) {
     const In* y = one.data[kY] + design.roots_first;
     const int count = design.count;
@@ -82,10 +82,10 @@ struct Responses : Shaped {
     one.target_squares += one.has_loc ? subtract_loc(one, target) : y_squares;
   }
 
-  // Calls `use(target − Z offset)` for each chunk.
+  // Calls `use(target − Z offset)` for each slab.
   template <class Use>
   INLINE void each_residual(One one, Row<Real> offset, Use use) {
-    for (Index first = 0; first < shape.n; first += shape.chunk) {
+    for (Index first = 0; first < shape.n; first += shape.slab) {
       design.stage(first);
       stage(one, residual);
       dot_rows(fitted, design.rows, offset, design.count, p);
@@ -125,7 +125,7 @@ struct Responses : Shaped {
     return finite && is_finite(In(rough(intercept)));
   }
 
-  // Writes W r for the design's current chunk, from √W r in Z's units.
+  // Writes W r for the design's current slab, from √W r in Z's units.
   INLINE void write_residual(const One& one, Row<Real> misfit) const {
     const Part<Real> level = tilted_level(one) * one.gain;
     const Plain<Real> unit = 1 / design.root_gain;
@@ -166,7 +166,7 @@ struct Responses : Shaped {
   INLINE void centre(One& one) {
     Real moment = 0;
     const Part<Real> shift = one.shift;
-    for (Index first = 0; first < shape.n; first += shape.chunk) {
+    for (Index first = 0; first < shape.n; first += shape.slab) {
       design.stage_roots(first);
       Part<Real> terms = 0;
       for (int i : parts<Real>(design.count)) {
@@ -186,7 +186,7 @@ struct Responses : Shaped {
   // Returns the target's sum of squares.
   OUTLINE double subtract_loc(const One& one, Row<Real> target) {
     const bool known = explained_loc == one.data[kLoc] && explained_serial == design.serial;
-    if (!known || shape.chunk < shape.n) {
+    if (!known || shape.slab < shape.n) {
       for (int j : parts<Real>(p)) loc.set(j, staged_loc(one, j));
       dot_rows(explained, design.rows, loc, design.count, p);
       explained_loc = one.data[kLoc], explained_serial = design.serial;
@@ -217,7 +217,7 @@ struct Responses : Shaped {
     const Plain<Real> shift = design.anchor < 0 ? 0 : y[design.anchor];
     Rough peaks = 0;
     one.valid = true;
-    for (Index first = 0; first < shape.n; first += shape.chunk) {
+    for (Index first = 0; first < shape.n; first += shape.slab) {
       design.stage_roots(first);
       for (int i : parts<Real>(design.count)) {
         const Rough value = load<Real>(y + first + i, design.count - i), root = design.roots(i);

@@ -1,0 +1,136 @@
+"""Check the types and shapes of a call, and give its arrays one dtype and one batch rank."""
+
+import operator
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmap._batching.chunks import chunking_for
+from jaxmap._data.problem import Aligned, Options
+from jaxmap._model.arrays import as_array, broadcast_batches, working_dtype
+from jaxmap._model.priors.base import Family, Prior
+
+# The axes that follow each argument's batch axes.
+_CORE_AXES = {
+    "X": ("n", "p"),
+    "y": ("n",),
+    "sample_weight": ("n",),
+    "noise_scale": (),
+    "intercept": (),
+    "tol": (),
+    "coef": ("p",),
+    "init": ("p",),
+    "cov": ("p", "p"),
+    "precision": ("p", "p"),
+}
+# Those of any other array of a prior: it is a scalar, or has one value, or one for each feature.
+_LIKE_LOC = ("1|p",)
+_OPTIONAL = ("sample_weight", "init", "tol")
+
+
+def given(prior: Prior, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that were given and the prior's arrays, by name, with nothing read."""
+    present = {k: x for k, x in arguments.items() if x is not None or k not in _OPTIONAL}
+    present |= Family.of(prior).arrays(prior)
+    for name, value in present.items():
+        if value is None:
+            raise TypeError(f"{name} must be a number or an array, but is None.")
+    return present
+
+
+def collect(prior: Prior, **arguments: Any) -> dict[str, Any]:
+    """What is `given`, as arrays."""
+    return {name: as_array(name, value) for name, value in given(prior, arguments).items()}
+
+
+def options_for(
+    family: Family, arguments: Any, fit_intercept: bool, chunk_size: Any, method: str = "auto"
+) -> Options:
+    """Check the options that every entry point has."""
+    if method not in family.cls._methods:
+        raise ValueError(
+            f"For a {family.cls.__name__} prior, method must be one of {family.cls._methods}, "
+            f"not {method!r}."
+        )
+    chunk_size = None if chunk_size is None else whole_number("chunk_size", chunk_size, 1)
+    chunking = chunking_for(arguments, chunk_size)
+    return Options(chunking, bool(fit_intercept), family.positive, method)
+
+
+def align(arguments: dict[str, Any]) -> Aligned:
+    """Check the shapes of collected arguments, at trace time, and line their batch axes up."""
+    X, y = jnp.asarray(arguments["X"]), jnp.asarray(arguments["y"])
+    _check_data(X.shape, y.shape)
+    dtype = working_dtype(X, y)
+    arrays, batches = {}, {}
+    for name, value in arguments.items():
+        array = jnp.asarray(value, dtype)
+        if _CORE_AXES.get(name, _LIKE_LOC) == _LIKE_LOC:
+            array = jnp.atleast_1d(array)
+        _check_core(name, array.shape, X.shape)
+        arrays[name] = array
+        batches[name] = array.shape[: array.ndim - len(_CORE_AXES.get(name, _LIKE_LOC))]
+    batch = broadcast_batches(batches)
+    return Aligned(
+        {
+            k: lax.broadcast_to_rank(a, len(batch) + len(_CORE_AXES.get(k, _LIKE_LOC)))
+            for k, a in arrays.items()
+        },
+        batch,
+    )
+
+
+def _check_data(X: tuple[int, ...], y: tuple[int, ...]) -> None:
+    if len(X) < 2 or X[-1] == 0:
+        raise ValueError(
+            f"X must have shape (..., n, p) with p >= 1, but has shape {X} (y has shape {y}). "
+            "For a single feature, pass X[:, None]."
+        )
+    n, p = X[-2:]
+    if y[-1:] == (n,):
+        return
+    if y[-2:] == (n, 1):
+        mend = "Drop its last axis: pass y[..., 0], or y.ravel()."
+    elif y[-2:-1] == (n,):
+        mend = "Targets are a batch axis and come first: transpose it, as y.T or y.mT."
+    elif y[-1:] == (p,):
+        mend = "If the rows of X are features, transpose it: pass X.T or X.mT."
+    else:
+        mend = "Give one value for each row of X."
+    raise ValueError(f"X has shape {X}, so y must have shape (..., {n}), but has {y}. {mend}")
+
+
+def _check_core(name: str, shape: tuple[int, ...], X: tuple[int, ...]) -> None:
+    n, p = X[-2:]
+    axes = _CORE_AXES.get(name, _LIKE_LOC)
+    if axes == _LIKE_LOC:
+        if shape[-1] not in (1, p):
+            raise ValueError(
+                f"X has shape {X}, so the prior's {name} must be a scalar or have shape "
+                f"(..., {p}) or (..., 1), but has {shape}. Its last axis is features: for one "
+                f"value a dataset, pass {name}[:, None]."
+            )
+        return
+    core = tuple({"n": n, "p": p}[axis] for axis in axes)
+    if len(shape) < len(core) or shape[len(shape) - len(core) :] != core:
+        mend = {
+            ("n",): "Give one value for each row of X.",
+            ("p",): "Give one value for each column of X.",
+            ("p", "p"): "For independent coefficients, pass scale instead.",
+        }[axes]
+        wanted = ", ".join(map(str, core))
+        raise ValueError(
+            f"X has shape {X}, so {name} must have shape (..., {wanted}), but has {shape}. {mend}"
+        )
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """An option that counts something."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, but is {value!r}.") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, but is {number}.")
+    return number

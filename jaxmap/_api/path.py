@@ -1,0 +1,86 @@
+"""The entry point for paths: check, choose the factors, solve, wrap."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxmap._api.arguments import collect
+from jaxmap._api.tuning_arguments import as_scales, fit_all, pose, settings_for
+from jaxmap._batching.memory import require_memory
+from jaxmap._model.arrays import warn_of_lost_data
+from jaxmap._model.priors.base import Prior
+from jaxmap._model.results import Fit
+from jaxmap._model.status import is_valid, warn_of_failures
+from jaxmap._model.tuning_results import Path
+from jaxmap._tuning.grids import GRID_POINTS, default_grid
+from jaxmap._tuning.request import Settings
+
+
+def path(
+    X: ArrayLike,
+    y: ArrayLike,
+    prior: Prior,
+    scales: ArrayLike | None = None,
+    *,
+    noise_scale: ArrayLike = 1.0,
+    sample_weight: ArrayLike | None = None,
+    fit_intercept: bool = False,
+    chunk_size: int | None = None,
+) -> Path:
+    """The MAP estimates of each dataset at several factors on the prior's scale.
+
+    A factor f multiplies `scale` by f, `cov` by f², `precision` by f⁻², and of an elastic net only
+    `laplace_scale`. Every point has the accuracy, the status and the derivatives of `fit`. A
+    default grid counts as a constant in derivatives.
+
+    Args:
+        X: `(..., n, p)`, one row an observation.
+        y: `(..., n)`.
+        prior: A `Gaussian`, `Laplace` or `ElasticNet`.
+        scales: `(..., k)`, positive and finite factors in any order. The default is each dataset's
+            own 50, ascending from a fit at or near `loc` toward least squares.
+        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1.
+        sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
+        fit_intercept: Whether to fit an intercept, under a flat prior.
+        chunk_size: How many datasets to solve at a time. The default suits the device.
+
+    Examples:
+        >>> import jaxmap as jm
+        >>> result = jm.path([[1, 0], [0, 1]], [3.0, 1.5], jm.Laplace(), [0.25, 0.5, 1.0])
+        >>> result.fit.coef.round(3).tolist()
+        [[0.0, 0.0], [1.0, 0.0], [2.0, 0.5]]
+    """
+    arguments = collect(prior, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight)
+    settings = settings_for(prior, arguments, fit_intercept, chunk_size)
+    given = as_scales(scales)
+    warn_of_lost_data(arguments)
+
+    shapes = pose.eval_shape(settings.family, arguments, given)
+    batch = (*shapes.batch, GRID_POINTS if given is None else given.shape[-1])
+    p, dtype = shapes.problem.X.shape[-1], shapes.problem.X.dtype
+    require_memory((*batch, p), dtype)
+    factors = given
+    if given is None:
+        factors = (
+            _default_factors(settings, arguments) if math.prod(batch) else jnp.ones(batch, dtype)
+        )
+    fit = Fit(*fit_all(settings, arguments, factors))
+    warn_of_failures(fit.status)
+    return Path(_reported(given is None, factors, fit), fit)
+
+
+@partial(jax.jit, static_argnums=0)
+def _default_factors(settings: Settings, arguments: dict[str, Any]) -> Array:
+    return default_grid(settings, pose(settings.family, arguments, None).problem)
+
+
+@partial(jax.jit, static_argnums=0)
+def _reported(own_grid: bool, factors: Array, fit: Fit) -> Array:
+    """The factors at the batch's full shape. An invalid dataset has no grid of its own."""
+    factors = lax.broadcast_to_rank(factors.astype(fit.coef.dtype), fit.status.ndim)
+    return jnp.where(own_grid & ~is_valid(fit.status), jnp.nan, factors)

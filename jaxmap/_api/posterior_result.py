@@ -1,0 +1,207 @@
+"""The posterior as users hold it."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmap._api.arguments import align, collect
+from jaxmap._batching.chunks import chunking_for
+from jaxmap._batching.memory import require_memory
+from jaxmap._data.problem import Options, build_problem
+from jaxmap._model.arrays import as_array, broadcast_batches, warn_of_lost_data
+from jaxmap._model.priors.base import Family
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.results import Result
+from jaxmap._model.status import warn_of_failures
+from jaxmap._posterior import queries
+from jaxmap._posterior.conditioning import Factors, absorb, in_square_form
+from jaxmap._posterior.location import Estimate, ResidualSums
+
+GAUSSIAN = Family.of(Gaussian())
+
+
+class Choices(NamedTuple):
+    """The choices that a posterior keeps for all that follows from it."""
+
+    fit_intercept: bool
+    chunk_size: int | None
+
+    def options(self, arguments: Any) -> Options:
+        """The options for a call with these arrays."""
+        return Options(chunking_for(arguments, self.chunk_size), self.fit_intercept)
+
+
+class Memory(NamedTuple):
+    """What a posterior holds beyond its public fields."""
+
+    residual_sums: ResidualSums
+    factors: Factors
+    loc: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior(Result):
+    """The Gaussian posteriors of a batch of datasets. `jaxmap.posterior` makes one.
+
+    Everything is NaN for a dataset whose input was invalid. A spread is `inf` where the prior is
+    flat and the rows have not settled the matter.
+
+    Attributes:
+        mean: `(..., p)`, the coefficients' posterior mean, which is their MAP estimate.
+        intercept: `(...)`, the intercept's; 0 unless `fit_intercept` was set.
+        status: `(...)`, each dataset's `Status` as int32.
+        log_evidence: `(...)`, `log p(y | X)` of all rows so far, with flat coefficients and the
+            intercept integrated at density 1.
+    """
+
+    mean: Array
+    intercept: Array
+    status: Array
+    log_evidence: Array
+    _memory: Memory
+    _settings: Choices = field(metadata={"static": True})
+
+    @property
+    def _location(self) -> Estimate:
+        public = (self.mean, self.intercept, self.status, self.log_evidence)
+        return Estimate(*public, self._memory.residual_sums)
+
+    @property
+    def _options(self) -> Options:
+        return self._settings.options(self.mean)
+
+    def _estimates(self) -> tuple[str, Array]:
+        return "mean", self.mean
+
+    @property
+    def cov(self) -> Array:
+        """`(..., p, p)`, the coefficients' covariance. It is computed each time it is read."""
+        return queries.cov(self._options, self._memory.factors, self.status)
+
+    @property
+    def std(self) -> Array:
+        """`(..., p)`, each coefficient's standard deviation, found without forming `cov`."""
+        return queries.std(self._options, self._memory.factors, self.status)
+
+    @property
+    def intercept_std(self) -> Array:
+        """`(...)`, the intercept's standard deviation; 0 unless `fit_intercept` was set."""
+        return queries.intercept_std(self._options, self._memory.factors, self.status)
+
+    def predictive(self, X_new: ArrayLike, *, noise: bool = True) -> tuple[Array, Array]:
+        """The mean and the standard deviation of y at new rows, each `(..., m)`.
+
+        Args:
+            X_new: `(..., m, p)`; batch axes broadcast with the posterior's.
+            noise: Whether to count the noise of a row of weight 1. Without it, the spread is that
+                of the regression function. The intercept's uncertainty always counts.
+        """
+        X = jnp.asarray(as_array("X_new", X_new), self.mean.dtype)
+        self._check_rows("X_new", X.shape)
+        broadcast_batches({"the posterior": self.status.shape, "X_new": X.shape[:-2]})
+        factors = self._memory.factors
+        return queries.predictive(self._options, bool(noise), self._location, factors, X)
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Draws of the coefficients, `(*shape, ..., p)`, independent across the batch."""
+        return self.sample_joint(key, shape)[0]
+
+    def sample_joint(self, key: Array, shape: int | Sequence[int] = ()) -> tuple[Array, Array]:
+        """The draws that `sample` gives, and with each an intercept, `(*shape, ...)`."""
+        shape = _as_shape("shape", shape)
+        return queries.sample(self._options, shape, self._location, self._memory.factors, key)
+
+    def update(
+        self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None
+    ) -> "Posterior":
+        """The posterior after some more rows, which is that of all the rows at once.
+
+        Its size is a few p × p matrices however many rows it has seen. `INVALID_INPUT` stays with
+        a dataset for good, while `ILL_CONDITIONED` ends when new rows settle the coefficients.
+
+        Args:
+            X: `(..., m, p)`; batch axes broadcast with the posterior's. It is cast to the
+                posterior's dtype.
+            y: `(..., m)`.
+            sample_weight: `(..., m)`. A row of weight 0 is absent, whatever stands in it.
+        """
+        arguments = collect(Gaussian(), X=X, y=y, noise_scale=1.0, sample_weight=sample_weight)
+        self._check_rows("X", np.shape(arguments["X"]))
+        warn_of_lost_data(arguments)
+        result = _update(self._settings.options((self.mean, arguments)), self, arguments)
+        warn_of_failures(result.status)
+        return result
+
+    def online(self, batch_shape: int | Sequence[int] | None = None) -> "Posterior":
+        """The same posterior with a structure that `update` keeps, so that `scan` can carry it.
+
+        Every dataset gets a copy of what it shared, so the result can also be indexed with
+        `jax.tree.map` or mapped with `jax.vmap`.
+
+        Args:
+            batch_shape: The batch that the updates will have. The default is the posterior's own.
+        """
+        own = self.status.shape
+        batch = own if batch_shape is None else _as_shape("batch_shape", batch_shape)
+        if len(batch) < len(own) or any(
+            size not in (1, wanted) for size, wanted in zip(own[::-1], batch[::-1], strict=False)
+        ):
+            raise ValueError(
+                f"The posterior's batch shape {own} does not broadcast to batch_shape {batch}. "
+                "Give the whole batch shape that the updates will have."
+            )
+        return _online(self._options, batch, self)
+
+    def _check_rows(self, name: str, shape: tuple[int, ...]) -> None:
+        p = self.mean.shape[-1]
+        if len(shape) < 2 or shape[-1] != p:
+            raise ValueError(
+                f"{name} must have shape (..., m, {p}), but has shape {shape}. "
+                f"For a single row, pass {name}[..., None, :]."
+            )
+
+
+def assembled(estimate: Estimate, factors: Factors, loc: Array, settings: Choices) -> Posterior:
+    """The public form of a posterior's parts."""
+    mean, intercept, status, log_evidence, residual_sums = estimate
+    memory = Memory(residual_sums, factors, loc)
+    return Posterior(mean, intercept, status, log_evidence, memory, settings)
+
+
+def _as_shape(name: str, shape: Any) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        raise TypeError(f"{name} must be a tuple of whole numbers, but is {shape!r}.") from None
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"{name} must have no negative size, but is {sizes}.")
+    return sizes
+
+
+@partial(jax.jit, static_argnums=0)
+def _update(options: Options, old: Posterior, arguments: dict[str, Any]) -> Posterior:
+    aligned = align({name: jnp.asarray(x, old.mean.dtype) for name, x in arguments.items()})
+    batch = broadcast_batches({"the posterior": old.status.shape, "the new rows": aligned.batch})
+    arrays = queries.with_rank(aligned.arrays, len(aligned.batch), len(batch))
+    rows = build_problem(aligned._replace(arrays=arrays, batch=batch), GAUSSIAN)
+    old = queries.with_rank(old, old.status.ndim, len(batch))
+    _, factors, loc = old._memory
+    return assembled(*absorb(options, old._location, factors, loc, rows), loc, old._settings)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _online(options: Options, batch: tuple[int, ...], old: Posterior) -> Posterior:
+    p, rank = old.mean.shape[-1], old.status.ndim
+    require_memory((*batch, p, p), old.mean.dtype)
+    factors = in_square_form(old._memory.factors, options.chunking)
+    square = assembled(old._location, factors, old._memory.loc, old._settings)
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[rank:]), square)

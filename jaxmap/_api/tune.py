@@ -1,0 +1,215 @@
+"""The entry point for tuning: check, search, fit at the optimum, wrap."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxmap._api.arguments import collect, whole_number
+from jaxmap._api.tuning_arguments import as_labels, as_scales, fit_all, pose, settings_for
+from jaxmap._batching.memory import require_memory
+from jaxmap._batching.stages import absorbing_vmap, map_stages, remap_stages
+from jaxmap._data.problem import Solution
+from jaxmap._linalg.elementwise import over
+from jaxmap._model.arrays import warn_of_lost_data
+from jaxmap._model.priors.base import Prior
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.results import Fit
+from jaxmap._model.status import UNFINISHED, blanked, is_valid, warn_of_failures
+from jaxmap._model.tuning_results import Tuned
+from jaxmap._solvers.cascade import drive
+from jaxmap._tuning import evidence, leave_one_out, refitting, relevance
+from jaxmap._tuning.choice import Choice
+from jaxmap._tuning.request import Posed, Settings
+
+_DEFAULT_FOLDS = 5
+
+
+def tune(
+    X: ArrayLike,
+    y: ArrayLike,
+    prior: Prior,
+    *,
+    criterion: str | None = None,
+    scales: ArrayLike | None = None,
+    folds: int | ArrayLike = _DEFAULT_FOLDS,
+    per_feature: bool = False,
+    noise_scale: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+    fit_intercept: bool = False,
+    chunk_size: int | None = None,
+) -> Tuned:
+    """Choose the prior's scale, and the noise, for each dataset of a batch, and fit with them.
+
+    The search has no derivative: the chosen factor, a tuned noise and `score` count as constants.
+    The derivatives of the result's `fit` are those of `fit` with these held fixed.
+
+    Args:
+        X: `(..., n, p)`, one row an observation.
+        y: `(..., n)`.
+        prior: A `Gaussian`, `Laplace` or `ElasticNet`, whose scale is multiplied as in `path`.
+        criterion: For a Gaussian, `"evidence"` (the default: minus the log marginal likelihood),
+            `"loo"` or `"cv"` (the mean squared held-out error). For the others, `"cv"` (the
+            default) or `"bic"`.
+        scales: `(..., k)`, the factors to choose among. The default is each dataset's own grid,
+            or for `"evidence"` a continuous search.
+        folds: For `"cv"`, a number of contiguous folds, or `(..., n)` whole-number labels. A row
+            with a negative label is never held out.
+        per_feature: With `"evidence"`, tune a scale for each feature. Idle features get scale 0.
+        noise_scale: `(...)`, or None to tune it. The criteria other than `"evidence"` then search
+            at noise 1, take the RMS error for the noise, and rescale the prior to keep the fit.
+        sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
+        fit_intercept: Whether to fit an intercept, under a flat prior.
+        chunk_size: How many datasets to solve at a time. The default suits the device.
+
+    Examples:
+        >>> import jaxmap as jm
+        >>> tuned = jm.tune([[1.0], [0.0]], [5.0, 3.0], jm.Gaussian())
+        >>> round(float(tuned.prior.scale[0]), 3), round(float(tuned.noise_scale), 3)
+        (4.0, 3.0)
+    """
+    noise = 1.0 if noise_scale is None else noise_scale
+    arguments = collect(prior, X=X, y=y, noise_scale=noise, sample_weight=sample_weight)
+    settings = settings_for(prior, arguments, fit_intercept, chunk_size)
+    criterion = _checked_criterion(prior, criterion, per_feature, scales)
+    count, labels = _checked_folds(criterion, folds)
+    settings = settings._replace(
+        criterion=criterion,
+        tunes_noise=noise_scale is None,
+        per_feature=bool(per_feature),
+        folds=count,
+    )
+    given = as_scales(scales)
+    warn_of_lost_data(arguments)
+
+    shapes = pose.eval_shape(settings.family, arguments, given, labels)
+    batch, p, dtype = shapes.batch, shapes.problem.X.shape[-1], shapes.problem.X.dtype
+    has_matrix = "cov" in arguments or "precision" in arguments
+    require_memory((*batch, p, p) if has_matrix else (*batch, p), dtype)
+    empty = math.prod(batch) == 0
+    choice = (
+        _no_choice(batch, p, dtype, settings)
+        if empty
+        else drive(partial(_search, settings), (arguments, given, labels))
+    )
+    model = settings.family.pick(arguments) | {"noise_scale": arguments["noise_scale"]}
+    tuned, fitted = _apply(settings, model, choice)
+    solution = fit_all(settings, arguments | fitted, None)
+    tuned, score, status, at_edge = _blank_invalid(tuned, choice, solution)
+    warn_of_failures(status)
+    noise = tuned.pop("noise_scale")
+    prior = replace(prior, loc=arguments["loc"], **tuned)
+    return Tuned(prior, noise, score, status, at_edge, Fit(*solution))
+
+
+def _checked_criterion(prior: Prior, criterion: str | None, per_feature: bool, scales: Any) -> str:
+    criteria = prior._criteria
+    criterion = criteria[0] if criterion is None else criterion
+    if criterion not in criteria:
+        raise ValueError(
+            f"For a {type(prior).__name__} prior, criterion must be one of {criteria}, "
+            f"not {criterion!r}."
+        )
+    if not per_feature:
+        return criterion
+    if not (isinstance(prior, Gaussian) and criterion == "evidence"):
+        raise ValueError(
+            "per_feature=True needs a Gaussian prior and criterion 'evidence', but got a "
+            f"{type(prior).__name__} prior and {criterion!r}."
+        )
+    if prior.cov is not None or prior.precision is not None:
+        raise ValueError(
+            "per_feature=True tunes independent scales, but the prior has a cov or a precision. "
+            "Give it a scale instead."
+        )
+    if scales is not None:
+        raise ValueError("per_feature=True searches no grid, so scales must be None.")
+    return criterion
+
+
+def _checked_folds(criterion: str, folds: Any) -> tuple[int, Any]:
+    """The number of contiguous folds, or else the labels."""
+    if criterion != "cv":
+        if not (isinstance(folds, int) and folds == _DEFAULT_FOLDS):
+            raise ValueError(
+                f"folds has no part in criterion {criterion!r}. Pass criterion='cv' to use it."
+            )
+        return 0, None
+    if isinstance(folds, list | tuple) or np.ndim(folds):
+        return 0, as_labels(folds)
+    return whole_number("folds", folds, 2), None
+
+
+def _no_choice(batch: tuple[int, ...], p: int, dtype: np.dtype, settings: Settings) -> Choice:
+    floats = jnp.zeros(batch, dtype)
+    factor = jnp.zeros((*batch, p), dtype) if settings.per_feature else floats
+    return Choice(factor, floats, floats, floats.astype(jnp.int32), floats.astype(bool))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _search(settings: Settings, turn: int | None, inputs: tuple, previous: Choice | None) -> Choice:
+    """Search. On the first turn, the fits that a criterion needs get only the quickest solver."""
+
+    def run(both: tuple[Posed, Choice | None]) -> Choice:
+        posed, previous = both
+        if settings.criterion == "evidence":
+            stages = (relevance if settings.per_feature else evidence).stages(posed, settings)
+        elif settings.criterion == "loo":
+            stages = leave_one_out.stages(posed, settings)
+        else:
+            stages = refitting.stages(posed, settings, 0 if turn == 0 else None)
+        chunking = settings.options.chunking
+        if previous is None:
+            return map_stages(stages, posed.problem.rank, chunking)
+        return remap_stages(stages, chunking, previous.status == UNFINISHED, previous)
+
+    posed = lax.stop_gradient(pose(settings.family, *inputs))
+    choice = absorbing_vmap(run)((posed, previous))
+    if posed.problem.weights is None or settings.per_feature:
+        return choice
+    # A dataset with no rows keeps its prior.
+    informed = posed.problem.weights.any(-1)
+    return choice._replace(
+        factor=jnp.where(informed, choice.factor, 1), noise=jnp.where(informed, choice.noise, 1)
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _apply(
+    settings: Settings, model: dict[str, Any], choice: Choice
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """The tuned arguments as the caller gets them, and those that change for the final fit."""
+    searched = jnp.asarray(model["noise_scale"], choice.score.dtype)
+    noise = choice.noise if settings.tunes_noise else jnp.broadcast_to(searched, choice.noise.shape)
+    # A noise of NaN makes the fit invalid too, and so stops its derivatives.
+    noise = jnp.where(~is_valid(choice.status), jnp.nan, noise)
+    tuned, factor = {"noise_scale": noise}, choice.factor
+    if settings.per_feature:
+        tuned["scale"] = factor
+        return tuned, tuned
+    # A penalty that was found at noise 1 is kept at noise σ by widening the prior to match.
+    keeps_penalty = settings.tunes_noise and settings.criterion != "evidence"
+    widening = noise if keeps_penalty else jnp.ones_like(noise)
+    prior = settings.family.build(model)
+    tuned |= prior._rescaled(factor, widening)
+    if isinstance(prior, Gaussian):
+        # Less noise gives the same fit as a wider prior, and leaves the prior's arrays shared.
+        return tuned, {"noise_scale": over(noise, factor * widening)}
+    return tuned, tuned
+
+
+@jax.jit
+def _blank_invalid(
+    tuned: dict[str, Array], choice: Choice, solution: Solution
+) -> tuple[dict[str, Array], Array, Array, Array]:
+    """The tuned arguments, score, status and `at_edge`, with NaN for invalid datasets."""
+    status = jnp.maximum(choice.status, solution.status)
+    valid = is_valid(status)
+    blank = partial(blanked, valid=valid)
+    return jax.tree.map(blank, tuned), blank(choice.score), status, choice.at_edge & valid

@@ -1,0 +1,102 @@
+"""Check a call of `path` or `tune`, pose it, and fit at its factors."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxmap._api.arguments import align, options_for
+from jaxmap._data.problem import Problem, Solution, build_problem
+from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
+from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.priors.separable import SparsePrior
+from jaxmap._solvers.differentiable import solve_posed
+from jaxmap._tuning.factors import spread_out
+from jaxmap._tuning.request import Posed, Settings
+
+
+def settings_for(
+    prior: Prior, arguments: dict[str, Any], fit_intercept: bool, chunk_size: int | None
+) -> Settings:
+    """The settings that `path` and `tune` have in common."""
+    family = Family.of(prior)
+    if not family.cls._criteria:
+        raise TypeError(
+            f"A {family.cls.__name__} prior has no scale to vary. Give jaxmap.fit a batch of them."
+        )
+    options = options_for(family, arguments, fit_intercept, chunk_size)
+    scale = arguments.get("laplace_scale", arguments.get("scale", 1.0))
+    sparse = issubclass(family.cls, SparsePrior)
+    return Settings(
+        options, family, sparse and (isinstance(scale, Array) or bool(np.isinf(scale).any()))
+    )
+
+
+def as_scales(scales: Any) -> Any:
+    """The factors as an array with a last axis, or None."""
+    if scales is None:
+        return None
+    scales = as_array("scales", scales)
+    if np.shape(scales)[-1:] in ((), (0,)):
+        raise ValueError(
+            f"scales must have shape (..., k) with k >= 1, but has shape {np.shape(scales)}. It "
+            "lists factors on the prior's scale, such as np.geomspace(0.01, 100, 30); None "
+            "gives each dataset its own grid."
+        )
+    return scales
+
+
+def as_labels(folds: Any) -> Any:
+    """Fold labels as int32, in their order, with -1 for the rows that are never held out."""
+    labels = folds if isinstance(folds, Array) or not is_concrete(folds) else np.asarray(folds)
+    labels = labels if isinstance(labels, np.ndarray) else jnp.asarray(labels)
+    if not (jnp.issubdtype(labels.dtype, jnp.integer) or labels.dtype == bool):
+        raise TypeError(
+            "folds must be a number of folds, or a whole-number label for each row, but has "
+            f"dtype {labels.dtype}. Encode it, as np.unique(labels, return_inverse=True)[1]."
+        )
+    if isinstance(labels, Array):
+        return labels if jnp.issubdtype(labels.dtype, jnp.signedinteger) else labels.astype(int)
+    # Labels such as timestamps would wrap around in int32.
+    ranks = np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
+    return np.where(labels < 0, -1, ranks).astype(np.int32)
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def pose(family: Family, arguments: dict[str, Any], scales: Any, labels: Any = None) -> Posed:
+    """Check every shape, and line the batch axes up. Under `jit`, its shapes alone are cached."""
+    aligned = align(arguments)
+    X = aligned.arrays["X"]
+    batches = {"the other arguments": aligned.batch}
+    if scales is not None:
+        scales = jnp.asarray(scales, X.dtype)
+        batches["scales"] = scales.shape[:-1]
+    if labels is not None:
+        n = X.shape[-2]
+        if labels.shape[-1] != n:
+            raise ValueError(
+                f"X has {n} rows, so fold labels must have shape (..., {n}), but have "
+                f"{labels.shape}. Give each row the label of the fold that holds it out."
+            )
+        labels = jnp.asarray(labels) if n else jnp.zeros((*labels.shape[:-1], 1), labels.dtype)
+        batches["folds"] = labels.shape[:-1]
+    rank = len(broadcast_batches(batches))
+    problem = jax.tree.map(
+        lambda leaf: lax.broadcast_to_rank(leaf, leaf.ndim + rank - len(aligned.batch)),
+        build_problem(aligned, family),
+    )
+    rest = jax.tree.map(lambda leaf: lax.broadcast_to_rank(leaf, rank + 1), (scales, labels))
+    return Posed(problem, *rest)
+
+
+def _pose(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:
+    posed = pose(family, *inputs)
+    return spread_out(posed.problem, posed.scales)
+
+
+def fit_all(settings: Settings, arguments: dict[str, Any], scales: Any) -> Solution:
+    """Differentiable fits, with a last batch axis for the factors if there are any."""
+    return solve_posed(_pose, settings.options, settings.family, (arguments, scales))

@@ -1,0 +1,30 @@
+"""Refuse a result that cannot fit in memory."""
+
+import math
+import os
+import sys
+
+import jax
+import numpy as np
+
+_ALWAYS_FITS = 2**30  # bytes
+
+
+def require_memory(shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse, before any work, a result that is larger than all the memory there is."""
+    needed = math.prod(shape) * dtype.itemsize
+    if needed < _ALWAYS_FITS:
+        return
+    statistics = jax.local_devices()[0].memory_stats()
+    if statistics:
+        available = statistics["bytes_limit"] * jax.device_count()
+    elif sys.platform != "win32":
+        available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") * jax.process_count()
+    else:
+        return
+    if needed > available:
+        raise MemoryError(
+            f"The result, of shape {shape}, needs {needed / 2**30:,.1f} GiB, and there are "
+            f"{available / 2**30:,.1f} GiB in all. Check that the batch axes line up as you meant, "
+            "or fit a part of the batch at a time."
+        )

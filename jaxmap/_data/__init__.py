@@ -1,0 +1,1 @@
+"""A batch of regressions, and the forms into which solvers put its rows."""

@@ -1,0 +1,65 @@
+"""Mask, centre and weigh rows. Whatever stands in an absent row reaches no value or derivative."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.pairs import Pair
+from jaxmap._linalg.products import row_dot
+
+
+def typical_row(values: Array, weights: Array | None) -> Array:
+    """About the weighted mean along the first axis, and exactly the value of a constant column."""
+    values = lax.stop_gradient(values)
+    if weights is None:
+        return values[0] + jnp.mean(values - values[:1], 0)
+    weights = lax.stop_gradient(weights)
+    anchor = values[jnp.argmax(weights)]
+    share = weights / jnp.where(weights.any(), weights.sum(), 1)
+    share = share.reshape(-1, *(1,) * (values.ndim - 1))
+    mean = anchor + jnp.sum(jnp.where(share > 0, share * (values - anchor[None]), 0), 0)
+    return jnp.where(weights.any(), mean, 0)
+
+
+def finite_rows(X: Array) -> tuple[Array, Array]:
+    """X with zeros in the rows that are not finite, and which rows are."""
+    finite = jnp.isfinite(X).all(1)
+    return jnp.where(finite[:, None], X, 0), finite
+
+
+def present_rows(X: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    """X and the weights with zeros in absent rows, or in all if they are not valid; and that."""
+    weights = jnp.ones_like(X[:, 0]) if weights is None else weights
+    usable = (weights > 0) & jnp.isfinite(weights) & jnp.isfinite(X).all(1)
+    valid = jnp.all(usable | (weights == 0))
+    present = usable & valid
+    return jnp.where(present[:, None], X, 0), jnp.where(present, weights, 0), valid
+
+
+def centre(values: Array, weights: Array, fit_intercept: bool) -> tuple[Array, Pair]:
+    """Rows of X or of y, less their weighted mean and times `√weight`; and that mean."""
+    mean = Pair.of(jnp.zeros_like(values[0]))
+    if fit_intercept:
+        shift = typical_row(values, weights)
+        values = values - shift[None]
+        mean = Pair(shift, row_dot(ratio(weights, weights.sum()), values))
+        values = values - mean.low[None]
+    return values * square_root(weights).reshape(-1, *(1,) * (values.ndim - 1)), mean
+
+
+class Block(NamedTuple):
+    """Some rows of X, centred and weighted. Absent rows are zeros, as are all if any is invalid."""
+
+    rows: Array
+    weights: Array
+    mean: Pair
+    valid: Array
+
+
+def block_of(X: Array, weights: Array | None, fit_intercept: bool) -> Block:
+    """Check, centre and weigh rows."""
+    X, weights, valid = present_rows(X, weights)
+    rows, mean = centre(X, weights, fit_intercept)
+    return Block(rows, weights, mean, valid)

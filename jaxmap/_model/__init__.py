@@ -1,0 +1,1 @@
+"""What users state and get back: priors, likelihoods, the promise, statuses and results."""

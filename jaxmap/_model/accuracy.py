@@ -1,0 +1,19 @@
+"""The accuracy promise, in the numbers that solvers hold themselves to."""
+
+import jax.numpy as jnp
+from jax import Array
+
+# Under this share of ‖y‖, an answer counts as near zero.
+NEAR_ZERO = 0.1
+# The relative error that nothing `CONVERGED` may have, however ill-conditioned.
+ACCEPTED_ERROR = 1e-2
+
+
+def promised_error(like: Array) -> float:
+    """The relative error in the coefficients that the accuracy promise allows."""
+    return 1e-4 if like.dtype == jnp.float32 else 1e-11
+
+
+def promised_gap(like: Array) -> float:
+    """How far the objective may lie above its minimum, relative to the objective at `loc`."""
+    return 1e-6 if like.dtype == jnp.float32 else 1e-12

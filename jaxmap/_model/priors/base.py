@@ -1,0 +1,155 @@
+"""What every prior has. A new one needs only `loc`, its fields, `neg_log_density` and `prox`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxmap._model.priors.penalty import Penalty
+
+
+class Prior:
+    """A convex prior on the coefficients, as a frozen dataclass.
+
+    A field is an array, shaped like `loc`, unless its metadata call it static.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    loc: Any
+
+    _methods: ClassVar[tuple[str, ...]] = ("auto", "jax", "fista")
+    _criteria: ClassVar[tuple[str, ...]] = ()  # those of `tune`, with the default first
+    _optional: ClassVar[tuple[str, ...]] = ()  # the arrays that may be None
+    _separable: ClassVar[bool] = False  # whether `prox` takes a step size for each coefficient
+
+    def neg_log_density(self, coef: ArrayLike) -> Array:
+        """`-log p(coef)` with every constant, `(..., p)` to `(...)`; inf off the support."""
+        raise NotImplementedError
+
+    def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
+        """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`."""
+        raise NotImplementedError
+
+    def _gradient(self, coef: ArrayLike) -> tuple[Array, Array]:
+        """That of `neg_log_density`, written out; and the summed sizes of its terms."""
+        raise NotImplementedError(f"{type(self).__name__} has no analytic gradient.")
+
+    def _settings(self) -> dict[str, Any]:
+        """The static fields."""
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("static")}
+
+    def _is_valid(self, p: int) -> Array:
+        """Whether one dataset's arrays describe a distribution: if not, its density is NaN."""
+        inside = self.prox(jnp.broadcast_to(self.loc, p), jnp.ones((), self.loc.dtype))
+        return jnp.isfinite(self.neg_log_density(inside))
+
+    def _penalty(self, noise: Array) -> Penalty:
+        """What the solvers get. By default they know the prior by its methods alone."""
+        family = Family.of(self)
+        return Penalty(noise, other=Opaque(family.arrays(self), family))
+
+    def _rescaled(self, factor: Array, widening: Array) -> dict[str, Array]:
+        """The arrays that change with a factor on the scale, and with noise `widening` times wider.
+
+        The second change is the one that leaves the fit as it was.
+        """
+        raise NotImplementedError
+
+
+class FormedPrior(Prior):
+    """A prior that is a case of a more general form, for which there are special solvers."""
+
+    def _form(self) -> Any:
+        raise NotImplementedError
+
+    def neg_log_density(self, coef: ArrayLike) -> Array:
+        """`-log p(coef)` with every constant, `(..., p)` to `(...)`; inf off the support."""
+        return self._form().neg_log_density(coef)
+
+    def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
+        """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`."""
+        return self._form().prox(params, step_size)
+
+    def _gradient(self, coef: ArrayLike) -> tuple[Array, Array]:
+        return self._form().gradient(coef)
+
+    def __init_subclass__(cls) -> None:
+        # A subclass with a prox of its own is another prior, and must not be solved as its parent.
+        if "prox" in vars(cls):
+            for name in ("_methods", "_criteria", "_separable", "_penalty", "_gradient"):
+                setattr(cls, name, vars(cls).get(name, getattr(Prior, name)))
+
+
+class Family(NamedTuple):
+    """A prior without its arrays, which is fixed at compile time."""
+
+    cls: type[Prior]
+    settings: tuple[tuple[str, Any], ...]
+
+    @staticmethod
+    def of(prior: Prior) -> "Family":
+        """A subclass that changes no mathematics is of its parent's family."""
+        if not isinstance(prior, Prior):
+            raise TypeError(
+                "prior must be a jaxmap.Gaussian(...), Laplace(...) or ElasticNet(...), "
+                f"but got {prior!r}."
+            )
+        bases: tuple[Any, ...] = type(prior).__mro__
+        cls = next(base for base in bases if {"prox", "_form"} & vars(base).keys())
+        cls = type(prior) if "prox" in vars(cls) else cls
+        known = cls.__dataclass_fields__
+        return Family(cls, tuple(item for item in prior._settings().items() if item[0] in known))
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the arrays."""
+        return [f.name for f in fields(self.cls) if not f.metadata.get("static")]
+
+    @property
+    def positive(self) -> bool:
+        """Whether `coef >= loc` is required."""
+        return dict(self.settings).get("positive", False)
+
+    def arrays(self, prior: Prior) -> dict[str, Any]:
+        """A prior's arrays as they were given, without the optional ones that were not."""
+        given = {name: getattr(prior, name) for name in self.names}
+        return {k: x for k, x in given.items() if x is not None or k not in self.cls._optional}
+
+    def pick(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The prior's arrays among those of a call."""
+        return {name: arguments[name] for name in self.names if name in arguments}
+
+    def build(self, arguments: Mapping[str, Any]) -> Prior:
+        """The prior whose arrays are among these."""
+        return self.cls(**self.pick(arguments), **dict(self.settings))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Opaque:
+    """Any prior as a pytree, whether or not its class is one."""
+
+    arrays: dict[str, Array]
+    family: Family = field(metadata={"static": True})
+
+    @property
+    def prior(self) -> Prior:
+        """The prior itself."""
+        return self.family.build(self.arrays)
+
+
+def aligned(coef: ArrayLike, *parameters: Any) -> Sequence[Array]:
+    """The coefficients and the parameters, in one float type and shape."""
+    coef = jnp.asarray(coef)
+    dtype = coef.dtype if jnp.issubdtype(coef.dtype, jnp.floating) else jnp.result_type(float)
+    return jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in (coef, *parameters)))
+
+
+def beside(parameter: Any, factor: Array, axes: int = 1) -> tuple[Array, Array]:
+    """A parameter with this many axes of its own, and a factor for each dataset, in one rank."""
+    parameter = lax.broadcast_to_rank(jnp.asarray(parameter, factor.dtype), factor.ndim + axes)
+    return parameter, jnp.expand_dims(factor, range(-axes, 0))

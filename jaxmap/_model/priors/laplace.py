@@ -1,0 +1,42 @@
+"""The Laplace prior."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxmap._linalg.elementwise import times
+from jaxmap._model.priors.base import beside
+from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.priors.separable import (
+    Separable,
+    SparsePrior,
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Laplace(SparsePrior):
+    """The prior with density `∝ exp(-|w - loc| / scale)`, whose MAP estimate is the lasso.
+
+    Attributes:
+        loc: The location: a scalar, `(..., p)` or `(..., 1)`.
+        scale: Shaped like `loc`. `inf` is a flat prior, and 0 pins the coefficient to `loc`.
+        positive: Whether to require `coef >= loc`.
+    """
+
+    loc: Any = 0.0
+    scale: Any = 1.0
+    _: KW_ONLY
+    positive: bool = field(default=False, metadata={"static": True})
+
+    def _form(self) -> Separable:
+        return Separable(self.loc, self.scale, math.inf, bool(self.positive))
+
+    def _penalty(self, noise: Array) -> Penalty:
+        return Penalty(noise, laplace_scale=self.scale)
+
+    def _rescaled(self, factor: Array, widening: Array) -> dict[str, Array]:
+        return {"scale": times(*beside(self.scale, factor * widening * widening))}

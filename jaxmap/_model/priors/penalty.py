@@ -1,0 +1,80 @@
+"""The noise and a prior's spread, in the terms that solvers and derivatives ask for.
+
+Times σ², the prior's part of the objective is `½ dᵀ ridge d + Σ slope |d|`, with `d = coef - loc`.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap._linalg.elementwise import over, reciprocal, times
+from jaxmap._linalg.semidefinite import Spectrum
+from jaxmap._model.likelihoods.gaussian import GaussianNoise
+
+
+class Penalty(NamedTuple):
+    """A factor that the prior lacks is None. Methods that take p are for one dataset."""
+
+    noise: Array
+    gaussian_scale: Array | None = None
+    laplace_scale: Array | None = None
+    cov: Array | None = None
+    precision: Array | None = None
+    spectrum: Spectrum | None = None
+    other: Any = None  # an `Opaque` prior, which has none of the factors above
+
+    @property
+    def scales(self) -> list[Array]:
+        """The scales that are given."""
+        return [s for s in (self.gaussian_scale, self.laplace_scale) if s is not None]
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether there is a kink at `loc`."""
+        return self.laplace_scale is not None
+
+    def valid(self) -> Array:
+        """Whether one dataset's noise and factors describe a distribution."""
+        valid = GaussianNoise(self.noise).is_valid()
+        for scale in self.scales:
+            valid &= (scale >= 0).all()
+        return valid if self.spectrum is None else valid & self.spectrum.valid
+
+    def pinned(self, p: int) -> Array:
+        """Which coefficients a zero scale holds at `loc`."""
+        pinned = jnp.zeros(p, bool)
+        for scale in self.scales:
+            pinned |= scale == 0
+        return pinned
+
+    def ridge(self, p: int) -> Array:
+        """σ² times the precision of the Gaussian factor: a diagonal or a matrix."""
+        if self.precision is not None:
+            return self.precision * self.noise * self.noise
+        if self.spectrum is not None:
+            return self.spectrum.inverse * self.noise * self.noise
+        if self.gaussian_scale is None:
+            return jnp.zeros(p, self.noise.dtype)
+        return jnp.broadcast_to((self.noise * reciprocal(self.gaussian_scale)) ** 2, p)
+
+    def slope(self, p: int) -> Array:
+        """σ² over the scale of the Laplace factor."""
+        if self.laplace_scale is None:
+            return jnp.zeros(p, self.noise.dtype)
+        return jnp.broadcast_to(self.noise * reciprocal(self.laplace_scale) * self.noise, p)
+
+    def on_active_set(self, signs: Array, positive: bool) -> "Penalty":
+        """The Gaussian factor, pinning each coefficient that a kink or bound holds at `loc`."""
+        if self.laplace_scale is None:
+            return self
+        held = self.pinned(len(signs)) | ((signs == 0) & ((self.slope(len(signs)) > 0) | positive))
+        scale = jnp.inf if self.gaussian_scale is None else self.gaussian_scale
+        return Penalty(self.noise, jnp.where(held, 0, scale).astype(signs.dtype))
+
+    def widened(self, factors: Array) -> "Penalty":
+        """One with the same fit as the prior has with these factors on its scale."""
+        if self.laplace_scale is None:
+            # Less noise does as well as a wider prior, and leaves the prior's arrays shared.
+            return self._replace(noise=over(self.noise, factors))
+        return self._replace(laplace_scale=times(self.laplace_scale, factors[..., None]))

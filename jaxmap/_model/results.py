@@ -1,0 +1,118 @@
+"""What a fit returns, and what all results have in common."""
+
+import textwrap
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
+from jaxmap._model.status import (
+    Failures,
+    FitError,
+    Status,
+    gather_status,
+    is_valid,
+)
+
+_WIDTH = 88  # fits a notebook cell
+
+
+class Result:
+    """How every result of a batch reports on itself."""
+
+    status: Array
+
+    def _estimates(self) -> tuple[str, Array]:
+        """The name and the value of the `(..., p)` coefficients."""
+        raise NotImplementedError
+
+    def _details(self) -> list[str]:
+        """Any more lines for `summary`."""
+        return []
+
+    @property
+    def converged(self) -> Array:
+        """`(...)`, whether each status is `CONVERGED`."""
+        return self.status == Status.CONVERGED.value
+
+    def raise_for_status(self) -> None:
+        """Raise `FitError` unless every dataset converged. For use outside `jit`."""
+        status = gather_status(self.status)
+        if status.any():
+            raise FitError(Failures().add(status).describe())
+
+    def summary(self) -> str:
+        """A few lines on the shapes, the sparsity and the statuses. For use outside `jit`."""
+        name, coef = self._estimates()
+        status = gather_status(self.status)
+        lines = [
+            f"{type(self).__name__} of batch shape {status.shape}, "
+            f"with {coef.shape[-1]} {coef.dtype} coefficients each."
+        ]
+        kept = gather_status((coef != 0).sum(-1))[status != Status.INVALID_INPUT]
+        if kept.size:
+            extremes = f"{kept.min()} to {kept.max()}"
+            lines.append(f"Nonzero entries of {name}: {extremes}, {kept.mean():.1f} on average.")
+        outcome = (
+            Failures().add(status).describe() if status.any() else f"All {status.size} converged."
+        )
+        lines += [*self._details(), *outcome.splitlines()]
+        return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
+
+    def __repr__(self) -> str:
+        name, coef = self._estimates()
+        if not (isinstance(coef, Array | np.ndarray) and is_concrete((coef, self.status))):
+            return f"{type(self).__name__}({name}={coef!r}, status={self.status!r})"
+        parts = [f"{name}={coef.dtype}{list(coef.shape)}"]
+        # Printing on one host must not wait for the others.
+        if getattr(coef, "is_fully_addressable", True):
+            status = np.asarray(self.status)
+            parts += [f"{n} {s.name}" for s in Status if (n := np.count_nonzero(status == s))]
+            if zeros := round(100 * np.count_nonzero(np.asarray(coef) == 0) / max(coef.size, 1)):
+                parts.append(f"{zeros}% zeros")
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Result):
+    """The MAP estimates of a batch of datasets.
+
+    Attributes:
+        coef: `(..., p)`; NaN where the input was invalid.
+        intercept: `(...)`; 0 unless `fit_intercept` was set.
+        status: `(...)`, each dataset's `Status` as int32.
+        num_steps: `(...)`, the solver steps that each dataset took.
+        optimality: `(...)`, the largest violation of the optimality conditions, free of units.
+    """
+
+    coef: Array
+    intercept: Array
+    status: Array
+    num_steps: Array
+    optimality: Array
+
+    def _estimates(self) -> tuple[str, Array]:
+        return "coef", self.coef
+
+    def predict(self, X_new: ArrayLike) -> Array:
+        """Predict `(..., m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""
+        X = jnp.asarray(as_array("X_new", X_new), self.coef.dtype)
+        p = self.coef.shape[-1]
+        if X.ndim < 2 or X.shape[-1] != p:
+            raise ValueError(
+                f"X_new must have shape (..., m, {p}), but has shape {X.shape}. "
+                "For a single row, pass X_new[None]."
+            )
+        batch = broadcast_batches({"the fit": self.coef.shape[:-1], "X_new": X.shape[:-2]})
+        # The NaN of an invalid dataset must not reach the gradient of a shared X_new.
+        invalid = (~is_valid(self.status))[..., None]
+        coef = jnp.where(invalid, 0, self.coef)
+        X = jax.lax.broadcast_to_rank(X, len(batch) + 2)
+        coef = jax.lax.broadcast_to_rank(coef, len(batch) + 1)
+        product = jnp.einsum("...mp,...p->...m", X, coef, precision=lax.Precision.HIGHEST)
+        return product + lax.broadcast_to_rank(self.intercept[..., None], product.ndim)

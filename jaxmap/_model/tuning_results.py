@@ -1,0 +1,93 @@
+"""What `path` and `tune` return."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
+from jaxmap._model.priors.base import Prior
+from jaxmap._model.results import Fit, Result
+from jaxmap._model.status import Status
+
+
+def _has_values(leaf: object) -> bool:
+    return (
+        isinstance(leaf, Array | np.ndarray)
+        and is_concrete(leaf)
+        and getattr(leaf, "is_fully_addressable", True)
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Path(Result):
+    """The MAP estimates of a batch of datasets, at each of k factors on the prior's scale.
+
+    Attributes:
+        scales: `(..., k)`, the factors.
+        fit: A `Fit` with batch shape `(..., k)`, so that `coef` is `(..., k, p)`.
+    """
+
+    scales: Array
+    fit: Fit
+
+    @property
+    def status(self) -> Array:  # type: ignore[override]
+        """`(..., k)`, each point's `Status` as int32."""
+        return self.fit.status
+
+    def _estimates(self) -> tuple[str, Array]:
+        return "fit.coef", self.fit.coef
+
+    def predict(self, X_new: ArrayLike) -> Array:
+        """Predict `(..., k, m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""
+        X = jnp.asarray(as_array("X_new", X_new))
+        if X.ndim < 2 or X.shape[-1] != self.fit.coef.shape[-1]:
+            return self.fit.predict(X)  # raises, with the shape that the caller gave
+        broadcast_batches({"the path": self.scales.shape[:-1], "X_new": X.shape[:-2]})
+        return self.fit.predict(X[..., None, :, :])
+
+    def __repr__(self) -> str:
+        if not _has_values(self.scales):
+            return f"Path(scales={self.scales!r}, fit={self.fit!r})"
+        return f"Path(scales={self.scales.dtype}{list(self.scales.shape)}, fit={self.fit!r})"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Tuned(Result):
+    """Each dataset's best prior and noise, and its fit under them.
+
+    Attributes:
+        prior: The given prior, with a scale for each dataset.
+        noise_scale: `(...)`, as tuned or as given.
+        score: `(...)`, the criterion at the optimum. Lower is better.
+        status: `(...)`, the worse of the search's `Status` and the fit's, as int32.
+        at_edge: `(...)`, whether an end of the range that was searched is as good as any point.
+        fit: What `fit` gives with this `prior` and `noise_scale`.
+    """
+
+    prior: Prior
+    noise_scale: Array
+    score: Array
+    status: Array
+    at_edge: Array
+    fit: Fit
+
+    def _estimates(self) -> tuple[str, Array]:
+        return "fit.coef", self.fit.coef
+
+    def _details(self) -> list[str]:
+        return [f"Optima at the edge of the search: {int(self.at_edge.sum())}."]
+
+    def __repr__(self) -> str:
+        if not (_has_values(self.status) and _has_values(self.at_edge)):
+            return f"Tuned(score={self.score!r}, status={self.status!r})"
+        status = np.asarray(self.status)
+        parts = [type(self.prior).__name__, f"score={self.score.dtype}{list(self.score.shape)}"]
+        parts += [f"{n} {s.name}" for s in Status if (n := np.count_nonzero(status == s))]
+        return f"Tuned({', '.join(parts)}, {np.count_nonzero(self.at_edge)} at_edge)"

@@ -1,0 +1,50 @@
+"""Give a value the derivatives of another expression, which is smooth where the first is not."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+
+def with_rule(
+    function: Callable[..., T], tangent: Callable[[T, tuple, tuple], T]
+) -> Callable[..., T]:
+    """`function`, whose derivative is `tangent(result, arguments, their tangents)` to any order.
+
+    The checkpoint, met here and again in the rule, does the job of `control.keeping_its_rule`.
+    """
+    ruled = jax.custom_jvp(function)
+    guarded = jax.checkpoint(ruled, prevent_cse=False)
+
+    @ruled.defjvp
+    def rule(primals: tuple, tangents: tuple) -> tuple[T, T]:
+        result = guarded(*primals)
+        return result, tangent(result, primals, tangents)
+
+    return guarded
+
+
+# XLA folds this choice away. Until then it has `vmap` batch the value like its derivatives.
+_first = with_rule(lambda a, b: jnp.where(True, a, b), lambda _, __, tangents: tangents[1])
+
+
+def with_derivative(value: Array, smooth: Array) -> Array:
+    """`value`, with the derivatives of `smooth`, which is computed only if those are wanted."""
+    return _first(lax.stop_gradient(value), smooth)
+
+
+def tangent_of(smooth: Array) -> Array:
+    """Zeros, with the derivatives of `smooth`."""
+    return with_derivative(jnp.zeros_like(smooth), smooth)
+
+
+def over_scale(x: Array, scale: Array) -> Array:
+    """`x / scale`, but 0 for a scale of 0 or inf. Its derivative never squares the scale."""
+    ordinary = (scale > 0) & jnp.isfinite(scale)
+    scale = jnp.where(ordinary, scale, 1)
+    size = lax.stop_gradient(scale)
+    return jnp.where(ordinary, x / size / (1 + tangent_of(scale) / size), 0)

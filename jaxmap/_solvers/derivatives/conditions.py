@@ -1,0 +1,179 @@
+"""One Newton step on the optimality conditions, which has the derivatives of their solution.
+
+Its value is never used. Every stage takes its arguments twice: as they move, for the conditions,
+and as they stand, for the step's equations. A higher derivative moves both.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.control import linear_solve
+from jaxmap._batching.stages import batch_shape, map_stages
+from jaxmap._data.moments import Design, centred
+from jaxmap._data.problem import Options, Problem, Solution, Target
+from jaxmap._data.rows import finite_rows, typical_row
+from jaxmap._linalg.products import dot
+from jaxmap._linalg.semidefinite import symmetrised
+from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.status import is_valid
+from jaxmap._solvers import cascade
+from jaxmap._solvers.derivatives import augmented_form, normal_form
+from jaxmap._solvers.derivatives.unknowns import Unknowns
+from jaxmap._solvers.gaussian.normal_equations import penalise
+from jaxmap._solvers.kernels import call as kernels
+
+
+def _solve_batch(options: Options, tree: tuple[Problem, Unknowns]) -> Unknowns:
+    problem, side = tree
+    if cascade.uses_kernels(problem, options) and not cascade.products_dominate(problem, options):
+        return Unknowns(*kernels.solve_tilted(problem, options, -side.x, -side.b), None)
+    (n, p), penalty = problem.X.shape[-2:], problem.penalty
+    is_wide = p > n and penalty.precision is None
+    form = augmented_form if is_wide or penalty.cov is not None else normal_form
+    stages = form.stages(problem.decomposed(options.chunking), side, options)
+    return map_stages(stages, problem.rank, options.chunking)
+
+
+def _shapes(tree: tuple[Problem, Unknowns]) -> Unknowns:
+    rank = tree[0].rank
+    batch = batch_shape(tree, rank)
+    return jax.tree.map(lambda x: ShapeDtypeStruct(batch + x.shape[rank:], x.dtype), tree[1])
+
+
+class _Terms(NamedTuple):
+    """The terms of the conditions that do not involve y, finite whatever the input."""
+
+    design: Design
+    ridge: Array | None
+    cov: Array | None  # Σ / σ²
+    slope: Array
+
+    def unweigh(self, u: Array) -> Array:
+        weights = self.design.weights
+        return u if weights is None else u / jnp.where(weights > 0, weights, 1)
+
+    def prior_gradient(self, offset: Array, alpha: Array | None) -> Array:
+        """σ² times the gradient of the prior's Gaussian factor."""
+        return alpha if self.ridge is None else penalise(self.ridge, offset)  # type: ignore[return-value]
+
+
+def _design(
+    rows: tuple[Array, Array | None], weights: Array | None, fit_intercept: bool, own: bool
+) -> Design:
+    if weights is not None:
+        weights = jnp.where((weights > 0) & jnp.isfinite(weights), weights, 0)
+    return centred(*rows, weights, fit_intercept, own)
+
+
+def _model(design: Design, penalty: Penalty) -> _Terms:
+    valid, p = penalty.valid(), design.X.shape[1]
+    for matrix in jax.tree.leaves((penalty.cov, penalty.precision)):
+        valid &= jnp.isfinite(matrix).all()
+    penalty = jax.tree.map(lambda x: jnp.where(valid, x, 1), penalty)
+    noise, slope = penalty.noise, penalty.slope(p)
+    if penalty.cov is not None:
+        return _Terms(design, None, symmetrised(penalty.cov) / noise / noise, slope)
+    ridge = penalty.ridge(p)
+    return _Terms(design, ridge if ridge.ndim == 1 else symmetrised(ridge), None, slope)
+
+
+class _Equations(NamedTuple):
+    """Those of `unknowns` for one dataset: the model multiplies, and the given arrays solve."""
+
+    model: _Terms
+    X: Array
+    weights: Array | None
+    penalty: Penalty  # Gaussian, and pinning the held coefficients
+    present: Array
+    free: Array
+    valid: Array
+
+    def restricted(self, z: Unknowns) -> Unknowns:
+        """With zeros for all that takes no part."""
+        counted = (self.present, self.free, self.valid, None if z.alpha is None else self.valid)
+        return jax.tree.map(lambda kept, x: jnp.where(kept, x, 0), Unknowns(*counted), z)
+
+    def multiply(self, z: Unknowns) -> Unknowns:
+        model, (u, x, b, alpha) = self.model, self.restricted(z)
+        rows = model.unweigh(u) + model.design.predict(x)
+        columns = model.design.sum_rows(u) - model.prior_gradient(x, alpha)
+        spread = None if model.cov is None or alpha is None else dot(model.cov, alpha) - x
+        if model.design.shift is None:
+            return self.restricted(Unknowns(rows, columns, jnp.zeros_like(b), spread))
+        return self.restricted(Unknowns(rows + b, columns, u.sum(), spread))
+
+    def solve(self, side: Unknowns, options: Options) -> Unknowns:
+        side = self.restricted(side)
+        target = Target(side.u, jnp.zeros(1, side.u.dtype))
+        problem = Problem(self.X, self.weights, self.penalty, target)
+        return self.restricted(cascade.on_lowering(_solve_batch, options, _shapes, (problem, side)))
+
+
+def _newton_step(
+    options: Options, prepared: tuple[_Terms, _Terms, tuple], arguments: tuple
+) -> tuple[Array, Array]:
+    moving, standing, (X, weights, penalty) = prepared
+    ys, locs, coef, valid = arguments
+    present = jnp.broadcast_to(valid if weights is None else valid & (weights > 0), len(X))
+    y, standing_y = (jnp.where(present, y, 0) for y in ys)
+    loc, standing_loc = (jnp.broadcast_to(jnp.where(valid, x, 0), coef.shape) for x in locs)
+    coef = jnp.where(valid, coef, 0)
+    signs = jnp.sign(lax.stop_gradient(coef - loc))
+    penalty = penalty.on_active_set(signs, options.positive)
+    held = penalty.pinned(len(coef))
+    equations = _Equations(standing, X, weights, penalty, present, valid & ~held, valid)
+    solve = partial(linear_solve, _Equations.multiply, partial(_Equations.solve, options=options))
+
+    # This first solve is dropped from the program unless X, the weights or a covariance move.
+    zero, design = jnp.zeros_like(coef[0]), standing.design
+    level = zero if design.shift is None else typical_row(standing_y, design.weights)
+    no_spread = None if moving.cov is None else jnp.zeros_like(coef)
+    target = standing_y - level - design.predict(standing_loc)
+    u, _, _, alpha = solve(equations, Unknowns(target, standing.slope * signs, zero, no_spread))
+
+    # The terms that cannot move are left out.
+    coef = jnp.where(held, loc, coef)
+    misfit = Unknowns(
+        y - moving.design.predict(coef) - moving.unweigh(u),
+        moving.prior_gradient(coef - loc, alpha) + moving.slope * signs - moving.design.sum_rows(u),
+        zero,
+        None if moving.cov is None or alpha is None else coef - loc - dot(moving.cov, alpha),
+    )
+    step = solve(equations, misfit)
+    intercept = zero if design.shift is None else step.b - jnp.sum(design.shift * coef)
+    return jnp.where(valid, coef + step.x, 0), jnp.where(valid, intercept, 0)
+
+
+def stages(moving: Problem, standing: Problem, result: Solution, options: Options) -> list[Stage]:
+    """The pipeline that gives each dataset's coefficients and intercept their derivatives."""
+    n, p = standing.X.shape[-2:]
+    shared, own = standing.shares_rows, standing.owns_design
+
+    def rows(_: None, pair: tuple[Array, Array]) -> tuple:
+        finite = [
+            finite_rows(X) if shared else (jnp.where(jnp.isfinite(X), X, 0), None) for X in pair
+        ]
+        return finite, pair[1]
+
+    def designs(state: tuple, pair: tuple[Array | None, Array | None]) -> tuple:
+        both = zip(state[0], pair, strict=True)
+        return [_design(*one, options.fit_intercept, own) for one in both], state[1], pair[1]
+
+    def models(state: tuple, pair: tuple[Penalty, Penalty]) -> tuple:
+        return *map(_model, state[0], pair), lax.stop_gradient((*state[1:], pair[1]))
+
+    targets = (moving.target, standing.target)
+    valid = is_valid(result.status)
+    ends = ([t.y for t in targets], [t.loc for t in targets], result.coef, valid)
+    has_matrix = not standing.penalty.scales
+    return [
+        Stage(rows, (moving.X, standing.X), 0),
+        Stage(designs, (moving.weights, standing.weights), n if shared else n * p),
+        Stage(models, (moving.penalty, standing.penalty), p * p if has_matrix else p),
+        Stage(partial(_newton_step, options), ends, 2 * (n + p)),
+    ]

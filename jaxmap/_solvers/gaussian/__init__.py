@@ -1,0 +1,1 @@
+"""Solvers in JAX operations for a Gaussian prior."""

@@ -1,0 +1,187 @@
+"""The careful Gaussian solver: QR, then refinement against equations evaluated with extra digits.
+
+The unknowns are the weighted residual u, the coefficients x and, for a covariance, `α = Σ⁻¹d`:
+
+    u + √ω Z x = √ω y,      Zᵀ√ω u = P d  (or α),      Σ α = d.
+
+The user's matrix is only ever multiplied. Its root serves the factorisation, whose error the
+refinement removes, so the last correction measures what error is left.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.control import select, while_loop
+from jaxmap._data.problem import Options, Problem, Solution, Target
+from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
+from jaxmap._linalg import augmented
+from jaxmap._linalg.pairs import accurate_dot, split
+from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
+from jaxmap._model.status import status_of
+from jaxmap._solvers.certify import optimality_of, solution
+
+_MOST_STEPS = 20
+# A correction of this many roundings is the last worth making.
+_SETTLED_ROUNDINGS = 4
+# Refinement has stalled when a correction is more than this share of the one before. The first
+# few are exempt, since the residual and α take that long to catch up with x.
+_STALLED = 0.7
+_EXEMPT_STEPS = 4
+# The estimated error that is accepted: well inside the promise for the worst conditioning.
+_ACCEPTED_ERROR = 1e-3
+# Under this share of ‖y‖, an answer counts as near zero.
+_NEAR_ZERO = 0.01
+
+
+class Point(NamedTuple):
+    """A point, a correction, or the amounts by which the three equations fail."""
+
+    u: Array
+    x: Array
+    alpha: Array | None
+
+
+class Factorised(NamedTuple):
+    """The equations' matrix, ready for solves."""
+
+    prior: Shrinkage
+    factor: augmented.Factor
+    basis: Array | None  # for a covariance, d = basis · v with v standard normal
+
+    def correct(self, misfit: Point) -> Point:
+        """The correction that removes this misfit, as far as the factor is exact."""
+        f, g, h = misfit
+        n, q = self.prior.columns.Z.shape
+        if self.basis is None or h is None:
+            extra_rows = 0 if self.prior.matrix_root is None else self.prior.matrix_root.shape[1]
+            u, x = self.factor.solve(jnp.pad(f, (0, extra_rows)), g)
+            return Point(u[:n], x, None)
+        weighted, jump = self.prior.columns.weighted, jnp.pad(h, (0, q - len(h)))
+        u, v = self.factor.solve(f - dot(weighted, jump), dot(g, self.basis))
+        return Point(u, jump + dot(self.basis, v), (g + row_dot(u, weighted))[: len(h)])
+
+
+def factorise(prior: Shrinkage, free: Array) -> Factorised:
+    """Factorise the equations in the `free` coefficients."""
+    design, root_ridge, basis = prior.columns.weighted, prior.root_ridge, None
+    if prior.matrix_root is not None and prior.cov is None:
+        design = jnp.concatenate([design, prior.matrix_root.T])
+    elif prior.matrix_root is not None:
+        is_feature = jnp.arange(len(free)) < len(prior.matrix_root)
+        basis = jnp.pad(prior.matrix_root, (0, len(free) - len(prior.matrix_root)))
+        basis += jnp.diag(~is_feature).astype(basis.dtype)
+        design, root_ridge, free = (
+            dot(design, basis),
+            is_feature.astype(basis.dtype),
+            is_feature | free,
+        )
+    return Factorised(prior, augmented.factorise(design, root_ridge, free), basis)
+
+
+def _matrix_times(matrix: Array, vector: Array) -> tuple[Array, Array]:
+    """A semidefinite matrix times a vector, with extra digits."""
+    scale = power_of_two(jnp.sqrt(jnp.abs(jnp.diag(matrix))))
+    scaled = matrix / scale[:, None] / scale[None]
+    coarse, fine = accurate_dot(vector * scale, split(scaled, power_of_two(norm(scaled, 0).max())))
+    return coarse * scale, fine * scale
+
+
+def _misfit(standard: Standard, point: Point) -> Point:
+    prior, offset = standard.prior, point.x - standard.centre
+    root_omega = jnp.sqrt(prior.columns.omega)
+    f = root_omega * standard.residual(point.x) - point.u
+    coarse, fine = prior.columns.correlate(point.u / root_omega)
+    if prior.cov is not None and point.alpha is not None:
+        p = len(point.alpha)
+        spread = _matrix_times(prior.cov, point.alpha)
+        g = (coarse - jnp.pad(point.alpha, (0, len(offset) - p))) + fine
+        return Point(f, g, (spread[0] - offset[:p]) + spread[1])
+    if prior.precision is not None:
+        prior_gradient = _matrix_times(prior.precision, offset)
+        return Point(f, (coarse - prior_gradient[0]) + (fine - prior_gradient[1]), None)
+    return Point(f, (coarse - prior.root_ridge**2 * offset) + fine, None)
+
+
+class _State(NamedTuple):
+    point: Point
+    change: Array
+    best: tuple[Array, Array]  # the smallest correction so far, and the x that it led to
+    stalled: Array
+    steps: Array
+
+
+def _solve(system: Factorised, target: Target) -> Solution:
+    standard = standardise(system.prior, target)
+    prior, columns, factor = system.prior, system.prior.columns, system.factor
+    start, residual = standard.baseline()
+    u = roundoff(start)
+    is_feature = jnp.arange(len(start)) < len(standard.loc)
+
+    def size(x: Array) -> Array:
+        features = norm(jnp.where(columns.seen & is_feature, x, 0))
+        return jnp.maximum(features, _NEAR_ZERO * norm(standard.y.high)) + u * u
+
+    def refine(state: _State) -> _State:
+        step = system.correct(_misfit(standard, state.point))
+        point = jax.tree.map(jnp.add, state.point, step)
+        change = norm(jnp.where(columns.seen, step.x, 0)) / size(point.x)
+        stalled = (state.steps >= _EXEMPT_STEPS) & ~(change < _STALLED * state.change)
+        best = select(change < state.best[0], (change, point.x), state.best)
+        return _State(point, change, best, stalled, state.steps + 1)
+
+    def improving(state: _State) -> Array:
+        # On a singular system, further steps would only gather noise in the null space.
+        limit = jnp.where(factor.singular, _EXEMPT_STEPS, _MOST_STEPS)
+        unsettled = (state.change > _SETTLED_ROUNDINGS * u) | (state.steps < 2)
+        return unsettled & ~state.stalled & (state.steps < limit)
+
+    alpha = None if prior.cov is None else jnp.zeros_like(standard.loc)
+    first = Point(jnp.zeros_like(residual), start, alpha)
+    unknown = jnp.full_like(standard.y_scale, jnp.inf)
+    state = while_loop(
+        improving, refine, _State(first, unknown, (unknown, start), jnp.bool_(False), jnp.int32(0))
+    )
+    x = jnp.where(state.change <= _ACCEPTED_ERROR, state.point.x, state.best[1])
+
+    # The extra digits run out too, and what they miss is the same at every step.
+    extra_digits = min(1, math.sqrt(len(residual)) * 2.0 ** -(jnp.finfo(x.dtype).nmant // 2))
+    unseen = u * extra_digits * factor.inverse_norm * norm(state.point.u) / size(x)
+    solved = ~factor.singular & (state.change + unseen <= _ACCEPTED_ERROR)
+    coef, intercept = standard.to_user(x)
+    solved = (solved | ~columns.row_scale.any()) & jnp.isfinite(coef).all()
+
+    gradient = row_dot(columns.omega * standard.residual(x), columns.Z)
+    offset = x - standard.centre
+    if system.basis is not None and state.point.alpha is not None:
+        descent = gradient - jnp.pad(state.point.alpha, (0, len(x) - len(standard.loc)))
+        violations = factor.unit * dot(descent, system.basis)
+    else:
+        prior_gradient = (
+            prior.root_ridge**2 * offset
+            if prior.precision is None
+            else dot(prior.precision, offset)
+        )
+        violations = standard.column_units * (gradient - prior_gradient)
+    optimality = optimality_of(violations, standard.size)
+    status = status_of(solved & target.accepts(optimality), standard.valid)
+    return solution(coef, intercept, status, state.steps, optimality)
+
+
+def stages(problem: Problem, options: Options) -> list[Stage]:
+    """The pipeline for any Gaussian prior and any shape."""
+    n, p = problem.X.shape[-2:]
+    return [
+        *standard_stages(problem, options),
+        Stage(
+            lambda prior, _: factorise(prior, prior.movable),
+            None,
+            augmented.floats(n, p),
+            serial=True,
+        ),
+        Stage(_solve, problem.target, 4 * (n + p)),
+    ]

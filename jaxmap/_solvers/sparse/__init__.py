@@ -1,0 +1,1 @@
+"""Solvers in JAX operations for Laplace and elastic net priors."""

@@ -1,0 +1,226 @@
+"""The careful Laplace solver: a proximal loop, then exact solves on the support until it is right.
+
+With the signs fixed, the objective is a quadratic. Each round solves it by QR against a gradient
+with extra digits, and moves toward that minimum until a coefficient reaches `loc` and leaves. At
+the minimum, the column that most violates its condition enters. The objective never rises.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.control import while_loop
+from jaxmap._data.problem import Options, Problem, Solution, Target
+from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
+from jaxmap._linalg import augmented
+from jaxmap._linalg.pairs import Pair
+from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._model.accuracy import promised_gap
+from jaxmap._model.status import Status, status_of
+from jaxmap._solvers.certify import solution
+from jaxmap._solvers.sparse import proximal
+
+# The proximal loop hands over at this optimality, or after this many steps: by then it has found
+# most of the support, and exact solves are the faster way to the rest.
+_HANDOVER = 3e-4
+_MOST_PROXIMAL_STEPS = 1000
+# Just enough ridge for QR to resolve dependent columns. The step along their null space is then
+# long, and ends where one of them leaves.
+_DAMPING_ROUNDINGS = 64
+# A step that moves the fit by under this many roundings has found nothing but rounding.
+_SETTLED_ROUNDINGS = 16
+# A violation under this many roundings of its penalty can gain no more than that share of the
+# objective.
+_SLACK_ROUNDINGS = 4
+_MOST_IDLE_ROUNDS = 20
+# Columns that differ by one rounding have about this many times less curvature than the damping.
+_UNRESOLVED = _DAMPING_ROUNDINGS**2
+# Besides the step to the first zero, these shares of the full step are tried, with every
+# coefficient that would cross zero left there. They let many leave in one round.
+_STEP_SHARES = (1.0, 0.5, 0.2, 0.05, 0.01)
+
+
+class _State(NamedTuple):
+    x: Array
+    signs: Array  # of x - centre, and of the column that is entering
+    barred: Array  # columns that entered on rounding alone, since the last real progress
+    residual: Array
+    descent: Pair  # minus the smooth part's gradient
+    decrement: Array  # twice what the last solve found left to gain
+    singular: Array
+    idle: Array
+    done: Array
+    steps: Array
+
+
+def _evaluate(standard: Standard, x: Array) -> tuple[Array, Pair]:
+    residual = standard.residual(x)
+    coarse, fine = standard.prior.columns.correlate(residual)
+    return residual, Pair(coarse, fine - standard.prior.root_ridge**2 * (x - standard.centre))
+
+
+def _gain(standard: Standard, gradient: Array, move: Array) -> Array:
+    """By how much a move that changes no sign lowers the objective."""
+    prior = standard.prior
+    bend = standard.length(dot(prior.columns.Z, move)) ** 2 + norm(prior.root_ridge * move) ** 2
+    return dot(gradient, move) - bend / 2
+
+
+def _line_search(standard: Standard, state: _State, gradient: Array, newton: Array) -> tuple:
+    """The best point along the Newton step, and whether no coefficient was in its way."""
+    offset = state.x - standard.centre
+    crossing = jnp.where(state.signs * newton < 0, jnp.abs(offset / newton), jnp.inf)
+    first = jnp.minimum(crossing.min(), 1)
+    shares = jnp.maximum(jnp.asarray((0.0, *_STEP_SHARES), first.dtype), first)
+
+    def gain(share: Array) -> Array:
+        return _gain(standard, gradient, jnp.where(share >= crossing, -offset, share * newton))
+
+    gains = jax.vmap(gain)(shares)
+    share = shares[jnp.argmax(gains)]
+    x = state.x + share * newton
+    crossed = (share >= crossing) | (state.signs * (x - standard.centre) < 0)
+    return jnp.where(crossed, standard.centre, x), crossing.min() > 1, gains.max()
+
+
+def _damped(standard: Standard, kinked: Array, free: Array) -> Array:
+    """The root of the ridge, raised where dependent columns could otherwise not be resolved."""
+    root_ridge, u = standard.prior.root_ridge, roundoff(standard.centre)
+    bare = kinked & (root_ridge < _DAMPING_ROUNDINGS * u)
+    damped = jnp.where(bare, _DAMPING_ROUNDINGS * u, root_ridge)
+    n, q = standard.prior.columns.Z.shape
+    if not augmented.is_wide(n, q):
+        return damped
+    # The wide form keeps n + 1 columns. The others must be stiff enough to be integrated out.
+    place = jnp.cumsum(free & bare, dtype=jnp.int32) + jnp.sum(free & ~kinked, dtype=jnp.int32)
+    return jnp.where(bare & (place > n + 1), u**0.25, damped)
+
+
+def _round(standard: Standard, length: Array, state: _State) -> _State:
+    prior, l1, u = standard.prior, standard.l1, roundoff(state.x)
+    design = prior.columns.weighted
+    kinked = (l1 > 0) | prior.one_sided
+    free = prior.movable & ((state.signs != 0) | ~kinked)
+    gradient = jnp.where(free, (state.descent.high - l1 * state.signs) + state.descent.low, 0)
+    damped = _damped(standard, kinked, free)
+    factor = augmented.factorise(design, damped, free)
+    residual_change, newton = factor.solve(jnp.zeros_like(state.residual), gradient)
+    x, unblocked, gain = _line_search(standard, state, gradient, newton)
+
+    decrement = jnp.abs(dot(gradient, newton))
+    size = norm(jnp.where(free, jnp.hypot(1, prior.root_ridge) * x, 0))
+    noise = (_SETTLED_ROUNDINGS * u * (size + length)) ** 2
+    # In a singular system the noise in the null space never settles, but it gains nothing.
+    settled = unblocked & (jnp.where(factor.singular, gain, decrement) <= noise)
+    signs = jnp.where(kinked, jnp.sign(x - standard.centre), 0)
+    left = (state.signs != 0) & (signs == 0)
+    idle = jnp.where(
+        gain > noise, 0, state.idle + (~(left & (state.x != x)).any()).astype(jnp.int32)
+    )
+    barred = (state.barred | (left & (state.x == x) & (state.idle > 0))) & (idle > 0)
+
+    # The conditions are judged at the exact minimum on the support, which x can only round.
+    descent = state.descent.high + (state.descent.low + row_dot(residual_change, design))
+    doubt = u * (norm(state.residual) + length / _SETTLED_ROUNDINGS)
+    # Two near copies of opposite sign can turn a violation into a gain of `(violation / l1)²`.
+    harmless = math.sqrt(promised_gap(x)) / 2 * l1
+    slack = _SLACK_ROUNDINGS * u * l1 + jnp.where(
+        prior.one_sided, doubt, jnp.minimum(doubt, harmless)
+    )
+    excess = jnp.where(prior.one_sided, descent, jnp.abs(descent)) - l1 - slack
+    excess = jnp.where(prior.movable & ~free & ~barred, excess, 0)
+    entering = unblocked & (excess > 0) & (jnp.arange(len(x)) == jnp.argmax(excess))
+    done = (settled & ~entering.any()) | (idle >= _MOST_IDLE_ROUNDS) | ~jnp.isfinite(decrement)
+    # The decrement vouches for the old point. Rounding can make the new one much worse.
+    spoiled = done & (_gain(standard, gradient, x - state.x) < -promised_gap(x) * length**2 / 16)
+    x = jnp.where(jnp.isfinite(x).all() & ~spoiled, x, state.x)
+    signs = jnp.where(entering, jnp.sign(descent), signs)
+    # What the damping held back may lead much further than the decrement shows.
+    held_back = jnp.where(damped > prior.root_ridge, damped * damped * jnp.abs(newton), 0)
+    decrement += _UNRESOLVED * jnp.where(held_back > harmless, held_back * jnp.abs(newton), 0).sum()
+    evaluated = _evaluate(standard, x)
+    return _State(
+        x, signs, barred, *evaluated, decrement, factor.singular, idle, done, state.steps + 1
+    )
+
+
+def _start(standard: Standard, baseline: Array, init: Array | None) -> Array:
+    """`init` in standard units, moved into the prior's support, with the best intercept."""
+    if init is None:
+        return baseline
+    prior, p = standard.prior, len(init)
+    x = jnp.pad(init, (0, len(baseline) - p)) / prior.columns.unit / standard.y_scale
+    usable = jnp.isfinite(x * x) & prior.movable & prior.columns.seen & (jnp.arange(len(x)) < p)
+    return jnp.where(usable & ~(prior.one_sided & (x < baseline)), x, baseline)
+
+
+def _solve(prepared: tuple[Shrinkage, proximal.Metric], target: Target) -> Solution:
+    prior, metric = prepared
+    standard = standardise(prior, target)
+    baseline, residual = standard.baseline()
+    length = standard.length(residual)
+    n, q = prior.columns.Z.shape
+    taken = jnp.int32(0) if target.steps_taken is None else target.steps_taken
+    # Room for every column to leave, and for a full support to be exchanged many times over.
+    budget = jnp.int32(_MOST_PROXIMAL_STEPS + 100 + q + 20 * min(n, q))
+    if target.max_steps is not None:
+        budget = target.max_steps - taken
+    tol = jnp.asarray(
+        _HANDOVER if target.tol is None else jnp.maximum(target.tol, _HANDOVER), length.dtype
+    )
+    x, steps = proximal.descend(
+        standard,
+        metric,
+        _start(standard, baseline, target.init),
+        tol,
+        jnp.minimum(budget - budget // 4, _MOST_PROXIMAL_STEPS),
+    )
+
+    def optimality(state: _State) -> Array:
+        return proximal.optimality(standard, state.x - standard.centre, state.descent.value)
+
+    def within_tol(state: _State) -> Array:
+        return jnp.bool_(False) if target.tol is None else optimality(state) <= target.tol
+
+    kinked, no = (standard.l1 > 0) | prior.one_sided, jnp.bool_(False)
+    signs = jnp.where(kinked, jnp.sign(x - standard.centre), 0)
+    first = _State(
+        x,
+        signs,
+        jnp.zeros_like(kinked),
+        *_evaluate(standard, x),
+        length,
+        no,
+        jnp.int32(0),
+        no,
+        steps,
+    )
+    state = while_loop(
+        lambda state: ~state.done & (state.steps < budget) & ~within_tol(state),
+        lambda state: _round(standard, length, state),
+        first,
+    )
+    coef, intercept = standard.to_user(state.x)
+    solved = state.done & (state.decrement <= promised_gap(coef) * length**2 / 2)
+    # With nothing violated at all there is no need of a solve to certify the point.
+    solved = (solved | (optimality(state) == 0)) if target.tol is None else within_tol(state)
+    solved &= ~state.singular & jnp.isfinite(coef).all()
+    failure = jnp.where(
+        state.done | state.singular, Status.ILL_CONDITIONED.value, Status.MAX_STEPS.value
+    )
+    status = status_of(solved, standard.valid, failure)
+    return solution(coef, intercept, status, taken + state.steps, optimality(state))
+
+
+def stages(problem: Problem, options: Options) -> list[Stage]:
+    """The pipeline for any Laplace or elastic net prior and any shape."""
+    n, p = problem.X.shape[-2:]
+    return [
+        *standard_stages(problem, options),
+        Stage(lambda prior, _: (prior, proximal.metric(prior)), None, p),
+        Stage(_solve, problem.target, augmented.floats(n, p), serial=True),
+    ]

@@ -1,0 +1,63 @@
+"""The records of the stored format. These names are fixed, whatever the classes come to be called.
+
+A change to a record needs a new `VERSION`, and a migration of the older ones in `state`.
+"""
+
+from jaxmap._api.posterior_result import Choices, Memory, Posterior
+from jaxmap._data.summary import Means, Sums
+from jaxmap._linalg.pairs import Pair
+from jaxmap._model.priors.elastic_net import ElasticNet
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.priors.laplace import Laplace
+from jaxmap._model.results import Fit
+from jaxmap._model.tuning_results import Path, Tuned
+from jaxmap._posterior.conditioning import Factors
+from jaxmap._posterior.inverse import Inverse
+from jaxmap._posterior.location import ResidualSums
+from jaxmap._posterior.prior_form import Covariance, Model, Precision, Scales
+from jaxmap._posterior.scatter import Scatter
+from jaxmap._posterior.spread import Dense, Wide
+from jaxmap._solvers.fista import FistaState
+from jaxmap._streaming.ragged import Padded
+from jaxmap._streaming.summary import RowSummary
+
+VERSION = 1
+
+# A record's class, and the stored names of its fields in their order.
+Record = tuple[type, str]
+
+# These hold the user's own arrays, which are cast to the data's dtype when they are used.
+INPUTS: dict[str, Record] = {
+    "Gaussian": (Gaussian, "loc scale cov precision"),
+    "Laplace": (Laplace, "loc scale positive"),
+    "ElasticNet": (ElasticNet, "loc laplace_scale gaussian_scale positive"),
+    "Padded": (Padded, "X y sample_weight labels"),
+}
+PUBLIC = INPUTS | {
+    "Fit": (Fit, "coef intercept status num_steps optimality"),
+    "Path": (Path, "scales fit"),
+    "Tuned": (Tuned, "prior noise_scale score status at_edge fit"),
+    "Posterior": (Posterior, "mean intercept status log_evidence state options"),
+    "RowSummary": (RowSummary, "sums"),
+    "fista state": (FistaState, "iterate momentum"),
+}
+RECORDS = PUBLIC | {
+    "two floats": (Pair, "high low"),
+    "sums of products": (Sums, "weight x y xx xy yy merges"),
+    "column means": (Means, "anchor offset size valid"),
+    "posterior options": (Choices, "fit_intercept chunk_size"),
+    "posterior state": (Memory, "residual factors loc"),
+    "residual sums": (ResidualSums, "y_mean correlations squares"),
+    "posterior factors": (Factors, "design model covariance"),
+    "design root": (Scatter, "root tangent remainder mean weight rows log_weights"),
+    "noise and prior": (Model, "noise_scale prior"),
+    "prior scales": (Scales, "scale"),
+    "prior precision": (Precision, "root remainder log_density_at_loc proper"),
+    "prior covariance": (Covariance, "matrix root"),
+    "inverse root": (Inverse, "columns log_determinant unit weak unbounded"),
+    "dense covariance": (Dense, "inverse untouched log_volume"),
+    "wide covariance": (
+        Wide,
+        "kept kept_rows inner scale fixed untouched log_volume resolved diverges",
+    ),
+}

@@ -1,0 +1,75 @@
+"""Arrays that stay in a file or a store, and are read a slice at a time."""
+
+import functools
+import mmap
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from jaxmap._api.arguments import align
+from jaxmap._model.arrays import as_array, warn_if_rounding_loses
+
+# Large enough that the work in Python for each slice does not show, and small enough that the two
+# or three slices in flight are no burden to any machine.
+SLICE_BYTES = 2**26
+
+Shape = tuple[int, ...]
+
+
+def unread(name: str, value: Any) -> Any:
+    """The value itself if it can be sliced as a NumPy array is, or else the array that it makes."""
+    has_dtype = isinstance(getattr(value, "dtype", None), np.dtype)
+    is_pandas = hasattr(value, "iloc")
+    return value if has_dtype and not is_pandas else as_array(name, value)
+
+
+def aligned_shapes(arrays: dict[str, Any]) -> dict[str, Shape]:
+    """Check the arguments' shapes as `fit` does, reading nothing, and give them one batch rank."""
+    return _aligned_shapes(tuple((name, tuple(np.shape(a))) for name, a in arrays.items()))
+
+
+@functools.lru_cache
+def _aligned_shapes(shapes: tuple[tuple[str, Shape], ...]) -> dict[str, Shape]:
+    blanks = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes}
+    aligned = jax.eval_shape(lambda arrays: align(arrays).arrays, blanks)
+    return {name: array.shape for name, array in aligned.items()}
+
+
+def loaded_bytes(array: Any) -> int:
+    """The size of an array once it is read and cast to float32 or wider."""
+    itemsize = np.dtype(getattr(array, "dtype", np.float32)).itemsize
+    return int(np.prod(np.shape(array))) * max(itemsize, np.dtype(np.float32).itemsize)
+
+
+def checked(name: str, value: Any) -> Any:
+    """Read an argument, with the errors and the warning that `fit` has for host data."""
+    array = as_array(name, value)
+    if isinstance(array, np.ndarray) and name in ("X", "y"):
+        warn_if_rounding_loses(name, array if name == "X" else array[..., None])
+    return array
+
+
+def _shared_mapping(array: Any) -> mmap.mmap | None:
+    """The file mapping behind an array, unless its pages hold changes that the file lacks."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return None if array.mode == "c" else array.base
+        array = array.base
+    return None
+
+
+def fetch_pages(part: Any) -> None:
+    """Wait for the disk now. A CPU computes straight from a memmap, and would wait later."""
+    if _shared_mapping(part) is not None and part.flags.c_contiguous:
+        part.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max(initial=0)
+
+
+def release_pages(part: Any) -> None:
+    """Drop a memmap's pages from resident memory, up to the end of this part. No data is lost."""
+    mapping = _shared_mapping(part)
+    if mapping is not None and sys.platform != "win32":
+        first = byte_bounds(np.frombuffer(mapping, np.uint8))[0]
+        mapping.madvise(mmap.MADV_DONTNEED, 0, byte_bounds(part)[1] - first)

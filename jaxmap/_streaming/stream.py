@@ -1,0 +1,190 @@
+"""Fit one batch while the next is read, and keep account of what has been delivered."""
+
+import sys
+import warnings
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxmap._api.fit import fit
+from jaxmap._model.results import Fit
+from jaxmap._model.status import ConvergenceWarning, Failures
+from jaxmap._streaming.stored import Shape, release_pages
+
+# Under jit a fit is one program whatever the data hold, and leaves the warning to the stream.
+_jitted_fit = jax.jit(fit, static_argnames=("fit_intercept", "method", "max_steps", "chunk_size"))
+
+
+class Batch(NamedTuple):
+    """Some datasets of a stream, on the device and padded to the compiled size."""
+
+    where: slice
+    arguments: dict[str, Any]  # those of `fit` that hold arrays
+    borrowed: list[Any]  # host arrays that the device may still be reading
+
+
+def _solve(program: Any, batch: Batch, x64: bool) -> tuple[slice, Fit]:
+    with jax.enable_x64(x64):  # the setting belongs to a thread
+        result = jax.device_get(program(**batch.arguments))
+    for part in batch.borrowed:
+        release_pages(part)
+    length = batch.where.stop - batch.where.start
+    return batch.where, jax.tree.map(lambda leaf: leaf[:length], result)
+
+
+def _overlapped(
+    batches: Iterator[Batch], options: dict[str, Any]
+) -> Generator[tuple[slice, Fit], None, None]:
+    """Solve on a second thread, since a GPU program with loops holds the thread that calls it.
+
+    Reading and compiling stay on the caller's thread, with the caller's files and JAX settings.
+    """
+    with ThreadPoolExecutor(1, "jaxmap") as worker:
+        running: list[Future[tuple[slice, Fit]]] = []
+        while True:
+            try:
+                if (batch := next(batches, None)) is None:
+                    break
+                program = _jitted_fit.lower(**batch.arguments, **options).compile()
+            except Exception:
+                # A batch that cannot be read must not cost the one before it.
+                yield from (future.result() for future in running)
+                raise
+            running.append(worker.submit(_solve, program, batch, jax.config.jax_enable_x64))
+            if len(running) > 1:
+                yield running.pop(0).result()
+        yield from (future.result() for future in running)
+
+
+class FitStream:
+    """The fits of a stream, made as they are asked for by a loop or by `write_into`.
+
+    `for where, result in stream` gives each batch's slice of the leading axis, and its `Fit` with
+    NumPy leaves. Failures give one warning, when the stream ends. A stream runs once.
+
+    Attributes:
+        position: The `start` from which to resume. A batch counts as finished once it is written,
+            or once the loop comes back for the next.
+    """
+
+    def __init__(
+        self,
+        batches: Iterator[Batch],
+        options: dict[str, Any],
+        start: int,
+        coef_shape: Shape | None,
+        progress: bool | None,
+    ) -> None:
+        self.position = start
+        self._batches = batches
+        self._options = options
+        self._coef_shape = coef_shape  # None if only the end of the stream will tell
+        self._progress = progress
+        self._started = False
+
+    def __iter__(self) -> Iterator[tuple[slice, Fit]]:
+        return self._run(stacklevel=2)
+
+    def write_into(
+        self,
+        coef: Any,
+        status: Any,
+        *,
+        intercept: Any = None,
+        num_steps: Any = None,
+        optimality: Any = None,
+    ) -> None:
+        """Run the stream, and assign each batch's results to slices of these arrays.
+
+        Each array has the shape of that field of the whole `Fit`, and may be in memory, a memmap,
+        or a Zarr or HDF5 array. A batch's `status` is written last, so if that array starts as -1,
+        it shows where to resume even after the process is killed.
+        """
+        optional = {"intercept": intercept, "num_steps": num_steps, "optimality": optimality}
+        given = {name: array for name, array in optional.items() if array is not None}
+        outputs = {"coef": coef, **given, "status": status}
+        _check_outputs(outputs, self._coef_shape)
+        with closing(self._run(stacklevel=3)) as results:
+            for where, result in results:
+                with self._saying_where_to_resume():
+                    length = max(where.stop, coef.shape[0])
+                    _check_outputs(outputs, (length, *result.coef.shape[1:]))
+                    for name, array in outputs.items():
+                        array[where] = getattr(result, name)
+                        if isinstance(array, np.ndarray):
+                            release_pages(array[where])
+
+    def _run(self, stacklevel: int) -> Generator[tuple[slice, Fit], None, None]:
+        if self._started:
+            raise RuntimeError(
+                f"A stream runs once. To go on, make the same call with start={self.position}."
+            )
+        self._started, failures = True, Failures()
+        try:
+            with (
+                self._saying_where_to_resume(),
+                self._progress_bar() as bar,
+                closing(_overlapped(self._batches, self._options)) as results,
+            ):
+                for where, result in results:
+                    failures.add(np.asarray(result.status), where.start)
+                    yield where, result
+                    self.position = where.stop
+                    if bar is not None:
+                        bar.update(where.stop - where.start)
+        finally:
+            if failures.counts:
+                warnings.warn(failures.describe(), ConvergenceWarning, stacklevel=stacklevel)
+
+    @contextmanager
+    def _saying_where_to_resume(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            error.add_note(
+                f"The datasets before index {self.position} are finished. To go on, make the same "
+                f"call with start={self.position}."
+            )
+            raise
+
+    @contextmanager
+    def _progress_bar(self) -> Iterator[Any]:
+        shown = self._progress
+        if shown is None:
+            shown = sys.stderr.isatty() and find_spec("tqdm") is not None
+        if not shown:
+            yield None
+            return
+        from tqdm.auto import tqdm
+
+        total = None if self._coef_shape is None else self._coef_shape[0]
+        with tqdm(total=total, initial=self.position, unit=" datasets", unit_scale=True) as bar:
+            yield bar
+
+    def __repr__(self) -> str:
+        shape = "" if self._coef_shape is None else f"coef={list(self._coef_shape)}, "
+        return f"FitStream({shape}position={self.position})"
+
+
+def _check_outputs(outputs: dict[str, Any], coef_shape: Shape | None) -> None:
+    for name, array in outputs.items():
+        if isinstance(array, jax.Array) or not hasattr(array, "dtype"):
+            raise TypeError(
+                f"{name} must be an array that can be assigned to, such as a NumPy, Zarr or HDF5 "
+                f"array, but is a {type(array).__name__}."
+            )
+        kinds = "iuf" if name in ("status", "num_steps") else "f"
+        if np.dtype(array.dtype).kind not in kinds:
+            wanted = "a float" if kinds == "f" else "an integer"
+            raise TypeError(f"{name} must have {wanted} dtype, but has {array.dtype}.")
+        if coef_shape is not None:
+            shape = coef_shape if name == "coef" else coef_shape[:-1]
+            if tuple(array.shape) != shape:
+                raise ValueError(
+                    f"To hold the results, {name} must have shape {shape}, but has {array.shape}."
+                )

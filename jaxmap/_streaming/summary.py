@@ -1,0 +1,220 @@
+"""A summary of rows that can be merged with others, and fitted under any prior."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_index
+
+from jaxmap._api.arguments import align
+from jaxmap._api.fit import fit
+from jaxmap._batching.chunks import Chunking, Stage, chunking_for
+from jaxmap._batching.stages import map_stages
+from jaxmap._data import summary as scatter
+from jaxmap._data.equivalent_rows import disturbed, equivalent_rows, verdict
+from jaxmap._data.summary import BLOCK_ROWS, Sums
+from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
+from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.results import Fit
+from jaxmap._model.status import ConvergenceWarning, warn_of_failures
+from jaxmap._streaming.stored import (
+    SLICE_BYTES,
+    aligned_shapes,
+    checked,
+    loaded_bytes,
+    release_pages,
+    unread,
+)
+
+# One disturbance finds the direction in which an answer is least sure, and one follows it.
+_DISTURBANCES = 2
+# Each number is split in three, and the parts are summed again.
+_TEMPORARIES = 4
+# How many numbers to take at a time: with their temporaries they should stay in a CPU's cache, or
+# fill an accelerator.
+_CPU_CHUNK_FLOATS = 2**17
+_ACCELERATOR_CHUNK_FLOATS = 2**24
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class RowSummary:
+    """What a linear model needs of each dataset's rows, in a size that does not grow with them.
+
+    `summarize` makes one. It is a pytree whose structure `merge` keeps, so it can be the carry of
+    a `scan`. Its leaves are no part of the interface: combine summaries only by their methods.
+    """
+
+    _scatter: Sums
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The shape of the batch of datasets."""
+        return self._scatter.y.valid.shape
+
+    @property
+    def total_weight(self) -> Array:
+        """`(...)`, the sum of the weights: without any, the number of rows."""
+        return jnp.broadcast_to(self._scatter.total.high[..., 0], self.batch_shape)
+
+    def merge(self, other: "RowSummary") -> "RowSummary":
+        """The summary of the rows of both. Batch axes broadcast."""
+        if not isinstance(other, RowSummary):
+            raise TypeError(
+                f"Only a RowSummary can be merged, not a {type(other).__name__}. For more rows, "
+                "pass jaxmap.summarize(X, y)."
+            )
+        ours, theirs = self._scatter.x.anchor, other._scatter.x.anchor
+        if (ours.shape[-1], ours.dtype) != (theirs.shape[-1], theirs.dtype):
+            raise ValueError(
+                f"Summaries must have the same columns and dtype, but one has {ours.shape[-1]} of "
+                f"{ours.dtype} and the other {theirs.shape[-1]} of {theirs.dtype}."
+            )
+        broadcast_batches({"this summary": self.batch_shape, "the other": other.batch_shape})
+        return RowSummary(_merge(self._scatter, other._scatter))
+
+    def pool(self, axis: int = 0) -> "RowSummary":
+        """Merge the datasets along one batch axis, as when each device has summarised its rows."""
+        return RowSummary(_pool(self._scatter, normalize_axis_index(axis, len(self.batch_shape))))
+
+    def fit(
+        self,
+        prior: Prior,
+        *,
+        noise_scale: ArrayLike = 1.0,
+        fit_intercept: bool = False,
+        method: str = "auto",
+        init: ArrayLike | None = None,
+        tol: ArrayLike | None = None,
+        max_steps: int | None = None,
+        chunk_size: int | None = None,
+    ) -> Fit:
+        """What `jaxmap.fit` gives for all the rows, with the same arguments and broadcasting.
+
+        A dataset whose answer depends on the summary's own rounding is `ILL_CONDITIONED`.
+        """
+        solve = partial(
+            fit,
+            prior=prior,
+            noise_scale=noise_scale,
+            method=method,
+            init=init,
+            tol=tol,
+            max_steps=max_steps,
+            chunk_size=chunk_size,
+        )
+        rows = equivalent_rows(self._scatter, bool(fit_intercept))
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            first = second = solve(rows.X, rows.y)
+            for _ in range(_DISTURBANCES):
+                second = solve(*disturbed(rows, first.coef, second.coef))
+        sparse, loc = Family.of(prior).cls is not Gaussian, as_array("loc", prior.loc)
+        result = verdict(sparse, bool(fit_intercept), self._scatter, rows, loc, first, second)
+        warn_of_failures(result.status)
+        return result
+
+    def __repr__(self) -> str:
+        means = self._scatter.x.anchor
+        if not isinstance(means, Array | np.ndarray):
+            return f"RowSummary({means!r})"
+        return (
+            f"RowSummary(batch_shape={self.batch_shape}, p={means.shape[-1]}, dtype={means.dtype})"
+        )
+
+
+def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
+    """Reduce each dataset's rows to a `RowSummary`. No rows give the summary to start a loop from.
+
+    Batch axes broadcast as in `fit`, and an X that many y share is summarised once. The call can be
+    jitted and vmapped. Outside `jit`, a large host array, such as a memmap or a Zarr or HDF5 array,
+    is read a slice of rows at a time.
+
+    Args:
+        X: `(..., n, p)`, one row an observation.
+        y: `(..., n)`.
+        sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
+
+    Examples:
+        >>> import jaxmap as jm
+        >>> summary = jm.summarize([[1.0], [2.0]], [3.0, 5.0]).merge(jm.summarize([[3.0]], [7.0]))
+        >>> result = summary.fit(jm.Gaussian(scale=float("inf")), fit_intercept=True)
+        >>> result.coef.round(3).tolist(), result.intercept.round(3).tolist()
+        ([2.0], 1.0)
+    """
+    given = {"X": X, "y": y} | ({} if sample_weight is None else {"sample_weight": sample_weight})
+    arrays = {name: unread(name, value) for name, value in given.items()}
+    n, p = aligned_shapes(arrays)["X"][-2:]
+    chunking = chunking_for(arrays, None)
+    on_host = sum(loaded_bytes(a) for a in arrays.values() if not isinstance(a, Array))
+    # A slice with fewer rows than columns would be smaller than its own summary.
+    step = BLOCK_ROWS * (max(n * SLICE_BYTES // max(on_host, 1), p) // BLOCK_ROWS + 1)
+    if step >= n or not is_concrete(arrays):
+        return RowSummary(
+            _summarize({k: checked(k, array) for k, array in arrays.items()}, chunking)
+        )
+
+    merged = None
+    borrowed: dict[str, Any] = {}
+    for first in range(0, n, step):
+        rows = slice(first, first + step)
+        parts = {k: a[..., rows, :] if k == "X" else a[..., rows] for k, a in arrays.items()}
+        latest = _summarize({name: checked(name, part) for name, part in parts.items()}, chunking)
+        # Reading may run one slice ahead of the device, and no more.
+        jax.block_until_ready(merged)
+        for part in borrowed.values():
+            release_pages(part)
+        merged, borrowed = latest if merged is None else _merge(merged, latest), parts
+    assert merged is not None
+    return RowSummary(merged)
+
+
+@partial(jax.jit, static_argnums=1)
+def _summarize(arguments: dict[str, Any], chunking: Chunking) -> Sums:
+    arrays, batch = align(arguments)
+    X, y, weights = arrays["X"], arrays["y"], arrays.get("sample_weight")
+    designs = np.broadcast_shapes(X.shape[:-2], () if weights is None else weights.shape[:-1])
+    block_floats = BLOCK_ROWS * (math.prod(designs) * X.shape[-1] + math.prod(batch))
+    chunk_floats = _CPU_CHUNK_FLOATS if chunking.on_cpu else _ACCELERATOR_CHUNK_FLOATS
+    blocks = chunk_floats // max(block_floats, 1)
+    if not 1 < math.prod(designs) == math.prod(batch):
+        # Mapping over the datasets would give each its own copy of a matrix that they share.
+        return scatter.of_rows(blocks, X, y, weights)
+    n, p = X.shape[-2:]
+    floats = _TEMPORARIES * (min(n, BLOCK_ROWS) + p) * (p + 1)
+    stage = Stage(lambda _, rows: scatter.of_rows(blocks, *rows), (X, y, weights), floats)
+    return map_stages([stage], len(batch), chunking, checkpoint=True)
+
+
+@jax.jit
+def _merge(*parts: Sums) -> Sums:
+    rank = max(part.y.valid.ndim for part in parts)
+
+    def to_rank(part: Sums) -> Sums:
+        missing = range(rank - part.y.valid.ndim)
+        return jax.tree.map(lambda leaf: lax.expand_dims(leaf, missing), part)
+
+    return scatter.merge(*map(to_rank, parts))
+
+
+@partial(jax.jit, static_argnums=1)
+def _pool(parts: Sums, axis: int) -> Sums:
+    count = parts.y.valid.shape[axis]
+
+    def axis_first(leaf: Array) -> Array:
+        leaf = jnp.moveaxis(leaf, axis, 0)
+        sharding = jax.typeof(leaf).sharding
+        if sharding.spec[0] is not None:
+            # On an explicit mesh axis, gathering has to be asked for.
+            gathered = jax.P(None, *sharding.spec[1:])
+            leaf = jax.sharding.reshard(leaf, sharding.update(spec=gathered))
+        return jnp.broadcast_to(leaf, (count, *leaf.shape[1:]))
+
+    return scatter.pool(jax.tree.map(axis_first, parts))
