@@ -15,6 +15,7 @@ nav:
   - accuracy.md
   - speed.md
   - kernels.md
+  - storage.md
   - large-data.md
   - devices.md
   - estimators.md

@@ -79,7 +79,7 @@ def test_tol_bounds_the_optimality(x64):
     loose, tight = (fit_case(case, np.float64, method="fista", tol=tol) for tol in (0.1, 1e-10))
     assert loose.converged.all() and loose.optimality.max() <= 0.1
     assert tight.converged.all() and tight.optimality.max() <= 1e-10
-    assert loose.num_steps.sum() <= tight.num_steps.sum()
+    assert loose.num_steps.sum() < tight.num_steps.sum() and loose.optimality.max() > 1e-6
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "laplace"])

@@ -128,6 +128,20 @@ def test_check_gradient_is_at_rounding_level_even_at_the_optimum(kind, dtype):
     assert distance.min() >= 0 and distance.max() < 100 * np.finfo(dtype).eps
 
 
+def test_check_gradient_finds_a_wrong_formula(x64):
+    class Miswritten(jm.Gaussian):
+        def _form(self):
+            return super()._form()
+
+        def _gradient(self, coef):
+            gradient, size = super()._gradient(coef)
+            return 1.25 * gradient, size
+
+    # With no data the prior's term is all there is, so the distance is its relative error.
+    distance = jm.check_gradient(np.ones(P), np.zeros((N, P)), np.zeros(N), Miswritten(scale=2.0))
+    assert_allclose(distance, 0.25)
+
+
 @pytest.mark.parametrize("function", [jm.neg_log_posterior, jm.neg_log_posterior_grad])
 def test_absent_rows_reach_neither_value_nor_gradient(function, x64):
     case = random_case("gaussian")

@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import assert_right
 from scipy import linalg
 from sklearn import datasets, linear_model
+from statsmodels.datasets import longley
+from statsmodels.regression.tests.results.results_regression import Longley
 
 import jaxmap as jm
 
@@ -63,6 +65,21 @@ def test_almost_parallel_spectra_at_default_settings(kind, dtype):
     assert_right(case, fit_case(case, dtype))
 
 
+def nist_problem(name):
+    """X, y and the certified coefficients. Only sets that no package ships need the data file."""
+    if name == "Longley":
+        data = longley.load_pandas()
+        X = np.c_[np.ones(len(data.exog)), data.exog]
+        return X, data.endog.to_numpy(), np.roll(Longley().params, 1)  # its constant comes last
+    if name in ("Wampler1", "Wampler2"):  # polynomials with no noise
+        X, coef = np.arange(21.0)[:, None] ** np.arange(6), 10.0 ** -np.arange(6)
+        coef = np.ones(6) if name == "Wampler1" else coef
+        return X, np.round(X @ coef, 5), coef
+    problem = json.loads(data_file("nist.json").read_text())[name]
+    x, y, certified, powers = (np.array(problem[key]) for key in ("x", "y", "coef", "powers"))
+    return x**powers, y, certified
+
+
 def correct_digits(coef, certified):
     error = np.max(np.abs(np.asarray(coef) / certified - 1))
     return -np.log10(max(error, 10.0**-CERTIFIED_DIGITS))
@@ -71,10 +88,7 @@ def correct_digits(coef, certified):
 @pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
 @pytest.mark.parametrize("name", NIST_SETS)
 def test_nist_is_within_a_digit_of_scipy(name, x64):
-    problem = json.loads(data_file("nist.json").read_text())[name]
-    x, y, certified = (np.array(problem[key]) for key in ("x", "y", "coef"))
-    powers = problem["powers"]
-    X = np.column_stack([np.ones(len(y)), x]) if powers is None else x ** np.array(powers)
+    X, y, certified = nist_problem(name)
     q, r = linalg.qr(X, mode="economic")
     peers = linalg.lstsq(X, y)[0], linalg.solve_triangular(r, q.T @ y)
     fit = fit_case(Case("gaussian", X, y, scale=np.inf, fit_intercept=False), np.float64)

@@ -47,6 +47,13 @@ def test_a_file_gives_back_every_bit_and_holds_nothing_private(example, file):
     assert not any(mark in words for mark in ('"_', "._", " _"))
 
 
+def test_files_and_pickles_of_format_1_open(example, request):
+    """They were made from the pickles of format 0, by the first release that wrote format 1."""
+    stem = FORMAT0.with_name("format1") / request.node.callspec.params["example"]
+    assert_same(jm.load(stem.with_suffix(".npz")), example)
+    assert_same(pickle.loads(stem.with_suffix(".pickle").read_bytes()), example)
+
+
 def test_a_new_pickle_names_no_private_module(example):
     pickled = pickle.dumps(example)
     texts = [text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)]
