@@ -1,6 +1,8 @@
 """What users pickled with a released jaxmap opens whole, and can be used."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -89,6 +91,14 @@ def test_summaries_merge_and_fit(dtype):
     assert_array_equal(merged.total_weight, [24, 24])
     case = Case("gaussian", X, y, np.full(len(X), 2.0), scale=1.0)
     assert_right(case, merged.fit(jm.Gaussian(), fit_intercept=True))
+
+
+@pytest.mark.parametrize("name", ["summary", "posterior_wide"])
+def test_a_pickle_opens_before_jaxmap_is_imported(name):
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer))"
+    pickled = (FOLDER / f"{name}.pickle").read_bytes()
+    printed = subprocess.check_output([sys.executable, "-c", program], input=pickled)
+    assert printed.decode().strip() == repr(stored(name))
 
 
 def test_padded_datasets():
