@@ -57,7 +57,7 @@ class Fitted(NamedTuple):
 
 
 def summarise(design: Directions, response: Projected) -> Fitted:
-    """Pair the residual's energy among the directions."""
+    """Split the residual's energy among the directions."""
     squares = response.along**2
     rest = response.energy - squares.sum()
     cancels = ~design.saturated & (rest < _LEAST_DIFFERENCE * response.energy)
