@@ -50,7 +50,10 @@ $(VENV)/installed: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/python
 	$(PIP) $(PACKAGE)
 	touch $@
 
-# jaxmap itself is installed by now, so this only adds what the extra needs.
+# Asking pip for the extra itself would build the kernels again, so this lists what the extra needs.
 $(VENV)/installed-%: $(VENV)/installed
-	$(PIP) "jaxmap[$*]"
+	$(BIN)/python -c "import pathlib, tomllib; \
+	    project = tomllib.loads(pathlib.Path('pyproject.toml').read_text())['project']; \
+	    print(*project['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(PIP) --requirement $@.txt
 	touch $@

@@ -1,6 +1,6 @@
-"""Turn a scatter into p + 2 rows with the same likelihood, and test an answer against rounding.
+"""Turn sums into p + 2 rows with the same likelihood, and test an answer against their rounding.
 
-The first p rows are a square root of the scatter, the next holds the means, and the last what no
+The first p rows are a square root of the sums, the next holds the means, and the last what no
 column explains of y. `fit` answers for these rows as they are, and cannot know how they were
 rounded. So they are fitted again, disturbed by as much as they may be wrong.
 """

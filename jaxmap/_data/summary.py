@@ -108,7 +108,7 @@ def _sums_of_products(left: _Slices, right: _Slices) -> Pair:
 
 
 def of_block(X: Array, y: Array, weights: Array | None, fresh: Array) -> Sums:
-    """The scatter of the `fresh` ones of up to `BLOCK_ROWS` rows."""
+    """The sums of the `fresh` ones of up to `BLOCK_ROWS` rows."""
     masses = fresh.astype(X.dtype) if weights is None else jnp.where(fresh, weights, 0)
     masses = jnp.broadcast_to(masses, jnp.broadcast_shapes(masses.shape, X.shape[:-1]))
     masses = masses[..., None, :]
@@ -181,7 +181,7 @@ def _join(a: Means, b: Means, share: Pair, reach: Array) -> _Joined:
 
 
 def merge(a: Sums, b: Sums) -> Sums:
-    """The scatter of both sets of rows, by the update of Chan, Golub and LeVeque."""
+    """The sums of both sets of rows, by the update of Chan, Golub and LeVeque."""
     total = a.total + b.total
     share = b.total / total.where(total.high > 0, 1)
     reach = square_root(a.total.high * share.high)
@@ -206,7 +206,7 @@ def merge(a: Sums, b: Sums) -> Sums:
 
 
 def emptied(scatter: Sums, keep: Array | bool = False) -> Sums:
-    """The scatter of no rows, except where `keep`, along the first batch axis, says otherwise."""
+    """The sums of no rows, except where `keep`, along the first batch axis, says otherwise."""
 
     def clear(leaf: Array) -> Array:
         kept = jnp.expand_dims(keep, range(jnp.ndim(keep), leaf.ndim))
@@ -234,7 +234,7 @@ def pool(scatter: Sums) -> Sums:
 
 
 def of_rows(most_blocks: int, X: Array, y: Array, weights: Array | None) -> Sums:
-    """The scatter of any number of rows, taking up to `most_blocks` blocks side by side."""
+    """The sums of any number of rows, taking up to `most_blocks` blocks side by side."""
     n, axis = y.shape[-1], y.ndim - 1
     if n <= BLOCK_ROWS:
         fresh = jnp.full((1,) * axis + (max(n, 1),), n > 0)

@@ -17,7 +17,7 @@ from jaxmap._api.arguments import align
 from jaxmap._api.fit import fit
 from jaxmap._batching.chunks import Chunking, Stage, chunking_for
 from jaxmap._batching.stages import map_stages
-from jaxmap._data import summary as scatter
+from jaxmap._data import summary
 from jaxmap._data.equivalent_rows import disturbed, equivalent_rows, verdict
 from jaxmap._data.summary import BLOCK_ROWS, Sums
 from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
@@ -186,10 +186,10 @@ def _summarize(arguments: dict[str, Any], chunking: Chunking) -> Sums:
     blocks = chunk_floats // max(block_floats, 1)
     if not 1 < math.prod(designs) == math.prod(batch):
         # Mapping over the datasets would give each its own copy of a matrix that they share.
-        return scatter.of_rows(blocks, X, y, weights)
+        return summary.of_rows(blocks, X, y, weights)
     n, p = X.shape[-2:]
     floats = _TEMPORARIES * (min(n, BLOCK_ROWS) + p) * (p + 1)
-    stage = Stage(lambda _, rows: scatter.of_rows(blocks, *rows), (X, y, weights), floats)
+    stage = Stage(lambda _, rows: summary.of_rows(blocks, *rows), (X, y, weights), floats)
     return map_stages([stage], len(batch), chunking, checkpoint=True)
 
 
@@ -201,7 +201,7 @@ def _merge(*parts: Sums) -> Sums:
         missing = range(rank - part.y.valid.ndim)
         return jax.tree.map(lambda leaf: lax.expand_dims(leaf, missing), part)
 
-    return scatter.merge(*map(to_rank, parts))
+    return summary.merge(*map(to_rank, parts))
 
 
 @partial(jax.jit, static_argnums=1)
@@ -217,4 +217,4 @@ def _pool(parts: Sums, axis: int) -> Sums:
             leaf = jax.sharding.reshard(leaf, sharding.update(spec=gathered))
         return jnp.broadcast_to(leaf, (count, *leaf.shape[1:]))
 
-    return scatter.pool(jax.tree.map(axis_first, parts))
+    return summary.pool(jax.tree.map(axis_first, parts))

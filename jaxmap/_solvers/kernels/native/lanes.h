@@ -14,8 +14,14 @@
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
+// Instrumented code that is also inlined and unrolled takes many minutes to compile.
+#ifdef __SANITIZE_ADDRESS__
+#define INLINE inline
+#define UNROLL
+#else
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define OUTLINE __attribute__((noinline))
 #endif
 
