@@ -28,7 +28,7 @@ target_link_libraries(_jaxmap_kernels PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _jaxmap_kernels DESTINATION .)
 
 function(add_builds name vector_bytes)
-  foreach(solver Primal Lasso Dual Triangle)
+  foreach(solver Primal Lasso Dual Posterior Triangle)
     add_library(${name}_${solver} OBJECT ${native}/cpu.cc)
     target_compile_definitions(${name}_${solver} PRIVATE JAXMAP_BUILD=${name}_${solver}
       JAXMAP_SOLVER=${solver} JAXMAP_${solver} JAXMAP_VECTOR_BYTES=${vector_bytes})

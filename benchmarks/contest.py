@@ -149,9 +149,7 @@ class Contest:
         on_device = jax.tree.leaves(self.problem.repeat(self.copies).arrays)
         on_host = [x.reshape(len(x), -1) for x in jax.tree.leaves(self.problem.arrays) if x.ndim]
         device, host = best_times(
-            partial(_sum_each, on_device),
-            lambda: [rows @ rows[0] for rows in on_host],
-            rounds=1,
+            partial(_sum_each, on_device), lambda: [rows @ rows[0] for rows in on_host], rounds=1
         )
         return min(device / self.copies, host)
 

@@ -15,6 +15,7 @@ from jaxmap._batching.chunks import chunking_for
 from jaxmap._data.problem import Options
 from jaxmap._model.priors.base import Family
 from jaxmap._solvers import cascade
+from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.factors import spread_out
 
 method = "auto"  # the `route` fixture changes this
@@ -59,7 +60,7 @@ def fit_case(case, dtype, **options):
     return jax.tree.map(np.asarray, fit)
 
 
-def first_turn(case, dtype, factors=None):
+def first_turn(case, dtype, factors=None, solver=None):
     """What the first solver of the cascade makes of a case, with no other to finish for it."""
     arrays = case.astype(dtype).arrays
     given = {name: arrays.get(name) for name in ("X", "y", "noise_scale", "sample_weight")}
@@ -69,7 +70,8 @@ def first_turn(case, dtype, factors=None):
 
     def run(arguments):
         problem = pose(Family.of(prior), (arguments, None))
-        return cascade.run(options, spread_out(problem, factors), turn=0)
+        task = SOLVE._replace(solvers=lambda *_: [solver]) if solver else SOLVE
+        return cascade.run(task, options, spread_out(problem, factors), turn=0)
 
     return jax.tree.map(np.asarray, jax.jit(run)(arguments))
 

@@ -215,23 +215,22 @@ def test_exact_non_negative_fits_over_a_wide_design(dtype):
 
 @on_cpu
 @pytest.mark.parametrize(("n", "p"), [(1, 1), (9, 9), (37, 5), (151, 35), (4099, 3)])
-def test_triangles_match_householder_qr(n, p, instruction_set):
-    designs = [conditioned_case("gaussian", k, n=n, p=p).X for k in (1, 1e2, 1e4)]
+def test_triangles_match_householder_qr(n, p, instruction_set, x64):
+    designs = [conditioned_case("gaussian", k, n=n, p=p).X for k in (1, 1e2, 1e8)]
     units = np.geomspace(1e-25, 1e25, p)
-    rows = np.float32(np.stack(designs) * units)
-    upper, inverse = map(np.float64, jax.jit(lambda rows: call.triangles(rows, True))(rows))
-    expected = np.linalg.qr(np.float64(rows), "r")
+    rows = np.stack(designs) * units
+    upper, inverse = jax.jit(lambda rows: call.triangles(rows, True))(rows)
+    expected = np.linalg.qr(rows, "r")
     expected *= np.sign(np.diagonal(expected, 0, 1, 2))[..., None]
-    np.testing.assert_allclose(upper / units, expected / units, atol=2e-7)
+    np.testing.assert_allclose(upper / units, expected / units, atol=1e-13)
     for found, exact in zip(inverse, np.linalg.inv(expected / units), strict=True):
-        assert np.linalg.norm(found * units[:, None] - exact) < 1e-5 * np.linalg.norm(exact)
+        assert np.linalg.norm(found * units[:, None] - exact) < 1e-6 * np.linalg.norm(exact)
 
 
 @on_cpu
-def test_the_triangle_of_singular_rows_has_their_gram_matrix():
+def test_the_triangle_of_singular_rows_has_their_gram_matrix(x64):
     rows = np.random.default_rng(0).normal(size=(50, 20, 3)) @ np.ones((3, 12)).cumsum(1)
-    rows = np.float32(rows * (np.arange(12) != 4))
-    (upper,) = map(np.float64, jax.jit(lambda rows: call.triangles(rows, False))(rows))
-    gram = np.float64(rows).mT @ rows
-    np.testing.assert_allclose(upper.mT @ upper, gram, rtol=1e-6)
+    rows = rows * (np.arange(12) != 4)
+    (upper,) = jax.jit(lambda rows: call.triangles(rows, False))(rows)
+    np.testing.assert_allclose(upper.mT @ upper, rows.mT @ rows, rtol=1e-13)
     assert not np.tril(upper, -1).any()

@@ -98,7 +98,7 @@ def test_a_subclass_that_changes_no_mathematics_is():
 
 @pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
 def test_each_dataset_has_its_own_status():
-    spoilt, scale = X.copy(), np.array([[0.04], [-1], [0.04], [1e9]])
+    spoilt, scale = X.copy(), np.array([[0.04], [-1], [0.04], [1e19]])
     spoilt[0, 7], spoilt[2, 3], spoilt[3, :, 1] = np.nan, np.nan, X[3, :, 0]
     fit = fit_pairs(spoilt, scale=scale)
     assert fit.status.tolist() == [0, *[jm.Status.INVALID_INPUT] * 2, jm.Status.ILL_CONDITIONED]

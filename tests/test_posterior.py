@@ -253,8 +253,7 @@ def test_batches_broadcast_and_share_their_factors():
     case = broadcast_case("gaussian", {"y": (500, 1), "scale": (3,)}, n=10, p=20)
     case = case.but(fit_intercept=False, sample_weight=None).astype(np.float32)
     result = posterior_of("gaussian", case.arrays, False, chunk_size=64)
-    squares = [leaf.shape for leaf in jax.tree.leaves(result) if leaf.shape[2:] == (20, 20)]
-    assert sorted(set(squares)) == [(1, 1, 20, 20), (1, 3, 20, 20)]
+    assert max(leaf.size for leaf in jax.tree.leaves(result)) == result.mean.size
     X_new = np.random.default_rng(0).normal(size=(3, 2, 20))
     found = summarise(result, X_new)
     for index in ((0, 0), (499, 2), (77, 1)):

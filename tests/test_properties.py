@@ -4,17 +4,7 @@ import jax
 import numpy as np
 import pytest
 from calls import fit_case, fit_each
-from cases import (
-    ALL_KINDS,
-    BATCH,
-    N,
-    P,
-    broadcast_case,
-    random_case,
-    rescaled,
-    stack,
-    take_rows,
-)
+from cases import ALL_KINDS, BATCH, N, P, broadcast_case, random_case, rescaled, stack, take_rows
 from reference import assert_right, solve
 
 every_prior = pytest.mark.parametrize("kind", ALL_KINDS)

@@ -8,16 +8,7 @@ import numpy as np
 import pytest
 import reference
 from calls import prior_of, standard_batch, strict_promotion
-from cases import (
-    BATCH,
-    N,
-    P,
-    broadcast_case,
-    conditioned_case,
-    random_batch,
-    random_case,
-    rescaled,
-)
+from cases import BATCH, N, P, broadcast_case, conditioned_case, random_batch, random_case, rescaled
 from reference import assert_right, assert_right_where_promised
 
 import jaxmap as jm

@@ -127,11 +127,11 @@ def test_units_extremes_and_faults(criterion):
         "nan": plain.with_entry("y", 0, np.nan),
         "negative weight": plain.with_entry("sample_weight", 0, -1),
         "negative scale": plain.with_entry("scale", 0, -1),
-        "unresolved": plain.but(X=plain.X * units),
+        "one scale for all units": plain.but(X=plain.X * units),
     }
     tuned = tune_case(standard_batch(list(cases.values())).astype(np.float32), criterion=criterion)
     got = {name: jax.tree.map(lambda x, k=k: x[k], tuned) for k, name in enumerate(cases)}
-    np.testing.assert_array_equal(tuned.status[: len(cases)], [0] * 8 + [3] * 3 + [2])
+    np.testing.assert_array_equal(tuned.status[: len(cases)], [0] * 8 + [3] * 3 + [0])
     assert np.isnan(tuned.fit.coef[8:11]).all() and np.isnan(tuned.prior.scale[8:11]).all()
     for leaf in jax.tree.leaves(tuned):
         assert np.isfinite(leaf[:8]).all() and np.isfinite(leaf[11]).all()
@@ -211,13 +211,17 @@ def test_float32_serves_real_columns_of_very_different_sizes():
     assert tuned.score == pytest.approx(-ridge.best_score_, rel=1e-4)
 
 
-def test_a_leverage_too_near_one_for_float32_is_flagged():
+@pytest.mark.parametrize("backend", ["cpu", "tpu"])
+def test_a_leverage_too_near_one_for_float32_takes_more_digits_or_a_flag(backend, pretend_backend):
+    if backend == "tpu":
+        pretend_backend(backend)
     plain = random_case("gaussian").with_entry("X", (slice(None), 5), np.eye(N)[0])
     case = stack([plain, plain]).astype(np.float32)
     tuned = tune_case(case, criterion="loo", scales=[[1.0], [1e4]], noise_scale=1.0)
-    assert tuned.status.tolist() == [0, jm.Status.ILL_CONDITIONED]
-    assert tuned.score[0] == pytest.approx(refitted_error(widened(plain, 1, 1.0)), rel=1e-4)
-    assert np.isfinite(tuned.score[1])
+    assert tuned.converged.tolist() == [True, backend == "cpu"]
+    for score, factor in zip(tuned.score[tuned.converged], (1, 1e4), strict=False):
+        assert score == pytest.approx(refitted_error(widened(plain, factor, 1.0)), rel=1e-4)
+    assert np.isfinite(tuned.score).all()
 
 
 def test_relevance_determination_reaches_a_maximum_in_every_scale():

@@ -11,7 +11,8 @@ from jaxmap._model.arrays import is_concrete, warn_of_lost_data
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.results import Fit
 from jaxmap._model.status import warn_of_failures
-from jaxmap._solvers.differentiable import solve_posed
+from jaxmap._solvers import cascade
+from jaxmap._solvers.derivatives import FIT
 
 
 def fit(
@@ -68,9 +69,9 @@ def fit(
         raise ValueError(f"tol must be 0 or more, or None, but is {tol}.")
     warn_of_lost_data(arguments)
 
-    result = solve_posed(pose, options, family, (arguments, max_steps))
+    result = cascade.solve(FIT, pose, options, family, (arguments, max_steps))
     warn_of_failures(result.status)
-    return Fit(*result)
+    return result.fit
 
 
 def pose(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:

@@ -1,8 +1,6 @@
 """The entry point for paths: check, choose the factors, solve, wrap."""
 
-import math
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +10,14 @@ from jax.typing import ArrayLike
 from jaxmap._api.arguments import collect
 from jaxmap._api.tuning_arguments import as_scales, fit_all, pose, settings_for
 from jaxmap._batching.memory import require_memory
+from jaxmap._batching.stages import batch_shape
+from jaxmap._data.problem import Options
 from jaxmap._model.arrays import warn_of_lost_data
-from jaxmap._model.priors.base import Prior
+from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.results import Fit
 from jaxmap._model.status import is_valid, warn_of_failures
 from jaxmap._model.tuning_results import Path
+from jaxmap._solvers.cascade import blank
 from jaxmap._tuning.grids import GRID_POINTS, default_grid
 from jaxmap._tuning.request import Settings
 
@@ -56,27 +57,24 @@ def path(
         [[0.0, 0.0], [1.0, 0.0], [2.0, 0.5]]
     """
     arguments = collect(prior, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight)
-    settings = settings_for(prior, arguments, fit_intercept, chunk_size)
+    family, options, settings = settings_for(prior, arguments, fit_intercept, chunk_size)
     given = as_scales(scales)
     warn_of_lost_data(arguments)
 
-    shapes = pose.eval_shape(settings.family, arguments, given)
-    batch = (*shapes.batch, GRID_POINTS if given is None else given.shape[-1])
-    p, dtype = shapes.problem.X.shape[-1], shapes.problem.X.dtype
-    require_memory((*batch, p), dtype)
-    factors = given
-    if given is None:
-        factors = (
-            _default_factors(settings, arguments) if math.prod(batch) else jnp.ones(batch, dtype)
-        )
-    fit = Fit(*fit_all(settings, arguments, factors))
+    factors = _default_factors(family, options, settings, arguments) if given is None else given
+    fit = fit_all(family, options, arguments, factors)
     warn_of_failures(fit.status)
     return Path(_reported(given is None, factors, fit), fit)
 
 
-@partial(jax.jit, static_argnums=0)
-def _default_factors(settings: Settings, arguments: dict[str, Any]) -> Array:
-    return default_grid(settings, pose(settings.family, arguments, None).problem)
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _default_factors(
+    family: Family, options: Options, settings: Settings, arguments: dict
+) -> Array:
+    problem = pose(family, (arguments, None, None))
+    batch, p = batch_shape(problem, problem.rank), problem.X.shape[-1]
+    require_memory(blank(problem.X.dtype, *batch, GRID_POINTS, p))
+    return default_grid(settings, options, problem)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -4,19 +4,21 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import Array, lax
+import jax.numpy as jnp
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._api.arguments import collect, options_for
 from jaxmap._api.fit import pose
 from jaxmap._api.posterior_result import GAUSSIAN, Choices, Posterior, assembled
-from jaxmap._data.problem import Options
-from jaxmap._model.arrays import is_concrete, warn_of_lost_data
+from jaxmap._data.problem import Options, Problem
+from jaxmap._model.arrays import warn_of_lost_data
 from jaxmap._model.priors.base import Family
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.status import warn_of_failures
-from jaxmap._posterior.conditioning import condition
-from jaxmap._solvers.differentiable import solve_posed
+from jaxmap._posterior.design import Design
+from jaxmap._posterior.tasks import CONDITION, History, design_of
+from jaxmap._solvers import cascade
 
 
 def posterior(
@@ -60,18 +62,21 @@ def posterior(
             "posterior has no closed form. jaxmap.fit finds its mode."
         )
     options = options_for(GAUSSIAN, arguments, fit_intercept, chunk_size)
-    settings = Choices(options.fit_intercept, options.chunking.chunk_size)
     warn_of_lost_data(arguments)
-    constants = arguments if is_concrete(arguments) else lax.stop_gradient(arguments)
-    fits = solve_posed(pose, options, GAUSSIAN, (constants, None))
-    result = _posterior(settings, options, arguments, fits.coef, fits.status)
-    warn_of_failures(result.status)
-    return result
+    design, prior, noise = _kept(options, arguments)
+    found = cascade.solve(CONDITION, _pose, options, GAUSSIAN, (arguments, design))
+    warn_of_failures(found.status)
+    settings = Choices(options.fit_intercept, options.chunking.chunk_size)
+    return assembled(found, design, prior, noise, settings)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _posterior(
-    settings: Choices, options: Options, arguments: dict[str, Any], coef: Array, status: Array
-) -> Posterior:
+@partial(jax.jit, static_argnums=0)
+def _kept(options: Options, arguments: dict[str, Any]) -> tuple[Design, Gaussian, Array]:
     problem = pose(GAUSSIAN, (arguments, None))
-    return assembled(*condition(options, problem, coef, status), problem.target.loc, settings)
+    penalty, loc = jax.tree.map(jnp.copy, (problem.penalty, problem.target.loc))
+    prior = Gaussian(loc, penalty.gaussian_scale, cov=penalty.cov, precision=penalty.precision)
+    return design_of(options, problem), prior, penalty.noise
+
+
+def _pose(family: Family, inputs: tuple[dict[str, Any], Design]) -> Problem:
+    return pose(family, (inputs[0], None))._replace(extra=History(inputs[1]))

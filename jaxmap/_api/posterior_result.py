@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,8 +22,11 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Result
 from jaxmap._model.status import warn_of_failures
 from jaxmap._posterior import queries
-from jaxmap._posterior.conditioning import Factors, absorb, in_square_form
-from jaxmap._posterior.location import Estimate, ResidualSums
+from jaxmap._posterior.design import Design, Rows
+from jaxmap._posterior.estimate import Estimate, ResidualSums
+from jaxmap._posterior.queries import Belief, with_rank
+from jaxmap._posterior.tasks import CONDITION, History, as_triangles
+from jaxmap._solvers import cascade
 
 GAUSSIAN = Family.of(Gaussian())
 
@@ -42,9 +45,11 @@ class Choices(NamedTuple):
 class Memory(NamedTuple):
     """What a posterior holds beyond its public fields."""
 
-    residual_sums: ResidualSums
-    factors: Factors
-    loc: Array
+    std: Array | None
+    sums: ResidualSums
+    design: Design
+    prior: Gaussian
+    noise: Array
 
 
 @jax.tree_util.register_dataclass
@@ -71,9 +76,10 @@ class Posterior(Result):
     _settings: Choices = field(metadata={"static": True})
 
     @property
-    def _location(self) -> Estimate:
+    def _belief(self) -> Belief:
+        std, sums, design, prior, noise = self._memory
         public = (self.mean, self.intercept, self.status, self.log_evidence)
-        return Estimate(*public, self._memory.residual_sums)
+        return Belief(prior._penalty(noise), design, Estimate(*public, std, sums))
 
     @property
     def _options(self) -> Options:
@@ -85,17 +91,21 @@ class Posterior(Result):
     @property
     def cov(self) -> Array:
         """`(..., p, p)`, the coefficients' covariance. It is computed each time it is read."""
-        return queries.cov(self._options, self._memory.factors, self.status)
+        return queries.cov(self._options, self._belief)
 
     @property
     def std(self) -> Array:
         """`(..., p)`, each coefficient's standard deviation, found without forming `cov`."""
-        return queries.std(self._options, self._memory.factors, self.status)
+        return (
+            queries.std(self._options, self._belief)
+            if self._memory.std is None
+            else self._memory.std
+        )
 
     @property
     def intercept_std(self) -> Array:
         """`(...)`, the intercept's standard deviation; 0 unless `fit_intercept` was set."""
-        return queries.intercept_std(self._options, self._memory.factors, self.status)
+        return queries.intercept_std(self._options, self._belief)
 
     def predictive(self, X_new: ArrayLike, *, noise: bool = True) -> tuple[Array, Array]:
         """The mean and the standard deviation of y at new rows, each `(..., m)`.
@@ -108,8 +118,7 @@ class Posterior(Result):
         X = jnp.asarray(as_array("X_new", X_new), self.mean.dtype)
         self._check_rows("X_new", X.shape)
         broadcast_batches({"the posterior": self.status.shape, "X_new": X.shape[:-2]})
-        factors = self._memory.factors
-        return queries.predictive(self._options, bool(noise), self._location, factors, X)
+        return queries.predictive(self._options, bool(noise), self._belief, X)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws of the coefficients, `(*shape, ..., p)`, independent across the batch."""
@@ -118,7 +127,7 @@ class Posterior(Result):
     def sample_joint(self, key: Array, shape: int | Sequence[int] = ()) -> tuple[Array, Array]:
         """The draws that `sample` gives, and with each an intercept, `(*shape, ...)`."""
         shape = _as_shape("shape", shape)
-        return queries.sample(self._options, shape, self._location, self._memory.factors, key)
+        return queries.sample(self._options, shape, self._belief, key)
 
     def update(
         self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None
@@ -170,11 +179,14 @@ class Posterior(Result):
             )
 
 
-def assembled(estimate: Estimate, factors: Factors, loc: Array, settings: Choices) -> Posterior:
+def assembled(
+    found: Estimate, design: Design, prior: Gaussian, noise: Array, settings: Choices
+) -> Posterior:
     """The public form of a posterior's parts."""
-    mean, intercept, status, log_evidence, residual_sums = estimate
-    memory = Memory(residual_sums, factors, loc)
-    return Posterior(mean, intercept, status, log_evidence, memory, settings)
+    memory = Memory(found.std, found.sums, design, prior, noise)
+    return Posterior(
+        found.mean, found.intercept, found.status, found.log_evidence, memory, settings
+    )
 
 
 def _as_shape(name: str, shape: Any) -> tuple[int, ...]:
@@ -191,17 +203,21 @@ def _as_shape(name: str, shape: Any) -> tuple[int, ...]:
 def _update(options: Options, old: Posterior, arguments: dict[str, Any]) -> Posterior:
     aligned = align({name: jnp.asarray(x, old.mean.dtype) for name, x in arguments.items()})
     batch = broadcast_batches({"the posterior": old.status.shape, "the new rows": aligned.batch})
-    arrays = queries.with_rank(aligned.arrays, len(aligned.batch), len(batch))
+    arrays = with_rank(aligned.arrays, len(aligned.batch), len(batch))
     rows = build_problem(aligned._replace(arrays=arrays, batch=batch), GAUSSIAN)
-    old = queries.with_rank(old, old.status.ndim, len(batch))
-    _, factors, loc = old._memory
-    return assembled(*absorb(options, old._location, factors, loc, rows), loc, old._settings)
+    old = with_rank(old, old.status.ndim, len(batch))
+    (penalty, before, estimate), prior = old._belief, old._memory.prior
+    design = as_triangles(options, before, Rows(*rows.design))
+    target, history = rows.target._replace(loc=prior.loc), History(design, before, estimate)
+    problem = rows._replace(penalty=penalty, target=target, extra=history)
+    found = cascade.differentiable(CONDITION, options, problem)
+    return assembled(found, design, prior, penalty.noise, old._settings)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _online(options: Options, batch: tuple[int, ...], old: Posterior) -> Posterior:
-    p, rank = old.mean.shape[-1], old.status.ndim
-    require_memory((*batch, p, p), old.mean.dtype)
-    factors = in_square_form(old._memory.factors, options.chunking)
-    square = assembled(old._location, factors, old._memory.loc, old._settings)
-    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[rank:]), square)
+    memory = old._memory._replace(std=old.std, design=as_triangles(options, old._memory.design))
+    square, rank = replace(old, _memory=memory), old.status.ndim
+    whole = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[rank:]), square)
+    require_memory(whole)
+    return whole

@@ -1,6 +1,5 @@
 """The entry point for tuning: check, search, fit at the optimum, wrap."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,25 +7,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._api.arguments import collect, whole_number
 from jaxmap._api.tuning_arguments import as_labels, as_scales, fit_all, pose, settings_for
 from jaxmap._batching.memory import require_memory
-from jaxmap._batching.stages import absorbing_vmap, map_stages, remap_stages
-from jaxmap._data.problem import Solution
+from jaxmap._batching.stages import batch_shape
+from jaxmap._data.problem import Problem
 from jaxmap._linalg.elementwise import over
 from jaxmap._model.arrays import warn_of_lost_data
-from jaxmap._model.priors.base import Prior
+from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import UNFINISHED, blanked, is_valid, warn_of_failures
+from jaxmap._model.status import blanked, is_valid, warn_of_failures
 from jaxmap._model.tuning_results import Tuned
-from jaxmap._solvers.cascade import drive
-from jaxmap._tuning import evidence, leave_one_out, refitting, relevance
+from jaxmap._solvers import cascade
 from jaxmap._tuning.choice import Choice
-from jaxmap._tuning.request import Posed, Settings
+from jaxmap._tuning.request import Settings
+from jaxmap._tuning.search import search
 
 _DEFAULT_FOLDS = 5
 
@@ -76,36 +75,25 @@ def tune(
     """
     noise = 1.0 if noise_scale is None else noise_scale
     arguments = collect(prior, X=X, y=y, noise_scale=noise, sample_weight=sample_weight)
-    settings = settings_for(prior, arguments, fit_intercept, chunk_size)
+    family, options, settings = settings_for(prior, arguments, fit_intercept, chunk_size)
     criterion = _checked_criterion(prior, criterion, per_feature, scales)
     count, labels = _checked_folds(criterion, folds)
-    settings = settings._replace(
-        criterion=criterion,
-        tunes_noise=noise_scale is None,
-        per_feature=bool(per_feature),
-        folds=count,
+    settings = Settings(
+        settings.maybe_flat, criterion, noise_scale is None, bool(per_feature), count
     )
     given = as_scales(scales)
     warn_of_lost_data(arguments)
 
-    shapes = pose.eval_shape(settings.family, arguments, given, labels)
-    batch, p, dtype = shapes.batch, shapes.problem.X.shape[-1], shapes.problem.X.dtype
-    has_matrix = "cov" in arguments or "precision" in arguments
-    require_memory((*batch, p, p) if has_matrix else (*batch, p), dtype)
-    empty = math.prod(batch) == 0
-    choice = (
-        _no_choice(batch, p, dtype, settings)
-        if empty
-        else drive(partial(_search, settings), (arguments, given, labels))
+    choice = cascade.solve(search(settings), _pose, options, family, (arguments, given, labels))
+    tuned, fitted = _apply(
+        family, settings, family.pick(arguments) | {"noise_scale": arguments["noise_scale"]}, choice
     )
-    model = settings.family.pick(arguments) | {"noise_scale": arguments["noise_scale"]}
-    tuned, fitted = _apply(settings, model, choice)
-    solution = fit_all(settings, arguments | fitted, None)
-    tuned, score, status, at_edge = _blank_invalid(tuned, choice, solution)
+    fit = fit_all(family, options, arguments | fitted, None)
+    tuned, score, status, at_edge = _blank_invalid(tuned, choice, fit)
     warn_of_failures(status)
     noise = tuned.pop("noise_scale")
     prior = replace(prior, loc=arguments["loc"], **tuned)
-    return Tuned(prior, noise, score, status, at_edge, Fit(*solution))
+    return Tuned(prior, noise, score, status, at_edge, fit)
 
 
 def _checked_criterion(prior: Prior, criterion: str | None, per_feature: bool, scales: Any) -> str:
@@ -146,43 +134,16 @@ def _checked_folds(criterion: str, folds: Any) -> tuple[int, Any]:
     return whole_number("folds", folds, 2), None
 
 
-def _no_choice(batch: tuple[int, ...], p: int, dtype: np.dtype, settings: Settings) -> Choice:
-    floats = jnp.zeros(batch, dtype)
-    factor = jnp.zeros((*batch, p), dtype) if settings.per_feature else floats
-    return Choice(factor, floats, floats, floats.astype(jnp.int32), floats.astype(bool))
+def _pose(family: Family, inputs: tuple[dict[str, Any], Any, Any]) -> Problem:
+    problem = pose(family, inputs)
+    batch, p = batch_shape(problem, problem.rank), problem.X.shape[-1]
+    require_memory(cascade.blank(problem.X.dtype, *batch, p, 1 if problem.penalty.scales else p))
+    return problem
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _search(settings: Settings, turn: int | None, inputs: tuple, previous: Choice | None) -> Choice:
-    """Search. On the first turn, the fits that a criterion needs get only the quickest solver."""
-
-    def run(both: tuple[Posed, Choice | None]) -> Choice:
-        posed, previous = both
-        if settings.criterion == "evidence":
-            stages = (relevance if settings.per_feature else evidence).stages(posed, settings)
-        elif settings.criterion == "loo":
-            stages = leave_one_out.stages(posed, settings)
-        else:
-            stages = refitting.stages(posed, settings, 0 if turn == 0 else None)
-        chunking = settings.options.chunking
-        if previous is None:
-            return map_stages(stages, posed.problem.rank, chunking)
-        return remap_stages(stages, chunking, previous.status == UNFINISHED, previous)
-
-    posed = lax.stop_gradient(pose(settings.family, *inputs))
-    choice = absorbing_vmap(run)((posed, previous))
-    if posed.problem.weights is None or settings.per_feature:
-        return choice
-    # A dataset with no rows keeps its prior.
-    informed = posed.problem.weights.any(-1)
-    return choice._replace(
-        factor=jnp.where(informed, choice.factor, 1), noise=jnp.where(informed, choice.noise, 1)
-    )
-
-
-@partial(jax.jit, static_argnums=0)
 def _apply(
-    settings: Settings, model: dict[str, Any], choice: Choice
+    family: Family, settings: Settings, model: dict[str, Any], choice: Choice
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """The tuned arguments as the caller gets them, and those that change for the final fit."""
     searched = jnp.asarray(model["noise_scale"], choice.score.dtype)
@@ -196,7 +157,7 @@ def _apply(
     # A penalty that was found at noise 1 is kept at noise σ by widening the prior to match.
     keeps_penalty = settings.tunes_noise and settings.criterion != "evidence"
     widening = noise if keeps_penalty else jnp.ones_like(noise)
-    prior = settings.family.build(model)
+    prior = family.build(model)
     tuned |= prior._rescaled(factor, widening)
     if isinstance(prior, Gaussian):
         # Less noise gives the same fit as a wider prior, and leaves the prior's arrays shared.
@@ -206,10 +167,10 @@ def _apply(
 
 @jax.jit
 def _blank_invalid(
-    tuned: dict[str, Array], choice: Choice, solution: Solution
+    tuned: dict[str, Array], choice: Choice, fit: Fit
 ) -> tuple[dict[str, Array], Array, Array, Array]:
     """The tuned arguments, score, status and `at_edge`, with NaN for invalid datasets."""
-    status = jnp.maximum(choice.status, solution.status)
+    status = jnp.maximum(choice.status, fit.status)
     valid = is_valid(status)
     blank = partial(blanked, valid=valid)
     return jax.tree.map(blank, tuned), blank(choice.score), status, choice.at_edge & valid

@@ -1,6 +1,5 @@
 """Check a call of `path` or `tune`, pose it, and fit at its factors."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,18 +8,20 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmap._api.arguments import align, options_for
-from jaxmap._data.problem import Problem, Solution, build_problem
+from jaxmap._data.problem import Options, Problem, build_problem
 from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.separable import SparsePrior
-from jaxmap._solvers.differentiable import solve_posed
+from jaxmap._model.results import Fit
+from jaxmap._solvers import cascade
+from jaxmap._solvers.derivatives import FIT
 from jaxmap._tuning.factors import spread_out
-from jaxmap._tuning.request import Posed, Settings
+from jaxmap._tuning.request import Given, Settings
 
 
 def settings_for(
     prior: Prior, arguments: dict[str, Any], fit_intercept: bool, chunk_size: int | None
-) -> Settings:
+) -> tuple[Family, Options, Settings]:
     """The settings that `path` and `tune` have in common."""
     family = Family.of(prior)
     if not family.cls._criteria:
@@ -30,9 +31,8 @@ def settings_for(
     options = options_for(family, arguments, fit_intercept, chunk_size)
     scale = arguments.get("laplace_scale", arguments.get("scale", 1.0))
     sparse = issubclass(family.cls, SparsePrior)
-    return Settings(
-        options, family, sparse and (isinstance(scale, Array) or bool(np.isinf(scale).any()))
-    )
+    maybe_flat = sparse and (isinstance(scale, Array) or bool(np.isinf(scale).any()))
+    return family, options, Settings(maybe_flat)
 
 
 def as_scales(scales: Any) -> Any:
@@ -65,9 +65,9 @@ def as_labels(folds: Any) -> Any:
     return np.where(labels < 0, -1, ranks).astype(np.int32)
 
 
-@partial(jax.jit, static_argnums=0, inline=True)
-def pose(family: Family, arguments: dict[str, Any], scales: Any, labels: Any = None) -> Posed:
-    """Check every shape, and line the batch axes up. Under `jit`, its shapes alone are cached."""
+def pose(family: Family, inputs: tuple[dict[str, Any], Any, Any]) -> Problem:
+    """The problem of collected arguments, factors and fold labels, with every shape checked."""
+    arguments, scales, labels = inputs
     aligned = align(arguments)
     X = aligned.arrays["X"]
     batches = {"the other arguments": aligned.batch}
@@ -89,14 +89,14 @@ def pose(family: Family, arguments: dict[str, Any], scales: Any, labels: Any = N
         build_problem(aligned, family),
     )
     rest = jax.tree.map(lambda leaf: lax.broadcast_to_rank(leaf, rank + 1), (scales, labels))
-    return Posed(problem, *rest)
+    return problem._replace(extra=Given(*rest))
 
 
-def _pose(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:
-    posed = pose(family, *inputs)
-    return spread_out(posed.problem, posed.scales)
+def _spread_out(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:
+    problem = pose(family, (*inputs, None))
+    return spread_out(problem._replace(extra=None), problem.extra.scales)
 
 
-def fit_all(settings: Settings, arguments: dict[str, Any], scales: Any) -> Solution:
+def fit_all(family: Family, options: Options, arguments: dict[str, Any], scales: Any) -> Fit:
     """Differentiable fits, with a last batch axis for the factors if there are any."""
-    return solve_posed(_pose, settings.options, settings.family, (arguments, scales))
+    return cascade.solve(FIT, _spread_out, options, family, (arguments, scales)).fit

@@ -19,8 +19,6 @@ _LARGEST_CHUNK = 2**18
 # cache by this factor.
 _LANES = 16
 _OVERFILL = 4
-# Serial work gains nothing from a larger chunk, and one straggler would pay for all of it.
-_SERIAL_CHUNK = 8
 
 
 class Stage(NamedTuple):
@@ -32,7 +30,6 @@ class Stage(NamedTuple):
     run: Callable[[Any, Any], Any]
     arguments: Any  # a pytree whose leaves all have the batch's rank
     floats: int  # about how many it keeps busy for each dataset
-    serial: bool = False  # whether a CPU spends most of it on one dataset at a time
 
 
 class Chunking(NamedTuple):
@@ -81,24 +78,19 @@ def choose_chunks(
     budget = (_CPU_CHUNK_BYTES if chunking.on_cpu else _ACCELERATOR_CHUNK_BYTES) // itemsize
     room = chunking.chunk_size or _LARGEST_CHUNK
     chunked: list[Level] = []
-    floats, serial, end = 0, False, len(stages)
+    floats, end = 0, len(stages)
     for level in reversed(levels):
         floats += sum(stage.floats for stage in stages[level.first_stage : end])
-        serial |= any(stage.serial for stage in stages[level.first_stage : end])
         end = level.first_stage
         # Each chunk reads all the shared work, so it should be at least as large to repay that.
         shared = sum(stage.floats for stage in stages[:end])
         chunk = room if chunking.chunk_size else min(room, max(budget, shared) // max(floats, 1))
-        if chunking.on_cpu and not chunking.chunk_size:
-            if serial:
-                chunk = min(chunk, _SERIAL_CHUNK)
-            elif chunk >= _LANES // _OVERFILL:
-                chunk = min(room, max(chunk, _LANES))
+        if chunking.on_cpu and not chunking.chunk_size and chunk >= _LANES // _OVERFILL:
+            chunk = min(room, max(chunk, _LANES))
         chunk = min(chunk, level.size) if chunking.chunk_size else _equal_chunk(level.size, chunk)
         chunked.insert(0, level._replace(chunk=chunk))
         room = max(room // max(chunk, 1), 1) if chunk == level.size else 1
         floats *= chunk
-        room = min(room, max(_SERIAL_CHUNK // chunk, 1)) if serial and chunking.on_cpu else room
     return chunked
 
 

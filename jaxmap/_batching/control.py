@@ -41,10 +41,7 @@ def keeping_its_rule(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def linear_solve(
-    multiply: Callable[[T, V], V],
-    solve: Callable[[T, V], V],
-    system: T,
-    side: V,
+    multiply: Callable[[T, V], V], solve: Callable[[T, V], V], system: T, side: V
 ) -> V:
     """`solve(system, side)`, with the derivatives that the symmetric `multiply` implies.
 

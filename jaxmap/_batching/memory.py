@@ -1,18 +1,18 @@
 """Refuse a result that cannot fit in memory."""
 
-import math
 import os
 import sys
+from typing import Any
 
 import jax
-import numpy as np
 
 _ALWAYS_FITS = 2**30  # bytes
 
 
-def require_memory(shape: tuple[int, ...], dtype: np.dtype) -> None:
+def require_memory(result: Any) -> None:
     """Refuse, before any work, a result that is larger than all the memory there is."""
-    needed = math.prod(shape) * dtype.itemsize
+    leaves = jax.tree.leaves(result)
+    needed = sum(x.size * x.dtype.itemsize for x in leaves)
     if needed < _ALWAYS_FITS:
         return
     statistics = jax.local_devices()[0].memory_stats()
@@ -23,6 +23,7 @@ def require_memory(shape: tuple[int, ...], dtype: np.dtype) -> None:
     else:
         return
     if needed > available:
+        shape = max(leaves, key=lambda x: x.size).shape
         raise MemoryError(
             f"The result, of shape {shape}, needs {needed / 2**30:,.1f} GiB, and there are "
             f"{available / 2**30:,.1f} GiB in all. Check that the batch axes line up as you meant, "

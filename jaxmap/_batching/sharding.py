@@ -55,7 +55,7 @@ def on_each_device(
     leaves = jax.tree.leaves(tree)
     meshes = [jax.typeof(leaf).sharding.mesh for leaf in leaves]
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    if mesh is None or mesh.size == 1 or mesh.are_all_axes_manual:
+    if mesh is None or mesh.are_all_axes_manual:
         return function(alike(tree))
     spread = _spread(leaves, batch, mesh, hint)
     if not any(spread) and not mesh.explicit_axes:

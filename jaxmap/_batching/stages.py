@@ -7,6 +7,7 @@ in the outermost loop that it can. So shared work is done once, and no argument 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -57,42 +58,20 @@ def vmap_batch_axes(function: Callable[[Any], Any], rank: int) -> Callable[[Any]
 
 
 def map_stages(
-    stages: Sequence[Stage], rank: int, chunking: Chunking, *, checkpoint: bool = False
+    stages: Sequence[Stage], rank: int, chunking: Chunking, redo: tuple[Array, Any] | None = None
 ) -> Any:
     """Run the pipeline on every dataset of a batch with `rank` axes.
 
-    With `checkpoint`, reverse-mode differentiation recomputes each chunk and stores none.
+    `redo` holds flags and earlier results: only the flagged datasets are then replaced, gathered
+    into fresh chunks of their own. Reverse-mode differentiation recomputes each chunk.
     """
-    return _run(stages, rank, chunking, jax.checkpoint if checkpoint else lambda f: f, None)
-
-
-def remap_stages(stages: Sequence[Stage], chunking: Chunking, pending: Array, previous: Any) -> Any:
-    """Replace the `pending` datasets of `previous`, gathered into fresh chunks of their own."""
-    return _run(stages, pending.ndim, chunking, lambda f: f, (pending, previous))
-
-
-def _run(
-    stages: Sequence[Stage],
-    rank: int,
-    chunking: Chunking,
-    wrap: Callable[[Any], Any],
-    redo: tuple[Array, Any] | None,
-) -> Any:
-    def run_locally(tree: Any) -> Any:
-        return _run_locally(stages, rank, chunking, wrap, *tree)
-
     tree = ([stage.arguments for stage in stages], redo)
-    return on_each_device(run_locally, tree, batch_shape(tree, rank), chunking.mesh_axes)
+    locally = partial(_run_locally, stages, rank, chunking)
+    return on_each_device(locally, tree, batch_shape(tree, rank), chunking.mesh_axes)
 
 
-def _run_locally(
-    stages: Sequence[Stage],
-    rank: int,
-    chunking: Chunking,
-    wrap: Callable[[Any], Any],
-    groups: list[Any],
-    redo: tuple[Array, Any] | None,
-) -> Any:
+def _run_locally(stages: Sequence[Stage], rank: int, chunking: Chunking, tree: tuple) -> Any:
+    groups, redo = tree
     batch = batch_shape(groups, rank)
     itemsize = jax.tree.leaves(groups)[0].dtype.itemsize
     levels = choose_chunks(find_levels(groups, batch), stages, chunking, itemsize)
@@ -119,7 +98,7 @@ def _run_locally(
             return descend(depth + 1, ready, state, *arguments)
 
         if redo is None:
-            return _loop(inner, (groups[ready - done :], None), levels[depth], wrap)
+            return _loop(inner, (groups[ready - done :], None), levels[depth])
         return _loop_over_pending(inner, groups[ready - done :], levels[depth], *redo)
 
     groups, redo = jax.tree.map(to_levels, (list(groups), redo))
@@ -149,9 +128,7 @@ def _map_chunk(function: Callable[[Any], Any], tree: Any, size: int) -> Any:
     return jax.vmap(lambda *flat: function(jax.tree.unflatten(structure, flat)), axes)(*leaves)
 
 
-def _loop(
-    function: Callable[[Any], Any], tree: Any, level: Level, wrap: Callable[[Any], Any]
-) -> Any:
+def _loop(function: Callable[[Any], Any], tree: Any, level: Level) -> Any:
     """Map in chunks. The last overlaps the one before, so one program serves all, unpadded."""
     if level.chunk == level.size:
         return _map_chunk(function, tree, level.size)
@@ -169,7 +146,7 @@ def _loop(
         return jax.tree.map(
             lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
             result,
-            wrap(lambda start: solve_chunk(chunk_at(start)))(start),
+            jax.checkpoint(lambda start: solve_chunk(chunk_at(start)))(start),
         )
 
     shapes = solve_chunk.eval_shape(chunk_at(0))

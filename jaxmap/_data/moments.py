@@ -11,10 +11,9 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import any_in_chunk
-from jaxmap._batching.stages import count
-from jaxmap._data.problem import Options, Problem
+from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import finite_rows, typical_row
-from jaxmap._linalg.products import combine_columns, combine_rows, norm, row_dot, row_dot_error
+from jaxmap._linalg.products import apply, norm, row_dot, row_dot_error
 
 # The products of each row with itself are kept, to serve many masks, up to this many floats.
 _MOST_ROW_PRODUCTS = 2**22
@@ -32,7 +31,6 @@ class Design(NamedTuple):
     X: Array  # less `shift`, and finite in absent rows
     weights: Array | None
     shift: Array | None
-    own: bool  # whether each dataset of the chunk has its own X
 
     def weigh(self, rows: Array) -> Array:
         """`W rows`."""
@@ -45,11 +43,11 @@ class Design(NamedTuple):
 
     def predict(self, coef: Array) -> Array:
         """`X coef`."""
-        return combine_columns(self.X, coef, self.own)
+        return apply(self.X, coef)
 
     def sum_rows(self, weighted: Array) -> Array:
         """`Xᵀ weighted`."""
-        return combine_rows(weighted, self.X, self.own)
+        return row_dot(weighted, self.X)
 
     @property
     def total(self) -> Array:
@@ -75,7 +73,6 @@ class Moments(NamedTuple):
     squares: Array  # the Gram matrix's diagonal
     rounding: Array  # the relative error of the Gram matrix
     valid: Array  # False only if the input is certainly invalid
-    own_gram: bool  # whether each dataset of the chunk has its own Gram matrix
 
     @property
     def lengths(self) -> Array:
@@ -92,7 +89,7 @@ class Moments(NamedTuple):
         """The Gram matrix times a vector."""
         if self.gram is None:
             return self.correlate(self.design.predict(coef))
-        return combine_rows(coef, self.gram, self.own_gram)
+        return row_dot(coef, self.gram)
 
     def multiply_loc(self, loc: Array) -> Array:
         """As `multiply`, but free when every `loc` of the chunk is 0, as it usually is."""
@@ -105,8 +102,9 @@ class Response(NamedTuple):
 
     y: Array  # less `shift`, and 0 in absent rows
     shift: Array
-    mean: Array
-    correlations: Array
+    level: Array  # of the fit at the mean row, less `shift`
+    tilt: Array | float  # about the means
+    correlations: Array  # with the tilt
     energy: Array  # the weighted sum of squares: NaN if y is invalid, 0 only if y is
 
     @property
@@ -122,7 +120,11 @@ class Response(NamedTuple):
         """The best intercept for these coefficients."""
         if moments.design.shift is None:
             return self.shift
-        return self.shift + self.mean - jnp.sum((moments.design.shift + moments.mean) * coef)
+        return self.shift + self.level - jnp.sum((moments.design.shift + moments.mean) * coef)
+
+    def residual(self, moments: Moments, coef: Array) -> Array:
+        """With the best intercept."""
+        return self.y - self.level - (moments.design.predict(coef) - jnp.sum(moments.mean * coef))
 
     @property
     def in_range(self) -> Array:
@@ -130,9 +132,9 @@ class Response(NamedTuple):
         return (self.energy == 0) | in_range(self.energy)
 
 
-def respond(moments: Moments, y: Array) -> Response:
+def respond(moments: Moments, target: Target) -> Response:
     """Centre and correlate one response."""
-    design, shift = moments.design, jnp.zeros((), y.dtype)
+    design, y, shift = moments.design, target.y, jnp.zeros((), target.y.dtype)
     if design.shift is not None:
         shift = typical_row(y, design.weights)
         y = y - shift
@@ -142,7 +144,11 @@ def respond(moments: Moments, y: Array) -> Response:
     # Squares that underflow must not pass for a y of zeros.
     vanished = lax.cond(any_in_chunk(energy == 0), jnp.any, lambda y: y[0] != 0, y)
     energy = jnp.where(vanished & (energy == 0), jnp.finfo(y.dtype).tiny, energy)
-    return Response(y, shift, design.average(y), moments.correlate(y), energy)
+    level, tilt = design.average(y), 0.0 if target.tilt is None else target.tilt
+    if design.shift is not None and target.intercept_tilt is not None:
+        level += target.intercept_tilt / design.total
+        tilt -= (design.shift + moments.mean) * target.intercept_tilt
+    return Response(y, shift, level, tilt, moments.correlate(y) + tilt, energy)
 
 
 def moment_stages(problem: Problem, options: Options, with_gram: bool = True) -> list[Stage]:
@@ -150,12 +156,11 @@ def moment_stages(problem: Problem, options: Options, with_gram: bool = True) ->
     n, p = problem.X.shape[-2:]
     shared = problem.shares_rows
     by_product = shared and with_gram and n * p * p <= _MOST_ROW_PRODUCTS
-    own_gram = 1 < count(problem.design, problem.rank) == count(problem, problem.rank)
 
     def measure(rows: tuple[Array, Array | None], weights: Array | None) -> Moments:
-        design = centred(*rows, weights, options.fit_intercept, problem.owns_design)
+        design = centred(*rows, weights, options.fit_intercept)
         gram = _gram(design, by_product) if with_gram else None
-        return _about_the_mean(design, gram, rows[1], own_gram)
+        return _about_the_mean(design, gram, rows[1])
 
     rows_floats = n if shared and (by_product or not with_gram) else n * p
     return [
@@ -166,9 +171,7 @@ def moment_stages(problem: Problem, options: Options, with_gram: bool = True) ->
     ]
 
 
-def centred(
-    X: Array, finite: Array | None, weights: Array | None, fit_intercept: bool, own: bool
-) -> Design:
+def centred(X: Array, finite: Array | None, weights: Array | None, fit_intercept: bool) -> Design:
     """Shift X and clear its absent rows.
 
     An X that serves many sets of weights comes from `finite_rows`, and is shifted once for all.
@@ -179,13 +182,13 @@ def centred(
             used = any_in_chunk(lax.stop_gradient(weights) > 0) & finite
             shift = typical_row(X, used.astype(X.dtype))
             X = jnp.where(used[:, None], X - shift[None], 0)
-        return Design(X, weights, shift, own)
+        return Design(X, weights, shift)
     if fit_intercept:
         shift = typical_row(X, weights)
         X = X - shift[None]
     if weights is not None:
         X = jnp.where(weights[:, None] == 0, 0, X)
-    return Design(X, weights, shift, own)
+    return Design(X, weights, shift)
 
 
 def _gram(design: Design, by_product: bool) -> Array:
@@ -197,9 +200,7 @@ def _gram(design: Design, by_product: bool) -> Array:
     return row_dot(weighted, X)
 
 
-def _about_the_mean(
-    design: Design, gram: Array | None, finite: Array | None, own_gram: bool
-) -> Moments:
+def _about_the_mean(design: Design, gram: Array | None, finite: Array | None) -> Moments:
     """Take out what the shift left of the mean, and count the digits that this cancels."""
     X, weights = design.X, design.weights
     every_row = design.row_weights
@@ -219,4 +220,4 @@ def _about_the_mean(
         rounding /= jnp.where(about_shift == 0, 1, jnp.maximum(squares, 0) / about_shift).min()
         if gram is not None:
             gram -= design.total * mean[:, None] * mean[None]
-    return Moments(design, mean, gram, squares, rounding, valid, own_gram)
+    return Moments(design, mean, gram, squares, rounding, valid)

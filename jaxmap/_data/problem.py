@@ -1,17 +1,20 @@
 """A batch of regressions as solvers see it, grouped by how widely each part is usually shared."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 
 from jaxmap._batching.chunks import Chunking, Stage
 from jaxmap._batching.platform import Platform
-from jaxmap._batching.stages import count, map_stages
+from jaxmap._batching.stages import map_stages
+from jaxmap._linalg.digits import widest
 from jaxmap._linalg.semidefinite import spectrum, symmetrised
 from jaxmap._model.priors.base import Family
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.results import Fit
 
 
 class Aligned(NamedTuple):
@@ -30,10 +33,14 @@ class Target(NamedTuple):
     tol: Array | None = None
     max_steps: Array | None = None
     steps_taken: Array | None = None
+    # For derivatives: `tilt · coef + intercept_tilt · intercept` comes off σ² times the objective.
+    tilt: Array | None = None
+    intercept_tilt: Array | None = None
 
     def valid(self) -> Array:
-        """Whether one dataset's `loc` and `tol` can be used."""
-        valid = jnp.isfinite(self.loc).all()
+        """Whether one dataset's `loc`, tilt and `tol` can be used."""
+        terms = jax.tree.leaves((self.loc, self.tilt, self.intercept_tilt))
+        valid = jnp.stack([jnp.isfinite(term).all() for term in terms]).all()
         return valid if self.tol is None else valid & (self.tol >= 0)
 
     def accepts(self, optimality: Array) -> Array:
@@ -56,6 +63,7 @@ class Problem(NamedTuple):
     penalty: Penalty
     target: Target
     path: LaplacePath | None = None
+    extra: Any = None  # what a task other than fitting needs
 
     @property
     def rank(self) -> int:
@@ -73,29 +81,11 @@ class Problem(NamedTuple):
         return self.X, self.weights, self.penalty
 
     @property
-    def owns_design(self) -> bool:
-        """Whether there are many datasets, each with an X of its own."""
-        return 1 < count(self.X, self.rank) == count(self, self.rank)
-
-    @property
     def shares_rows(self) -> bool:
         """Whether one X serves datasets with different weights."""
         return self.weights is not None and any(
             x == 1 and w != 1 for x, w in zip(self.X.shape[:-2], self.weights.shape, strict=False)
         )
-
-    def decomposed(self, chunking: Chunking) -> "Problem":
-        """Decompose and symmetrise the prior's matrix, once for all the datasets that share it."""
-        name = "precision" if self.penalty.cov is None else "cov"
-        matrix = getattr(self.penalty, name)
-        if matrix is None:
-            return self
-        stage = Stage(
-            lambda _, one: spectrum(one), lax.stop_gradient(matrix), 4 * matrix.shape[-1] ** 2
-        )
-        decomposition = map_stages([stage], self.rank, Chunking(None, chunking.on_cpu))
-        changes = {name: symmetrised(matrix), "spectrum": decomposition}
-        return self._replace(penalty=self.penalty._replace(**changes))  # type: ignore[arg-type]
 
 
 class Options(NamedTuple):
@@ -105,12 +95,9 @@ class Options(NamedTuple):
     fit_intercept: bool = False
     positive: bool = False
     method: str = "auto"
-    platform: Platform = Platform("other")  # not known until a program is lowered
-
-    def for_platform(self, platform: Platform) -> "Options":
-        """The same options, in a program that is being lowered for this platform."""
-        chunking = self.chunking._replace(on_cpu=platform.name == "cpu")
-        return self._replace(chunking=chunking, platform=platform)
+    # These are filled in when a program is lowered.
+    platform: Platform = Platform("other")
+    dtype: Any = np.float32  # the caller's, which a widened pipeline can no longer see
 
 
 class Solution(NamedTuple):
@@ -121,12 +108,25 @@ class Solution(NamedTuple):
     status: Array
     num_steps: Array
     optimality: Array
+    residual: Array | None = None  # with a tilt: the weighted residual
+    alpha: Array | None = None  # with a tilt and a covariance: `σ² Σ⁻¹ (coef - loc)`
 
-    @staticmethod
-    def shapes(batch: tuple[int, ...], p: int, dtype: np.dtype) -> "Solution":
-        """The shapes and dtypes of a batch's answers."""
-        floats, counts = ShapeDtypeStruct(batch, dtype), ShapeDtypeStruct(batch, np.int32)
-        return Solution(ShapeDtypeStruct((*batch, p), dtype), floats, counts, counts, floats)  # type: ignore[arg-type]
+    @property
+    def fit(self) -> Fit:
+        """What the user sees of it."""
+        return Fit(self.coef, self.intercept, self.status, self.num_steps, self.optimality)
+
+
+def decomposed(penalty: Penalty, options: Options) -> Penalty:
+    """With the spectrum of the prior's matrix, found once for all the datasets that share it."""
+    name = "precision" if penalty.cov is None else "cov"
+    if (matrix := getattr(penalty, name)) is None:
+        return penalty
+    given = lax.stop_gradient(widest(matrix, options.platform))
+    stage = Stage(lambda _, one: spectrum(one), given, 4 * matrix.shape[-1] ** 2)
+    found = map_stages([stage], matrix.ndim - 2, options.chunking._replace(chunk_size=None))
+    changes: dict[str, Any] = {name: symmetrised(matrix), "spectrum": found}
+    return penalty._replace(**changes)
 
 
 def build_problem(aligned: Aligned, family: Family, max_steps: Array | None = None) -> Problem:

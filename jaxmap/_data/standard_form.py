@@ -107,7 +107,8 @@ def _standardise_prior(columns: Columns, penalty: Penalty, positive: bool) -> Sh
     precision = cov = root = None
     informed = columns.seen
     if penalty.spectrum is not None:
-        root = jnp.where(valid, penalty.spectrum.root, 0)
+        spectrum = penalty.spectrum
+        root = jnp.where(valid, spectrum.root if penalty.cov is None else spectrum.whole_root, 0)
         informed |= jnp.pad(root.any(1), (0, q - p))
         if penalty.precision is not None:
             precision = (
@@ -134,6 +135,7 @@ class Standard(NamedTuple):
     y_scale: Array
     loc: Array
     centre: Array
+    tilt: Array
     valid: Array
 
     @property
@@ -181,14 +183,9 @@ class Standard(NamedTuple):
         columns, p = self.prior.columns, len(self.loc)
         unscaled = x * self.y_scale * columns.unit
         coef = jnp.where(x[:p] == self.centre[:p], self.loc, unscaled[:p])
-        return coef, self.intercept(unscaled[-1], coef)
-
-    def intercept(self, level: Array, coef: Array) -> Array:
-        """The intercept, from the coefficient of the column of ones."""
-        shift = self.prior.columns.shift
-        if shift is None:
-            return jnp.zeros_like(level)
-        return self.y_shift - jnp.sum(shift * coef) + level
+        if columns.shift is None:
+            return coef, jnp.zeros_like(self.y_shift)
+        return coef, self.y_shift - jnp.sum(columns.shift * coef) + unscaled[-1]
 
 
 def standardise(prior: Shrinkage, target: Target) -> Standard:
@@ -205,8 +202,15 @@ def standardise(prior: Shrinkage, target: Target) -> Standard:
         shift = typical_row(y, columns.row_scale**2 * columns.omega)
     y, lost = (part * columns.row_scale for part in Pair.sum_of(y, -shift))
     centre = jnp.pad(loc, (0, q - p)) / columns.unit
-    scale = _size(jnp.concatenate([y, jnp.where(columns.seen, centre, 0)]))
-    return Standard(prior, Pair(y / scale, lost / scale), shift, scale, loc, centre / scale, valid)
+    terms, tilt = [y, jnp.where(columns.seen, centre, 0)], jnp.zeros_like(centre)
+    if target.tilt is not None:
+        tilt = target.tilt
+        if columns.shift is not None and target.intercept_tilt is not None:
+            tilt = jnp.append(tilt - columns.shift * target.intercept_tilt, target.intercept_tilt)
+        terms.append(tilt := tilt * columns.unit / columns.weight_root / columns.weight_root)
+    scale = _size(jnp.concatenate(terms))
+    y_pair = Pair(y / scale, lost / scale)
+    return Standard(prior, y_pair, shift, scale, loc, centre / scale, tilt / scale, valid)
 
 
 def standard_stages(problem: Problem, options: Options) -> list[Stage]:

@@ -205,21 +205,21 @@ def merge(a: Sums, b: Sums) -> Sums:
     )
 
 
-def emptied(scatter: Sums, keep: Array | bool = False) -> Sums:
+def emptied(sums: Sums, keep: Array | bool = False) -> Sums:
     """The sums of no rows, except where `keep`, along the first batch axis, says otherwise."""
 
     def clear(leaf: Array) -> Array:
         kept = jnp.expand_dims(keep, range(jnp.ndim(keep), leaf.ndim))
         return jnp.where(kept, leaf, jnp.full_like(leaf, leaf.dtype == bool))
 
-    return jax.tree.map(clear, scatter)
+    return jax.tree.map(clear, sums)
 
 
-def pool(scatter: Sums) -> Sums:
+def pool(sums: Sums) -> Sums:
     """Merge along the first batch axis, which every leaf must span, in pairs and pairs of pairs."""
-    count = len(scatter.merges)
+    count = len(sums.merges)
     if count == 0:
-        blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), scatter)
+        blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), sums)
         return emptied(blank)
 
     def step(merged: Sums, stride: Array) -> tuple[Sums, None]:
@@ -229,8 +229,8 @@ def pool(scatter: Sums) -> Sums:
 
     if count > 1:
         strides = 2 ** jnp.arange((count - 1).bit_length(), dtype=jnp.int32)
-        scatter = lax.scan(step, scatter, strides)[0]
-    return jax.tree.map(lambda leaf: leaf[0], scatter)
+        sums = lax.scan(step, sums, strides)[0]
+    return jax.tree.map(lambda leaf: leaf[0], sums)
 
 
 def of_rows(most_blocks: int, X: Array, y: Array, weights: Array | None) -> Sums:

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 # XLA adds the terms of a product one after another, so rounding grows with their number. Sums
 # over more rows than the first figure are taken in blocks of the second.
@@ -9,9 +10,9 @@ _LONGEST_PLAIN_SUM = 1024
 _BLOCK_ROWS = 256
 
 
-def roundoff(like: Array) -> float:
+def roundoff(like: Array | DTypeLike) -> float:
     """The largest relative error of one operation in this array's precision."""
-    return float(jnp.finfo(like.dtype).eps) / 2
+    return float(jnp.finfo(like.dtype if isinstance(like, Array) else like).eps) / 2
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -31,27 +32,8 @@ def row_dot(a: Array, b: Array) -> Array:
     return lax.optimization_barrier(partial).sum(0) + row_dot(a[whole:], b[whole:])
 
 
-def combine_rows(vector: Array, matrix: Array, own: bool) -> Array:
-    """`vector @ matrix`, where `own` says that each dataset of a chunk has its own matrix.
-
-    A shared matrix makes the chunk one matrix product. Otherwise XLA's batched product is several
-    times slower than its fused multiply and sum.
-    """
-    if not own:
-        return row_dot(vector, matrix)
-    n = len(vector)
-    if n <= _LONGEST_PLAIN_SUM:
-        return jnp.sum(vector[:, None] * matrix, 0)
-    whole = n - n % _BLOCK_ROWS
-    terms = vector[:whole, None] * matrix[:whole]
-    partial = terms.reshape(-1, _BLOCK_ROWS, matrix.shape[1]).sum(1)
-    return partial.sum(0) + combine_rows(vector[whole:], matrix[whole:], own)
-
-
-def combine_columns(matrix: Array, vector: Array, own: bool) -> Array:
-    """`matrix @ vector`; see `combine_rows`."""
-    if own:
-        return jnp.sum(matrix * vector[None], 1)
+def apply(matrix: Array, vector: Array) -> Array:
+    """`matrix @ vector`, in the order that lets a chunk of vectors keep its layout."""
     return jnp.tensordot(vector, matrix, (0, 1), precision=lax.Precision.HIGHEST)
 
 

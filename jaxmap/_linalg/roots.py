@@ -16,12 +16,12 @@ from jaxmap._linalg.products import dot, norm
 _LARGEST_INVERTED = 32
 # Each step multiplies the weakest direction's share by the condition number, so three find it
 # from any start that rounding has touched.
-INVERSE_ITERATIONS = 3
+_INVERSE_ITERATIONS = 3
 # Any rate that turns the probe's phase many times from one entry to the next will do.
 _CHIRP = 78.233
 
 
-def is_inverted(matrix: Array) -> bool:
+def _is_inverted(matrix: Array) -> bool:
     """Whether a matrix is small enough for elimination across the batch."""
     return matrix.shape[-1] <= _LARGEST_INVERTED
 
@@ -60,34 +60,31 @@ _inverse_cholesky.def_vmap(lambda _size, _batched, matrices: (_inverse_cholesky(
 
 
 def unit_diagonal(coupling: Array, unit: Array) -> Array:
-    """`unit · coupling · unit` off the diagonal and 1 on it. Any batch axes come last."""
-    on_diagonal = jnp.eye(len(unit), dtype=bool).reshape(
-        coupling.shape[:2] + (1,) * (unit.ndim - 1)
-    )
-    return jnp.where(on_diagonal, 1, coupling * unit[:, None] * unit[None])
+    """`unit · coupling · unit` off the diagonal and 1 on it."""
+    return jnp.where(jnp.eye(len(unit), dtype=bool), 1, coupling * unit[:, None] * unit[None])
 
 
 def from_gram(matrix: Array) -> Array:
     """The root of `matrix`; not finite if that is not positive definite."""
-    return _inverse_cholesky(matrix) if is_inverted(matrix) else lapack.cholesky(matrix)
+    return _inverse_cholesky(matrix) if _is_inverted(matrix) else lapack.cholesky(matrix)
 
 
 def from_rows(rows: Array, damping: Array | float = 1.0) -> Array:
     """The root of `rowsᵀ rows + diag(damping²)`, without squaring the condition number."""
     lower = lapack.damped_root(rows, damping)
-    if is_inverted(lower):
+    if _is_inverted(lower):
         return lapack.solve_lower(lower, jnp.eye(len(lower), dtype=lower.dtype))
     return lower
 
 
 def whiten(root: Array, side: Array) -> Array:
     """`L⁻¹ side`."""
-    return dot(root, side) if is_inverted(root) else lapack.solve_lower(root, side)
+    return dot(root, side) if _is_inverted(root) else lapack.solve_lower(root, side)
 
 
 def whiten_transposed(root: Array, side: Array) -> Array:
     """`L⁻ᵀ side`."""
-    return dot(root.T, side) if is_inverted(root) else lapack.solve_lower_transposed(root, side)
+    return dot(root.T, side) if _is_inverted(root) else lapack.solve_lower_transposed(root, side)
 
 
 def solve(root: Array, side: Array) -> Array:
@@ -101,16 +98,12 @@ def probe(like: Array) -> Array:
     return jnp.sin(index * jnp.sqrt(index) * _CHIRP)
 
 
-def bound_from_trace(trace: Array, p: int) -> Array:
-    """Take from the trace of A⁻¹ the least that A's other eigenvalues, of sum under p, can add."""
-    return trace - (p - 1) ** 2 / p
-
-
 def inverse_norm(root: Array) -> Array:
     """About `‖A⁻¹‖`, which measures the conditioning, as the diagonal is 1."""
     p = len(root)
-    if is_inverted(root):
-        return bound_from_trace(jnp.sum(root * root), p)
+    if _is_inverted(root):
+        # The trace of A⁻¹, less the least that A's other eigenvalues, of sum under p, can add.
+        return jnp.sum(root * root) - (p - 1) ** 2 / p
     start = alike(probe(root), root)
-    image = fori_loop(INVERSE_ITERATIONS, lambda _, x: solve(root, x / norm(x)), start)
+    image = fori_loop(_INVERSE_ITERATIONS, lambda _, x: solve(root, x / norm(x)), start)
     return jnp.maximum(norm(image), jnp.min(jnp.abs(jnp.diag(root))) ** -2)

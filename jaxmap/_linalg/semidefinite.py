@@ -1,4 +1,4 @@
-"""A user's covariance or precision, which may be singular: validity, root and pseudo-inverse."""
+"""A user's covariance or precision, which may be singular: its validity, rank and roots."""
 
 from typing import NamedTuple
 
@@ -10,25 +10,73 @@ from jaxmap._batching.control import keeping_its_rule, when
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, roundoff
 
-# An exactly singular matrix gets computed eigenvalues up to this many roundings of its largest.
-_EIGENVALUE_ROUNDINGS = 4
+# Rounding a singular matrix gives it eigenvalues up to this many roundings of its largest.
+_ROUNDINGS = 4
+# The rank is in doubt if an eigenvalue lies above the first many roundings of the decomposition,
+# and yet under the second many times the cutoff.
+_DOUBTFUL = 16, 1.5
+# The range ends sharply if every eigenvalue in it is this many times the cutoff.
+_SHARP = 1000
 
 
 class Spectrum(NamedTuple):
-    """What solvers need of a positive semidefinite matrix M."""
-
-    root: Array  # M = root rootᵀ
-    inverse: Array  # not finite if M is singular
-    condition: Array
-    valid: Array
-
-
-class _Eigensystem(NamedTuple):
     """`M = S Q diag(values) Qᵀ S`, where S is `diag(scale)`."""
 
     values: Array
     vectors: Array
     scale: Array
+    seen: Array  # where M's diagonal is not 0
+    cutoff: Array  # an eigenvalue up to this is rounding alone
+    clear: Array  # whether the rank is beyond doubt
+    valid: Array
+
+    def _root(self, values: Array) -> Array:
+        return jnp.where(self.seen, self.scale, 0)[:, None] * self.vectors * jnp.sqrt(values)[None]
+
+    @property
+    def kept(self) -> Array:
+        """The eigenvalues that count toward the rank."""
+        return self.values > self.cutoff
+
+    @property
+    def root(self) -> Array:
+        """`root rootᵀ` is M on its range."""
+        return self._root(jnp.where(self.kept, self.values, 0))
+
+    @property
+    def positive(self) -> Array:
+        """The eigenvalues above 0, even those that the rounding of M's entries has made."""
+        return jnp.where(self.values > self._noise, self.values, 0)
+
+    @property
+    def whole_root(self) -> Array:
+        """A root with all of those, for an answer on the matrix as it was given."""
+        return self._root(self.positive)
+
+    @property
+    def error_root(self) -> Array:
+        """A root of what `whole_root` may miss."""
+        return self._root(jnp.maximum(-self.values, 0) + self._noise / _ROUNDINGS)
+
+    @property
+    def _noise(self) -> Array:
+        return _ROUNDINGS * roundoff(self.values) * self.values[-1]
+
+    @property
+    def axes(self) -> Array:
+        """Columns that M makes orthonormal where they are `kept`, and that span its null space."""
+        values = jnp.where(self.kept, self.values, 1)
+        return self.vectors / self.scale[:, None] * lax.rsqrt(values)[None]
+
+    @property
+    def null_root(self) -> Array:
+        """The lower root of the Gram matrix of the null `axes`, with ones for the others."""
+        return lapack.damped_root(jnp.where(self.kept[None], 0, self.axes), self.kept)
+
+    @property
+    def inverse_error(self) -> Array:
+        """The relative error of `axes axesᵀ` as the inverse of M."""
+        return jnp.where(self.kept.all(), self._noise / self.values[0], jnp.inf)
 
 
 def symmetrised(matrix: Array) -> Array:
@@ -36,43 +84,39 @@ def symmetrised(matrix: Array) -> Array:
     return matrix / 2 + matrix.mT / 2
 
 
-def _rounding_level(values: Array) -> Array:
-    """`p ε ‖M‖`."""
-    return len(values) * 2 * roundoff(values) * jnp.max(jnp.abs(values))
-
-
-def _decompose(matrix: Array) -> tuple[_Eigensystem, Array]:
-    """The eigensystem, and whether the matrix is symmetric and semidefinite up to rounding."""
-    finite = jnp.isfinite(matrix).all()
+def spectrum(matrix: Array) -> Spectrum:
+    """Decompose one matrix, which must carry no derivative."""
+    finite, p = jnp.isfinite(matrix).all(), len(matrix)
     matrix = jnp.where(finite, matrix, 0)
-    symmetric = symmetrised(matrix)
+    symmetric, u = symmetrised(matrix), roundoff(matrix)
+    # The entries' own digits set the rank, so it is the same in whatever dtype they come.
+    single = jnp.all(lax.reduce_precision(matrix, 8, 23) == matrix)
+    entry_error = jnp.where(single, 2.0**-24, u).astype(matrix.dtype)
 
-    def scaled_by(scale: Array) -> _Eigensystem:
-        values, vectors = lapack.eigh(symmetric / scale[:, None] / scale[None])
-        return _Eigensystem(values, vectors, scale)
+    def scaled_by(scale: Array) -> tuple[Array, ...]:
+        return *lapack.eigh(symmetric / scale[:, None] / scale[None]), scale
 
-    def semidefinite(system: _Eigensystem) -> Array:
-        return system.values[0] >= -_rounding_level(system.values)
+    def semidefinite(values: Array) -> Array:
+        return values[0] >= -2 * p * entry_error * jnp.abs(values).max()
 
     # A unit diagonal makes the result free of each feature's units. But it magnifies rounding in
     # a row that should be zero, so a matrix that fails is judged again as it stands.
-    diagonal = jnp.diag(symmetric)
-    system = scaled_by(jnp.sqrt(jnp.where(diagonal > 0, diagonal, 1)))
-    doubtful = ~semidefinite(system) | jnp.any((diagonal <= 0) & (symmetric != 0).any(0))
-    system = when(doubtful, lambda _: scaled_by(jnp.ones_like(diagonal)), system)
-    asymmetry = jnp.max(jnp.abs(matrix - symmetric))
-    allowed = _rounding_level(jnp.abs(symmetric).sum(0))
-    return system, finite & semidefinite(system) & (asymmetry <= allowed)
+    seen = jnp.diag(symmetric) > 0
+    system = scaled_by(jnp.sqrt(jnp.where(seen, jnp.diag(symmetric), 1)))
+    doubtful = ~semidefinite(system[0]) | jnp.any(~seen & (symmetric != 0).any(0))
+    values, vectors, scale = when(doubtful, lambda _: scaled_by(jnp.ones_like(system[2])), system)
+    asymmetry = jnp.abs(matrix - symmetric).max()
+    valid = finite & semidefinite(values)
+    valid &= asymmetry <= 2 * p * entry_error * jnp.abs(symmetric).sum(0).max()
 
-
-def spectrum(matrix: Array) -> Spectrum:
-    """Decompose one matrix, which must carry no derivative."""
-    (values, vectors, scale), valid = _decompose(matrix)
-    resolved = values > _EIGENVALUE_ROUNDINGS * roundoff(values) * values[-1]
-    values = jnp.where(resolved & valid, values, 0)
-    root = jnp.where(jnp.diag(matrix) > 0, scale, 0)[:, None] * vectors * jnp.sqrt(values)[None]
-    inverse_root = vectors / scale[:, None] * lax.rsqrt(values)[None]
-    return Spectrum(root, dot(inverse_root, inverse_root.T), values[-1] / values[0], valid)
+    # A matrix that is singular to the last digit was not rounded: its small eigenvalues are real.
+    noise = 2 * p * u * values[-1]
+    exact = (values[0] >= -noise) & (jnp.sum(values <= noise) > jnp.sum(~seen))
+    rounding = jnp.where(exact, 0, _ROUNDINGS * entry_error * values[-1])
+    cutoff = jnp.maximum(jnp.maximum(noise, rounding), -2 * values[0])
+    least = jnp.maximum(jnp.maximum(_DOUBTFUL[0] * u * values[-1], rounding), -2 * values[0])
+    clear = ~jnp.any((values > least) & (values <= _DOUBTFUL[1] * cutoff))
+    return Spectrum(jnp.where(valid, values, 0), vectors, scale, seen, cutoff, clear, valid)
 
 
 class PseudoInverse(NamedTuple):
@@ -82,29 +126,27 @@ class PseudoInverse(NamedTuple):
     log_determinant: Array
     null_projector: Array
     rank: Array
+    floor: Array  # the variance that rounding may hide outside the range; 0 if that ends sharply
 
 
 @jax.custom_jvp
 def pseudo_inverse(matrix: Array) -> PseudoInverse:
     """Invert one matrix on its range, differentiably even at repeated eigenvalues."""
-    (values, vectors, scale), valid = _decompose(matrix)
-    kept = values > _rounding_level(values)
-    safe = jnp.where(kept, values, 1)
-    # Undoing the scaling leaves a basis of the null space that is no longer orthonormal.
-    null = jnp.where(kept[None], 0, vectors / scale[:, None])
-    lower = lapack.damped_root(null, kept)
-    basis = lapack.solve_lower(lower, null.T)
+    found = spectrum(matrix)
+    kept, lower = found.kept, found.null_root
+    basis = lapack.solve_lower(lower, jnp.where(kept[None], 0, found.axes).T)
     null_projector = dot(basis.T, basis)
-    inverse_root = jnp.where(kept[None], vectors / scale[:, None] * lax.rsqrt(safe)[None], 0)
+    inverse_root = jnp.where(kept[None], found.axes, 0)
     inverse_root -= dot(null_projector, inverse_root)
-    log_determinant = jnp.sum(
-        jnp.log(safe) + 2 * jnp.log(scale) + 2 * jnp.log(jnp.abs(jnp.diag(lower)))
-    )
+    logs = jnp.log(jnp.where(kept, found.values, 1)) + 2 * jnp.log(found.scale)
+    log_determinant = jnp.sum(logs + 2 * jnp.log(jnp.abs(jnp.diag(lower))))
+    sharp = jnp.all(~kept | (found.values > _SHARP * found.cutoff))
     return PseudoInverse(
         dot(inverse_root, inverse_root.T),
-        jnp.where(valid, log_determinant, jnp.nan),
+        jnp.where(found.valid, log_determinant, jnp.nan),
         null_projector,
         jnp.sum(kept, dtype=matrix.dtype),
+        jnp.where(sharp, 0, found.cutoff * found.scale.max() ** 2),
     )
 
 
@@ -122,4 +164,5 @@ def _pseudo_inverse_jvp(
         jnp.sum(result.inverse * change),
         -rotation - rotation.T,
         jnp.zeros_like(result.rank),
+        jnp.zeros_like(result.floor),
     )

@@ -10,13 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
-from jaxmap._model.status import (
-    Failures,
-    FitError,
-    Status,
-    gather_status,
-    is_valid,
-)
+from jaxmap._model.status import Failures, FitError, Status, gather_status, is_valid
 
 _WIDTH = 88  # fits a notebook cell
 

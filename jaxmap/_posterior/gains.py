@@ -11,10 +11,10 @@ from jax import Array, lax
 
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, row_dot
-from jaxmap._posterior.prior_form import Covariance
+from jaxmap._posterior.covariance import Dense
+from jaxmap._posterior.design import Scatter
+from jaxmap._posterior.model import Covariance
 from jaxmap._posterior.rules import with_rule
-from jaxmap._posterior.scatter import Scatter
-from jaxmap._posterior.spread import Dense
 
 
 class Gains(NamedTuple):

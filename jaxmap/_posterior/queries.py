@@ -1,12 +1,12 @@
 """Read spreads, predictions and draws from a batch of posteriors.
 
-Spreads are worked out over the batch of the factors alone, and broadcast afterward.
+A spread is worked out once for the datasets that share it, and broadcast afterward.
 """
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,106 +14,55 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.memory import require_memory
-from jaxmap._data.problem import Options
+from jaxmap._data.problem import Options, decomposed
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import blanked, is_valid
-from jaxmap._posterior.conditioning import Factors, over_batch
-from jaxmap._posterior.gains import gains_of
-from jaxmap._posterior.location import Estimate
-from jaxmap._posterior.prior_form import Covariance
+from jaxmap._posterior.covariance import Dense
+from jaxmap._posterior.design import Design
+from jaxmap._posterior.estimate import Estimate
 from jaxmap._posterior.rules import with_derivative
-from jaxmap._posterior.spread import Dense
+from jaxmap._posterior.system import System, system_stages, width_of
+from jaxmap._posterior.tasks import map_widely
+from jaxmap._solvers.cascade import blank
 
 
-def _smooth_cov(factors: Factors) -> Array | None:
-    """Under a prior given by its covariance, C with the derivatives that its root lacks."""
-    scatter, (noise, prior), spread = factors
-    if isinstance(prior, Covariance) and isinstance(spread, Dense):
-        return gains_of(scatter, noise, prior, spread)[0].cov
-    return None
+class Belief(NamedTuple):
+    """A batch of posteriors. Each part has batch axes of length 1 where it is shared."""
 
+    penalty: Penalty
+    design: Design
+    estimate: Estimate
 
-def _std(factors: Factors) -> Array:
-    std, unbounded = factors.spread.marginals()
-    if (smooth := _smooth_cov(factors)) is not None:
-        std = square_root(with_derivative(std * std, jnp.diag(smooth)))
-    return jnp.where(unbounded, jnp.inf, std)
+    @property
+    def centre(self) -> tuple[Array, Pair]:
+        """The mean, and the fit at the mean row. No NaN must reach a shared array's gradient."""
+        valid = is_valid(self.estimate.status)[..., None]
+        return jnp.where(valid, self.estimate.mean, 0), self.estimate.sums.level
 
+    def read(self, options: Options, shapes: Any, *steps: tuple[Callable, Any]) -> Any:
+        """Each dataset's `System`, taken through functions that have arguments of their own."""
+        rank, mean = self.estimate.status.ndim, self.estimate.mean
+        functions, arguments = zip(*steps, strict=True)
+        floats = 3 * sum(x.size for x in jax.tree.leaves(shapes))
 
-def _cov(factors: Factors) -> Array:
-    spread, like = factors.spread, factors.scatter.rows
-    identity = jnp.eye(like.shape[1], dtype=like.dtype)
-    root = spread.inverse.root if isinstance(spread, Dense) else spread.project(identity)
-    cov = row_dot(root.T, root.T)
-    if (smooth := _smooth_cov(factors)) is not None:
-        cov = with_derivative(cov, smooth)
-    null = lax.stop_gradient(spread.null_space())
-    null = ratio(null, norm(null, 1)[:, None])
-    cosines = dot(null, null.T) + jnp.diag(spread.marginals()[1].astype(cov.dtype))
-    infinite = jnp.abs(cosines) > math.sqrt(roundoff(cov))
-    return jnp.where(infinite, jnp.copysign(jnp.inf, cosines), cov / 2 + cov.T / 2)
+        def pipeline(tree: tuple, options: Options) -> list[Stage]:
+            first = system_stages(tree[1], decomposed(tree[0], options), options)
+            sizes = [sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(a)) for a in tree[2]]
+            rest = zip(functions, tree[2], sizes, strict=True)
+            return [*first, *(Stage(run, given, floats + 3 * size) for run, given, size in rest)]
 
+        found = map_widely(pipeline, options, (self.penalty, self.design, arguments), rank, shapes)
+        require_memory(
+            [blank(mean.dtype, *mean.shape[:-1], *x.shape) for x in jax.tree.leaves(shapes)]
+        )
+        return jax.tree.map(partial(blanked, valid=is_valid(self.estimate.status)), found)
 
-def _centred(X: Array, mean: Pair) -> Array:
-    return (X - mean.high[None]) - mean.low[None]
-
-
-def _level_std(factors: Factors) -> Array:
-    """The spread of the fitted value at the mean row, if there are any rows."""
-    return ratio(factors.model.noise, square_root(factors.scatter.weight.value))
-
-
-def _predictive_std(factors: Factors, X: Array, fit_intercept: bool, noisy: bool) -> Array:
-    X = _centred(X, factors.scatter.mean)
-    own = [_level_std(factors)] * fit_intercept + [factors.model.noise] * noisy
-    std = length(factors.spread.project(X), 1)
-    if own:
-        std = length(jnp.stack(jnp.broadcast_arrays(std, *own)), 0)
-    if (smooth := _smooth_cov(factors)) is not None:
-        variance = jnp.sum(dot(X, smooth) * X, 1) + sum(part * part for part in own)
-        std = square_root(with_derivative(std * std, variance))
-    unbounded = factors.spread.is_unbounded(X) | (~factors.scatter.has_rows & fit_intercept)
-    return jnp.where(unbounded, jnp.inf, std)
-
-
-def _intercept_std(factors: Factors, fit_intercept: bool) -> Array:
-    if not fit_intercept:
-        return jnp.zeros_like(factors.model.noise)
-    return _predictive_std(factors, jnp.zeros_like(factors.scatter.rows[:1]), True, False)[0]
-
-
-def _factor_floats(factors: Factors) -> int:
-    return 4 * math.prod(factors.scatter.rows.shape[-2:])
-
-
-def _read(
-    function: Callable[[Factors], Array], options: Options, factors: Factors, status: Array
-) -> Array:
-    stage = Stage(lambda _, one: function(one), factors, _factor_floats(factors))
-    return blanked(over_batch([stage], status.ndim, options.chunking), is_valid(status))
-
-
-@partial(jax.jit, static_argnums=0)
-def std(options: Options, factors: Factors, status: Array) -> Array:
-    """Each coefficient's standard deviation."""
-    return _read(_std, options, factors, status)
-
-
-@partial(jax.jit, static_argnums=0)
-def cov(options: Options, factors: Factors, status: Array) -> Array:
-    """The coefficients' covariance."""
-    rows = factors.scatter.rows
-    require_memory((*status.shape, rows.shape[-1], rows.shape[-1]), rows.dtype)
-    return _read(_cov, options, factors, status)
-
-
-@partial(jax.jit, static_argnums=0)
-def intercept_std(options: Options, factors: Factors, status: Array) -> Array:
-    """The intercept's standard deviation."""
-    function = partial(_intercept_std, fit_intercept=options.fit_intercept)
-    return _read(function, options, factors, status)
+    def blank(self, *shape: int) -> Any:
+        """Stands for an array of one dataset."""
+        return blank(self.estimate.mean.dtype, *shape)
 
 
 def with_rank(tree: Any, rank: int, wanted: int) -> Any:
@@ -121,61 +70,83 @@ def with_rank(tree: Any, rank: int, wanted: int) -> Any:
     return jax.tree.map(lambda leaf: lax.expand_dims(leaf, range(wanted - rank)), tree)
 
 
-def _finite_mean(estimate: Estimate) -> Array:
-    """The NaN of an invalid dataset must not reach the gradient of anything that is shared."""
-    return jnp.where((~is_valid(estimate.status))[..., None], 0, estimate.mean)
+@partial(jax.jit, static_argnums=0)
+def std(options: Options, belief: Belief) -> Array:
+    """Each coefficient's standard deviation."""
+    shape = belief.blank(belief.estimate.mean.shape[-1])
+    return belief.read(options, shape, (lambda system, _: system.std, None))
+
+
+def _cov(system: System, _: None) -> Array:
+    spread, like = system.spread, system.scatter.rows
+    identity = jnp.eye(like.shape[1], dtype=like.dtype)
+    root = spread.inverse.root if isinstance(spread, Dense) else spread.project(identity)
+    cov = row_dot(root.T, root.T)
+    cov = cov if system.gains is None else with_derivative(cov, system.gains[0].cov)
+    null = lax.stop_gradient(spread.null_space())
+    null = ratio(null, norm(null, 1)[:, None])
+    cosines = dot(null, null.T) + jnp.diag(spread.marginals()[1].astype(cov.dtype))
+    infinite = jnp.abs(cosines) > math.sqrt(roundoff(system.model.dtype))
+    return jnp.where(infinite, jnp.copysign(jnp.inf, cosines), cov / 2 + cov.T / 2)
+
+
+@partial(jax.jit, static_argnums=0)
+def cov(options: Options, belief: Belief) -> Array:
+    """The coefficients' covariance."""
+    return belief.read(options, belief.blank(*belief.estimate.mean.shape[-1:] * 2), (_cov, None))
+
+
+def _level_std(system: System) -> Array:
+    """The spread of the fitted value at the mean row, if there are any rows."""
+    return ratio(system.model.noise, square_root(system.scatter.weight.value))
+
+
+def _at_rows(fit_intercept: bool, noisy: bool, system: System, X: Array) -> tuple[Array, Array]:
+    """The rows about the mean row, where a large offset has cancelled; and their spreads."""
+    X = (X - system.scatter.mean.high[None]) - system.scatter.mean.low[None]
+    own = [_level_std(system)] * fit_intercept + [system.model.noise] * noisy
+    std = length(jnp.stack(jnp.broadcast_arrays(length(system.spread.project(X), 1), *own)), 0)
+    if system.gains is not None:
+        variance = jnp.sum(dot(X, system.gains[0].cov) * X, 1) + sum(part * part for part in own)
+        std = square_root(with_derivative(std * std, variance))
+    unbounded = system.spread.is_unbounded(X) | (~system.scatter.has_rows & fit_intercept)
+    return X, jnp.where(unbounded, jnp.inf, std)
+
+
+@partial(jax.jit, static_argnums=0)
+def intercept_std(options: Options, belief: Belief) -> Array:
+    """The intercept's standard deviation."""
+
+    def at_zero(system: System, _: None) -> Array:
+        zeros = jnp.zeros_like(system.scatter.rows[:1])
+        return _at_rows(options.fit_intercept, False, system, zeros)[1][0]
+
+    return belief.read(options, belief.blank(), (at_zero, None))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def predictive(
-    options: Options, noisy: bool, estimate: Estimate, factors: Factors, X: Array
-) -> tuple[Array, Array]:
+def predictive(options: Options, noisy: bool, belief: Belief, X: Array) -> tuple[Array, Array]:
     """The mean and the standard deviation of y at new rows."""
-    (m, p), rank = X.shape[-2:], max(X.ndim - 2, estimate.status.ndim)
-    estimate, factors = with_rank((estimate, factors), estimate.status.ndim, rank)
-    X = lax.broadcast_to_rank(X, rank + 2)
+    rank = max(X.ndim - 2, belief.estimate.status.ndim)
+    belief, X = (
+        with_rank(belief, belief.estimate.status.ndim, rank),
+        lax.broadcast_to_rank(X, rank + 2),
+    )
     # A row that is not finite predicts NaN, and reaches no gradient.
     finite = jnp.isfinite(X).all(-1)
-
-    def cleaned(X: Array) -> Array:
-        return jnp.where(jnp.isfinite(X), X, 0)
-
-    # About the mean row, a large offset in a column cancels before it is multiplied.
-    mean_stages = [
-        Stage(
-            lambda _, pair: _centred(cleaned(pair[0]), pair[1]), (X, factors.scatter.mean), m * p
-        ),
-        Stage(
-            lambda rows, fit: dot(rows, fit[0]) + fit[1].value,
-            (_finite_mean(estimate), estimate.residual_sums.level),
-            m + p,
-        ),
-    ]
-    std_stages = [
-        Stage(lambda _, one: one, factors, _factor_floats(factors)),
-        Stage(
-            lambda one, X: _predictive_std(one, cleaned(X), options.fit_intercept, noisy),
-            X,
-            3 * m * factors.spread.width,
-        ),
-    ]
-    mean, std = (
-        blanked(
-            jnp.where(finite, over_batch(run, rank, options.chunking), jnp.nan),
-            is_valid(estimate.status),
-        )
-        for run in (mean_stages, std_stages)
-    )
-    return mean, std
+    rows = partial(_at_rows, options.fit_intercept, noisy), jnp.where(finite[..., None], X, 0)
+    means = (lambda rows, fit: (dot(rows[0], fit[0]) + fit[1].value, rows[1])), belief.centre
+    mean, std = belief.read(options, (belief.blank(X.shape[-2]),) * 2, rows, means)
+    return jnp.where(finite, mean, jnp.nan), jnp.where(finite, std, jnp.nan)
 
 
-def _draw(fit_intercept: bool, factors: Factors, arguments: tuple) -> tuple[Array, Array]:
+def _draw(fit_intercept: bool, system: System, arguments: tuple) -> tuple[Array, Array]:
     mean, level, normals = arguments
-    spread, scatter = factors.spread, factors.scatter
+    spread, scatter = system.spread, system.scatter
     coef = mean[None] + spread.colour(normals[:, :-1])
     intercept = jnp.zeros_like(coef[:, 0])
     if fit_intercept:
-        intercept = level.value + _level_std(factors) * normals[:, -1]
+        intercept = level.value + _level_std(system) * normals[:, -1]
         intercept -= dot(coef, scatter.mean.value)
         unbounded = spread.is_unbounded(scatter.mean.value[None]) | ~scatter.has_rows[None]
         intercept = jnp.where(unbounded, jnp.copysign(jnp.inf, normals[:, -1]), intercept)
@@ -184,24 +155,12 @@ def _draw(fit_intercept: bool, factors: Factors, arguments: tuple) -> tuple[Arra
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def sample(
-    options: Options, shape: tuple[int, ...], estimate: Estimate, factors: Factors, key: Array
-) -> tuple[Array, Array]:
+def sample(options: Options, shape: tuple[int, ...], belief: Belief, key: Array) -> tuple:
     """Joint draws of the coefficients and the intercept, independent across the batch."""
-    batch, p, dtype = estimate.status.shape, estimate.mean.shape[-1], estimate.mean.dtype
-    require_memory((*shape, *batch, p), dtype)
-    draws, width = math.prod(shape), factors.spread.width + 1
-    normals = jax.random.normal(key, (*batch, draws, width), dtype)
-    stages = [
-        Stage(lambda _, one: one, factors, _factor_floats(factors)),
-        Stage(
-            partial(_draw, options.fit_intercept),
-            (_finite_mean(estimate), estimate.residual_sums.level, normals),
-            3 * draws * width,
-        ),
-    ]
-    coef, intercept = (
-        jnp.moveaxis(blanked(part, is_valid(estimate.status)), len(batch), 0)
-        for part in over_batch(stages, len(batch), options.chunking)
-    )
+    (*batch, p), draws = belief.estimate.mean.shape, math.prod(shape)
+    width = width_of(belief.design, belief.penalty) + 1
+    normals = jax.random.normal(key, (*batch, draws, width), belief.estimate.mean.dtype)
+    step = partial(_draw, options.fit_intercept), (*belief.centre, normals)
+    found = belief.read(options, (belief.blank(draws, p), belief.blank(draws)), step)
+    coef, intercept = (jnp.moveaxis(part, len(batch), 0) for part in found)
     return coef.reshape(*shape, *batch, p), intercept.reshape((*shape, *batch))

@@ -5,34 +5,20 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 
-from jaxmap._batching.control import fori_loop
 from jaxmap._batching.platform import Platform, once_platform_is_known
 from jaxmap._batching.stages import absorbing_vmap, vmap_batch_axes
 from jaxmap._linalg import lapack
-from jaxmap._linalg.products import dot
+from jaxmap._linalg.products import power_of_two
 from jaxmap._solvers.kernels import call as kernels
-
-# OpenBLAS shares even triangles this small among its threads, and on a busy machine waits
-# milliseconds for them, which makes a stream of updates twenty times slower.
-_SUBSTITUTED_SIZES = range(32, 129)
-
-
-def _inverse_triangle(upper: Array, platform: Platform) -> Array:
-    identity = jnp.eye(len(upper), dtype=upper.dtype)
-
-    def substitute(k: Array, found: Array) -> Array:
-        return found.at[k].set((identity[k] - dot(upper[:, k], found)) / upper[k, k])
-
-    if platform.name == "cpu" and len(upper) in _SUBSTITUTED_SIZES:
-        return fori_loop(len(upper), substitute, jnp.zeros_like(upper)).T
-    return lapack.solve_lower(upper.T, identity).T
 
 
 def _of_batch(inverted: bool, platform: Platform, rows: Array) -> list[Array]:
     def in_jax(rows: Array) -> list[Array]:
         upper = lapack.lower_from_qr(rows).T
         upper = jnp.where(jnp.diag(upper)[:, None] < 0, -upper, upper)
-        return [upper, _inverse_triangle(upper, platform)] if inverted else [upper]
+        return [upper, lapack.solve_lower(upper.T, jnp.eye(len(upper), dtype=upper.dtype)).T][
+            : 1 + inverted
+        ]
 
     if kernels.triangulates(rows, platform):
         return kernels.triangles(rows, inverted)
@@ -51,9 +37,10 @@ def _factorise(rows: Array, inverted: bool) -> list[Array]:
 
 def triangle(rows: Array) -> Array:
     """R alone."""
-    return _factorise(rows, inverted=False)[0]
+    size = power_of_two(jnp.abs(lax.stop_gradient(rows)).max(0, keepdims=True))
+    return _factorise(rows / size, inverted=False)[0] * size
 
 
 def triangle_and_inverse(rows: Array) -> list[Array]:
-    """R and R⁻¹."""
+    """R and R⁻¹, of rows whose squares cannot overflow."""
     return _factorise(rows, inverted=True)

@@ -1,168 +1,151 @@
-"""Choose the solvers for a batch, and run them in turn.
+"""Run a task's solvers in turn: on demand outside `jit`, and differentiably inside.
 
 A solver is a function of the whole batch and of the answers so far. A quick one vouches for the
 datasets that it can and leaves the rest unfinished, so only hard datasets pay for being hard.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxmap._batching.chunks import Stage
+from jaxmap._batching.control import keeping_its_rule
+from jaxmap._batching.memory import require_memory
 from jaxmap._batching.platform import Platform, once_platform_is_known
 from jaxmap._batching.sharding import on_each_device
-from jaxmap._batching.stages import absorbing_vmap, batch_shape, count, map_stages, remap_stages
-from jaxmap._data.problem import Options, Problem, Solution
+from jaxmap._batching.stages import absorbing_vmap, batch_shape, map_stages
+from jaxmap._data.problem import Options, Problem, decomposed
+from jaxmap._linalg.digits import widened
 from jaxmap._model.arrays import is_concrete
+from jaxmap._model.priors.base import Family
 from jaxmap._model.status import UNFINISHED, gather_status
-from jaxmap._solvers import fixed_point
-from jaxmap._solvers.gaussian import dual, normal_equations, refined_qr, spectral
-from jaxmap._solvers.kernels import call as kernels
-from jaxmap._solvers.kernels.plan import may_outgrow
-from jaxmap._solvers.sparse import homotopy, pivoting, splitting, support_newton
 
-Solver = Callable[[Problem, Options, Solution | None], Solution]
-T = TypeVar("T")
-
-# A kernel gives each design to one thread. With fewer designs than this, and a Gram matrix that
-# takes more multiplications than this, XLA's threaded products are the faster way.
-_FEW_DESIGNS = 8
-_LARGE_GRAM = 2**30
-# This many responses of one wide design make matrix products of what a kernel does one by one.
-_MANY_RESPONSES = 16
-_LARGE_WIDE_DESIGN = 2**14
+Solver = Callable[[Problem, Options, Any], Any]
+Pipeline = Callable[[Any, Options], list[Stage]]
 
 
-def staged(stages: Callable[[Problem, Options], list[Stage]]) -> Solver:
-    """The solver that runs a one-dataset pipeline on the datasets that are unfinished."""
+class Task(NamedTuple):
+    """What to find for each dataset: a named tuple of arrays, among which is a `status`."""
 
-    def solver(problem: Problem, options: Options, previous: Solution | None) -> Solution:
-        if previous is None:
-            return map_stages(stages(problem, options), problem.rank, options.chunking)
-        if problem.penalty.is_sparse:
-            target = problem.target._replace(init=previous.coef, steps_taken=previous.num_steps)
-            problem = problem._replace(target=target)
-        pending = previous.status == UNFINISHED
-        return remap_stages(stages(problem, options), options.chunking, pending, previous)
+    solvers: Callable[[Problem, Options], list[Solver]]  # the last leaves nothing unfinished
+    shapes: Callable[[Problem, Options], Any]  # of one dataset's answer; see `blank`
+    # From the problem as it moves and as it stands, and the answers: the fields that have
+    # derivatives, by name, as expressions that JAX can differentiate.
+    smooth: Callable[[Problem, Problem, Any, Options], dict[str, Any]] | None = None
+
+
+def blank(dtype: Any, *shape: int) -> Any:
+    """Stands for an array in a description of shapes."""
+    return ShapeDtypeStruct(shape, dtype)
+
+
+def staged(pipeline: Pipeline, *, wide: bool = False) -> Solver:
+    """The solver that runs a pipeline on the unfinished datasets; if `wide`, with more digits."""
+
+    def solver(problem: Problem, options: Options, previous: Any) -> Any:
+        stages = pipeline(problem, options)
+        stages = widened(stages, options.platform, options.dtype) if wide else stages
+        redo = None if previous is None else (previous.status == UNFINISHED, previous)
+        return map_stages(stages, problem.rank, options.chunking, redo)
 
     return solver
 
 
-def _jax_solvers(problem: Problem, options: Options) -> list[Solver]:
-    n, p = problem.X.shape[-2:]
-    if problem.penalty.other is not None:
-        return [staged(fixed_point.stages)]
-    if options.method == "fista":
-        return [staged(support_newton.stages)]
-    if problem.penalty.is_sparse:
-        rest = [staged(pivoting.stages), staged(support_newton.stages)]
-        if problem.path is not None:
-            return [homotopy.solve, *rest]
-        return [staged(splitting.stages), *rest] if splitting.suits(problem) else rest
-    if options.method == "qr" or (p > n and problem.penalty.cov is not None):
-        return [staged(refined_qr.stages)]
-    use_dual = p > n and problem.penalty.precision is None
-    rest = [staged((dual if use_dual else normal_equations).stages), staged(refined_qr.stages)]
-    if options.method != "solve" and spectral.suits(problem):
-        return [staged(spectral.stages), *rest]
-    return rest
+def on_lowering(function: Callable, options: Options, tree: Any, rank: int, shapes: Any) -> Any:
+    """`function(tree, options)` on each device's datasets, once `options` can name the platform.
 
-
-def products_dominate(problem: Problem, options: Options) -> bool:
-    """Whether a Gaussian fit is mostly large products, which XLA spreads over the whole device."""
-    n, p = problem.X.shape[-2:]
-    designs = count(problem.design, problem.rank)
-    shared = count(problem, problem.rank) >= _MANY_RESPONSES * designs
-    if options.platform.name != "cpu":
-        return shared and designs < _FEW_DESIGNS
-    large = designs < _FEW_DESIGNS and n * p * min(n, p) > _LARGE_GRAM
-    return large or (shared and p > n and n * p > _LARGE_WIDE_DESIGN)
-
-
-def uses_kernels(problem: Problem, options: Options) -> bool:
-    """Whether the kernels serve this batch. If they were asked for and cannot, this raises."""
-    if options.method not in ("auto", "kernel"):
-        return False
-    obstacle = kernels.obstacle(problem, options)
-    if obstacle and options.method == "kernel":
-        raise ValueError(
-            f"The kernels cannot serve this call, because {obstacle}. Use method='auto'."
-        )
-    return obstacle is None
-
-
-def solvers(problem: Problem, options: Options) -> list[Solver]:
-    """The solvers to try, quickest first. The last leaves no dataset unfinished."""
-    in_jax, penalty = _jax_solvers(problem, options), problem.penalty
-    if not uses_kernels(problem, options):
-        return in_jax
-    n, p = problem.X.shape[-2:]
-    if not penalty.is_sparse:
-        xla_first = products_dominate(problem, options) or (
-            spectral.suits(problem) and (p > n or options.platform.name != "cpu")
-        )
-        return (
-            [in_jax[0], kernels.solve]
-            if xla_first and options.method == "auto"
-            else [kernels.solve]
-        )
-    if penalty.gaussian_scale is not None and may_outgrow(n, p):
-        return [kernels.solve, in_jax[-1]]
-    return [kernels.solve]
-
-
-def on_lowering(
-    function: Callable[[Options, Any], T], options: Options, shapes: Callable[[Any], Any], tree: Any
-) -> T:
-    """`function(options, tree)` on each device's datasets, once `options` can name the platform.
-
-    `tree` starts with a `Problem`, and `shapes(tree)` are those of the result. An enclosing `vmap`
-    becomes one more batch axis, and so gets chunks and sharing too.
+    `shapes` are those of one dataset's result. The first leaf of `tree` has the caller's dtype.
     """
 
-    def lowered(platform: Platform, tree: Any) -> T:
-        return function(options.for_platform(platform), tree)
+    def batched(tree: Any) -> Any:
+        return jax.tree.map(lambda x: blank(x.dtype, *batch_shape(tree, rank), *x.shape), shapes)
 
-    def locally(tree: Any) -> T:
-        return once_platform_is_known(lowered, tree, shapes(tree))
+    def lowered(platform: Platform, tree: Any) -> Any:
+        chunking = options.chunking._replace(on_cpu=platform.name == "cpu")
+        dtype = jax.tree.leaves(tree)[0].dtype
+        return function(tree, options._replace(chunking=chunking, platform=platform, dtype=dtype))
 
-    def everywhere(tree: Any) -> T:
-        batch = batch_shape(tree, tree[0].rank)
-        return on_each_device(locally, tree, batch, options.chunking.mesh_axes)
+    def locally(tree: Any) -> Any:
+        return once_platform_is_known(lowered, tree, batched(tree))
 
-    return absorbing_vmap(everywhere)(tree)
-
-
-def _take_turns(turn: int | None, options: Options, tree: tuple[Problem, Solution | None]) -> Any:
-    problem, answers = tree[0].decomposed(options.chunking), tree[1]
-    chain = solvers(problem, options)
-    for solver in chain if turn is None else [chain[turn]]:
-        answers = solver(problem, options, answers)
-    return answers
+    require_memory(batched(tree))
+    batch = batch_shape(tree, rank)
+    if not math.prod(batch):
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), batched(tree))
+    return on_each_device(locally, tree, batch, options.chunking.mesh_axes)
 
 
 def run(
-    options: Options, problem: Problem, turn: int | None = None, previous: Solution | None = None
-) -> Solution:
+    task: Task, options: Options, problem: Problem, turn: int | None = None, previous: Any = None
+) -> Any:
     """Run all the solvers, or the one whose turn it is. This has no derivative."""
 
-    def shapes(tree: tuple[Problem, Any]) -> Solution:
-        X = tree[0].X
-        return Solution.shapes(batch_shape(tree, tree[0].rank), X.shape[-1], X.dtype)
+    def take_turns(tree: tuple[Problem, Any], options: Options) -> Any:
+        problem, answers = tree
+        problem = problem._replace(penalty=decomposed(problem.penalty, options))
+        chain = task.solvers(problem, options)
+        for solver in chain if turn is None else [chain[turn]]:
+            answers = solver(problem, options, answers)
+        return answers
 
-    return on_lowering(partial(_take_turns, turn), options, shapes, (problem, previous))
+    def everywhere(tree: tuple[Problem, Any]) -> Any:
+        return on_lowering(take_turns, options, tree, tree[0].rank, task.shapes(tree[0], options))
+
+    return absorbing_vmap(everywhere)((problem, previous))
 
 
-def drive(attempt: Callable[..., T], inputs: Any) -> T:
-    """Call a jitted `attempt(turn, inputs, previous)` until its result has nothing unfinished.
+def solve(task: Task, pose: Callable, options: Options, family: Family, inputs: Any) -> Any:
+    """The answers for `pose(family, inputs)`, which is compiled along with the solvers.
 
-    With values at hand, a solver is not even compiled until a dataset needs it. Otherwise the turn
-    is None, which asks for them all.
+    With values at hand, a solver is not even compiled until a dataset needs it.
     """
+    attempt = partial(_attempt, task, pose, options, family)
     if is_concrete(inputs):
         answers, turn = attempt(0, inputs, None), 1
         if is_concrete(answers):  # under `jit`, not even constants are
-            while (gather_status(answers.status) == UNFINISHED).any():  # type: ignore[attr-defined]
+            while (gather_status(answers.status) == UNFINISHED).any():
                 answers, turn = attempt(turn, inputs, answers), turn + 1
             return answers
     return attempt(None, inputs, None)
+
+
+@partial(jax.jit, static_argnums=range(5))
+def _attempt(
+    task: Task, pose: Callable, options: Options, family: Family, turn: int | None, *given: Any
+) -> Any:
+    problem = pose(family, given[0])
+    if turn is None:
+        return differentiable(task, options, problem)
+    return run(task, options, problem, turn, given[1])
+
+
+def differentiable(task: Task, options: Options, problem: Problem) -> Any:
+    """Run all the solvers, and give the answers the task's derivatives, if it has any."""
+    if task.smooth and math.prod(batch_shape(problem, problem.rank)):
+        return _differentiable(task, options, problem)
+    return run(task, options, jax.lax.stop_gradient(problem))
+
+
+_differentiable = jax.custom_jvp(lambda *arguments: run(*arguments), nondiff_argnums=(0, 1))
+
+
+@partial(_differentiable.defjvp, symbolic_zeros=True)
+def _differentiate(task: Any, options: Options, primals: tuple, tangents: tuple) -> tuple:
+    answers = keeping_its_rule(partial(_differentiable, task, options))(*primals)
+    leaves, structure = jax.tree.flatten(*primals)
+    changes = enumerate(jax.tree.leaves(tangents))
+    moving = {k: change for k, change in changes if not isinstance(change, SymbolicZero)}
+
+    def smooth(moved: dict[int, Array]) -> Any:
+        problem = jax.tree.unflatten(structure, (dict(enumerate(leaves)) | moved).values())
+        return task.smooth(problem, *primals, answers, options)
+
+    found = jax.jvp(keeping_its_rule(smooth), ({k: leaves[k] for k in moving},), (moving,))[1]
+    no_change = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), answers)
+    return answers, no_change._replace(**found)

@@ -41,7 +41,6 @@ def quick_solution(
     target: Target,
     coef: Array,
     violations: Array,
-    *,
     trusted: Array,
     valid: Array,
     steps: Array | int = 1,
@@ -51,4 +50,7 @@ def quick_solution(
     trusted &= response.in_range & jnp.isfinite(coef).all() & target.accepts(optimality)
     valid &= moments.valid & target.valid() & ~jnp.isnan(response.energy)
     status = status_of(trusted, valid, UNFINISHED)
-    return solution(coef, response.intercept(moments, coef), status, steps, optimality)
+    found = solution(coef, response.intercept(moments, coef), status, steps, optimality)
+    if target.tilt is None:
+        return found
+    return found._replace(residual=moments.design.weigh(response.residual(moments, found.coef)))

@@ -182,7 +182,7 @@ def _newton_step(options: Options, designs: list, arguments: tuple) -> tuple[Arr
 def derivative_stages(
     moving: Problem, standing: Problem, result: Solution, options: Options
 ) -> list[Stage]:
-    """One Newton step, which has the answer's derivatives; see `derivatives.conditions`."""
+    """One Newton step, which has the answer's derivatives; see `derivatives`."""
     n, p = standing.X.shape[-2:]
     both = (moving, standing)
     rest = (

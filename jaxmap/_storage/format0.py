@@ -1,66 +1,79 @@
 """Open the pickles of format 0, which name private modules and classes where they then stood."""
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
-from jax import Array
+import jax
+import numpy as np
 
 from jaxmap._linalg.pairs import Pair
 from jaxmap._model import status
 from jaxmap._model.arrays import PrecisionWarning
+from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._storage.schema import RECORDS
 
-
-class _Total:
-    """A running sum was a tuple."""
-
-    def __new__(cls, rounded: Array, lost: Array) -> Pair:  # type: ignore[misc]
-        return Pair(rounded, lost)
+_CLASSES = {name: cls for name, (cls, _) in RECORDS.items()}
 
 
-# The record that each old name stands for. Their fields have kept their order, and those of the
-# dataclasses their names.
-_RECORDS = {
+def _tuple(convert: Callable[..., Any]) -> type:
+    """What stands for a named tuple that has changed, and makes something else of its fields."""
+    return type("Format0", (), {"__new__": lambda _, *fields: convert(*fields)})
+
+
+def _design(rows: Any, tangent: Any, lost: Any, *sums: Pair) -> Any:
+    return _CLASSES["design root"](Pair(rows, 0 * rows if lost is None else lost), tangent, *sums)
+
+
+def _precision(root: Any, remainder: Any, *_: Any) -> dict[str, Any]:
+    wide = np.asarray(root, np.float64)
+    matrix = (wide @ wide.mT + np.asarray(remainder)).astype(root.dtype)
+    return {"precision": jax.numpy.asarray(matrix) if isinstance(root, jax.Array) else matrix}
+
+
+def _state(sums: Any, factors: tuple, loc: Any) -> Any:
+    """The factorised covariance is left out, since it follows from the rest."""
+    design, (noise, prior), _ = factors
+    return _CLASSES["posterior state"](None, sums, design, Gaussian(loc, **prior), noise)
+
+
+_AS_IT_IS = _tuple(lambda *fields: fields)
+# What each old name stands for: a class, or the record whose fields it has.
+_NAMES: dict[str, dict[str, Any]] = {
     "_priors": {"Gaussian": "Gaussian", "Laplace": "Laplace", "ElasticNet": "ElasticNet"},
-    "_results": {"Fit": "Fit"},
+    "_results": {"Fit": "Fit"}
+    | {name: getattr(status, name) for name in ("Status", "FitError", "ConvergenceWarning")},
+    "_arrays": {"PrecisionWarning": PrecisionWarning},
     "_fista": {"FistaState": "fista state"},
     "_tuning.results": {"Path": "Path", "Tuned": "Tuned"},
     "_scale": {},
     "_scale.ragged": {"Padded": "Padded"},
     "_scale.summary": {"RowSummary": "RowSummary"},
     "_scale.scatter": {"Scatter": "sums of products", "Columns": "column means"},
-    "_scale.pairs": {"Pair": "two floats"},
+    "_scale.pairs": {"Pair": Pair},
+    "_posterior.arithmetic": {"Total": _tuple(Pair)},
     "_posterior.result": {
         "Posterior": "Posterior",
-        "_Memory": "posterior state",
+        "_Memory": _tuple(_state),
         "Settings": "posterior options",
     },
     "_posterior.location": {"Response": "residual sums"},
-    "_posterior.conditioning": {"Factors": "posterior factors"},
-    "_posterior.scatter": {"Scatter": "design root"},
+    "_posterior.conditioning": {"Factors": _AS_IT_IS},
+    "_posterior.scatter": {"Scatter": _tuple(_design)},
     "_posterior.prior_form": {
-        "Model": "noise and prior",
-        "Scales": "prior scales",
-        "Precision": "prior precision",
-        "Covariance": "prior covariance",
+        "Model": _AS_IT_IS,
+        "Scales": _tuple(lambda scale: {"scale": scale}),
+        "Precision": _tuple(_precision),
+        "Covariance": _tuple(lambda matrix, _: {"cov": matrix}),
     },
-    "_posterior.spread": {"Dense": "dense covariance", "Wide": "wide covariance"},
-    "_posterior.inverse": {"Inverse": "inverse root"},
-}
-_OTHERS: dict[str, dict[str, type]] = {
-    "_results": {
-        "Status": status.Status,
-        "FitError": status.FitError,
-        "ConvergenceWarning": status.ConvergenceWarning,
-    },
-    "_arrays": {"PrecisionWarning": PrecisionWarning},
-    "_posterior.arithmetic": {"Total": _Total},
+    "_posterior.spread": {"Dense": _AS_IT_IS, "Wide": _AS_IT_IS},
+    "_posterior.inverse": {"Inverse": _AS_IT_IS},
 }
 
 
 def install() -> None:
-    """Put each class where `pickle` will look for it."""
-    for old in _RECORDS | _OTHERS:
-        module = sys.modules.setdefault(f"jaxmap.{old}", ModuleType(f"jaxmap.{old}"))
-        records = {name: RECORDS[record][0] for name, record in _RECORDS.get(old, {}).items()}
-        vars(module).update(records | _OTHERS.get(old, {}))
+    """Put each class where `pickle` will look for it. No module of today may have these names."""
+    for old, names in _NAMES.items():
+        module = sys.modules[f"jaxmap.{old}"] = ModuleType(f"jaxmap.{old}")
+        vars(module).update({name: _CLASSES.get(new, new) for name, new in names.items()})

@@ -11,12 +11,8 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.results import Fit
 from jaxmap._model.tuning_results import Path, Tuned
-from jaxmap._posterior.conditioning import Factors
-from jaxmap._posterior.inverse import Inverse
-from jaxmap._posterior.location import ResidualSums
-from jaxmap._posterior.prior_form import Covariance, Model, Precision, Scales
-from jaxmap._posterior.scatter import Scatter
-from jaxmap._posterior.spread import Dense, Wide
+from jaxmap._posterior.design import Rows, Scatter
+from jaxmap._posterior.estimate import ResidualSums
 from jaxmap._solvers.fista import FistaState
 from jaxmap._streaming.ragged import Padded
 from jaxmap._streaming.summary import RowSummary
@@ -46,18 +42,8 @@ RECORDS = PUBLIC | {
     "sums of products": (Sums, "weight x y xx xy yy merges"),
     "column means": (Means, "anchor offset size valid"),
     "posterior options": (Choices, "fit_intercept chunk_size"),
-    "posterior state": (Memory, "residual factors loc"),
+    "posterior state": (Memory, "std residual design prior noise_scale"),
     "residual sums": (ResidualSums, "y_mean correlations squares"),
-    "posterior factors": (Factors, "design model covariance"),
-    "design root": (Scatter, "root tangent remainder mean weight rows log_weights"),
-    "noise and prior": (Model, "noise_scale prior"),
-    "prior scales": (Scales, "scale"),
-    "prior precision": (Precision, "root remainder log_density_at_loc proper"),
-    "prior covariance": (Covariance, "matrix root"),
-    "inverse root": (Inverse, "columns log_determinant unit weak unbounded"),
-    "dense covariance": (Dense, "inverse untouched log_volume"),
-    "wide covariance": (
-        Wide,
-        "kept kept_rows inner scale fixed untouched log_volume resolved diverges",
-    ),
+    "design rows": (Rows, "X sample_weight"),
+    "design root": (Scatter, "root tangent mean weight rows log_weights"),
 }

@@ -51,12 +51,7 @@ class _Table(NamedTuple):
 
 
 def pad_datasets(
-    X: Any,
-    y: Any,
-    *,
-    groups: Any = None,
-    sample_weight: Any = None,
-    max_bytes: float | None = None,
+    X: Any, y: Any, *, groups: Any = None, sample_weight: Any = None, max_bytes: float | None = None
 ) -> Padded:
     """Pad datasets of different lengths to the longest, with rows of weight 0.
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,18 +13,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jaxmap._api.arguments import align
-from jaxmap._api.fit import fit
+from jaxmap._api.arguments import align, collect
+from jaxmap._api.fit import fit, pose
+from jaxmap._api.posterior import posterior
 from jaxmap._batching.chunks import Chunking, Stage, chunking_for
 from jaxmap._batching.stages import map_stages
 from jaxmap._data import summary
-from jaxmap._data.equivalent_rows import disturbed, equivalent_rows, verdict
+from jaxmap._data.equivalent_rows import Rows, equivalent_rows, intercept, is_steady
 from jaxmap._data.summary import BLOCK_ROWS, Sums
-from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
+from jaxmap._model.arrays import broadcast_batches, is_concrete
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import ConvergenceWarning, warn_of_failures
+from jaxmap._model.status import ConvergenceWarning, status_of, warn_of_failures
 from jaxmap._streaming.stored import (
     SLICE_BYTES,
     aligned_shapes,
@@ -34,8 +35,6 @@ from jaxmap._streaming.stored import (
     unread,
 )
 
-# One disturbance finds the direction in which an answer is least sure, and one follows it.
-_DISTURBANCES = 2
 # Each number is split in three, and the parts are summed again.
 _TEMPORARIES = 4
 # How many numbers to take at a time: with their temporaries they should stay in a CPU's cache, or
@@ -101,23 +100,15 @@ class RowSummary:
 
         A dataset whose answer depends on the summary's own rounding is `ILL_CONDITIONED`.
         """
-        solve = partial(
-            fit,
-            prior=prior,
-            noise_scale=noise_scale,
-            method=method,
-            init=init,
-            tol=tol,
-            max_steps=max_steps,
-            chunk_size=chunk_size,
-        )
         rows = equivalent_rows(self._scatter, bool(fit_intercept))
+        options = {"method": method, "init": init, "tol": tol, "max_steps": max_steps}
+        model = {"noise_scale": noise_scale, "chunk_size": chunk_size}
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            first = second = solve(rows.X, rows.y)
-            for _ in range(_DISTURBANCES):
-                second = solve(*disturbed(rows, first.coef, second.coef))
-        sparse, loc = Family.of(prior).cls is not Gaussian, as_array("loc", prior.loc)
-        result = verdict(sparse, bool(fit_intercept), self._scatter, rows, loc, first, second)
+            result = fit(rows.X, rows.y, prior, **options, **model)  # type: ignore[arg-type]
+            arguments = collect(prior, X=rows.X, y=rows.y, noise_scale=noise_scale)
+            active, noise = _on_active_set(Family.of(prior), arguments, result.coef)
+            belief = posterior(*lax.stop_gradient((rows.X, rows.y)), active, noise_scale=noise)
+        result = _judged(bool(fit_intercept), self._scatter, rows, result, belief.std, noise)
         warn_of_failures(result.status)
         return result
 
@@ -128,6 +119,22 @@ class RowSummary:
         return (
             f"RowSummary(batch_shape={self.batch_shape}, p={means.shape[-1]}, dtype={means.dtype})"
         )
+
+
+@partial(jax.jit, static_argnums=0)
+def _on_active_set(family: Family, arguments: dict, coef: Array) -> tuple[Gaussian, Array]:
+    """The Gaussian prior and the noise under which the objective has the same curvature."""
+    problem, coef = lax.stop_gradient((pose(family, (arguments, None)), coef))
+    penalty = problem.penalty.on_active_set(jnp.sign(coef - problem.target.loc), family.positive)
+    scale = jnp.inf if penalty.other else penalty.gaussian_scale
+    return Gaussian(0.0, scale, cov=penalty.cov, precision=penalty.precision), penalty.noise
+
+
+@partial(jax.jit, static_argnums=0)
+def _judged(fit_intercept: bool, sums: Sums, rows: Rows, fit: Fit, std: Array, noise: Array) -> Fit:
+    steady = is_steady(rows, fit.coef, lax.broadcast_to_rank(std / noise[..., None], fit.coef.ndim))
+    fit = replace(fit, status=jnp.where(fit.converged, status_of(steady), fit.status))
+    return replace(fit, intercept=intercept(sums, fit)) if fit_intercept else fit
 
 
 def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
@@ -190,7 +197,7 @@ def _summarize(arguments: dict[str, Any], chunking: Chunking) -> Sums:
     n, p = X.shape[-2:]
     floats = _TEMPORARIES * (min(n, BLOCK_ROWS) + p) * (p + 1)
     stage = Stage(lambda _, rows: summary.of_rows(blocks, *rows), (X, y, weights), floats)
-    return map_stages([stage], len(batch), chunking, checkpoint=True)
+    return map_stages([stage], len(batch), chunking)
 
 
 @jax.jit

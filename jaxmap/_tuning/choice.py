@@ -1,6 +1,6 @@
 """What a search finds for one dataset, and how the best point of a grid is picked."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,7 +24,7 @@ class Choice(NamedTuple):
     at_edge: Array
 
 
-def noise_floor(like: Array) -> float:
+def noise_floor(like: Any) -> float:
     """The least noise that can be tuned, as a share of y's RMS."""
     return _FLOOR_ROUNDINGS * roundoff(like)
 

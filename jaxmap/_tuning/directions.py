@@ -6,7 +6,8 @@ j of U the weighted residual then has variance `σ² (1 + τ · spread_j)`, inde
 `spread = (s / s_max)²` and `τ = (f · s_max / σ)²` for a factor f. Elsewhere it has variance σ².
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,8 +17,8 @@ from jaxmap._batching.control import fori_loop, when
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import typical_row
 from jaxmap._data.standard_form import Columns, standard_stages
-from jaxmap._linalg import lapack
-from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
+from jaxmap._linalg.products import apply, dot, norm, power_of_two, row_dot
+from jaxmap._model.priors.penalty import Penalty
 from jaxmap._tuning.choice import noise_floor
 from jaxmap._tuning.singular import left_singular, rounding, svd
 
@@ -41,6 +42,7 @@ class Directions(NamedTuple):
     sound: Array
     penalised: Array  # `√W X T` after the projection, over s_max
     scale: Array | None  # T's diagonal, in the user's units, if that is all it has
+    dtype: Any  # the caller's
 
     @property
     def rows(self) -> Array:
@@ -63,34 +65,14 @@ class Directions(NamedTuple):
         return jnp.where(self.singular_errors > 0, errors, 0).max()
 
 
-class _Shape(NamedTuple):
-    """The prior's part in the decomposition: at most one is given."""
-
-    scale: Array | None
-    cov_root: Array | None
-    precision: Array | None
-
-
-def _precision_axes(precision: Array) -> tuple[Array, Array, Array, Array]:
-    """T, its flat columns, their log volume, and whether it is clear which are flat."""
-    precision = jnp.where(jnp.isfinite(precision).all(), precision, 0)
-    diagonal = jnp.diag(precision)
-    unit = lax.rsqrt(jnp.where(diagonal > 0, diagonal, 1))
-    values, vectors = lapack.eigh(precision * unit[:, None] * unit[None])
-    # The rank is the one that the prior's density uses.
-    flat = values <= 2 * len(values) * roundoff(values) * values[-1]
-    clear = jnp.all(~flat | (values <= 2 * rounding(values) * values[-1]))
-    axes = unit[:, None] * vectors * lax.rsqrt(jnp.where(flat, 1, values))[None]
-    lower = lapack.damped_root(jnp.where(flat[None], axes, 0), ~flat)
-    return axes, flat, 2 * jnp.log(jnp.abs(jnp.diag(lower))).sum(), clear
-
-
 def _project_out(basis: Array, matrix: Array) -> Array:
     # The second pass removes what the first one's rounding left.
     return fori_loop(2, lambda _, rest: rest - dot(basis, row_dot(basis, rest)), matrix)
 
 
-def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directions:
+def _decompose(
+    options: Options, free_of_units: bool, columns: Columns, shape: Penalty
+) -> Directions:
     Z, level = columns.weighted, None
     n, dtype = len(Z), Z.dtype
     present = columns.row_scale > 0
@@ -108,21 +90,19 @@ def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directio
     unit, sound, scale = columns.unit[:p], jnp.bool_(True), None
 
     # From here, column j of `√W X T` is `weight_root · sizes_j · Z_j`, with ‖Z_j‖ at most about 1.
-    if shape.cov_root is None and shape.precision is None:
-        scale = jnp.ones_like(unit) if shape.scale is None else shape.scale
+    if (spectrum := shape.spectrum) is None:
+        scale = jnp.ones_like(unit) if shape.gaussian_scale is None else shape.gaussian_scale
         flat = jnp.isposinf(scale)
         if free_of_units:
             lengths = norm(Z, 0)
             scale = jnp.where(flat | (scale == 0), scale, unit / jnp.where(lengths > 0, lengths, 1))
         sizes = jnp.where(flat, 1, scale) / unit
     else:
-        if shape.precision is None:
-            assert shape.cov_root is not None
-            axes, flat = shape.cov_root, jnp.zeros(p, bool)
-        else:
-            axes, flat, flat_volume, sound = _precision_axes(shape.precision)
-            log_volume -= flat_volume
-        axes = jnp.where(columns.seen[:p, None], axes / unit[:, None], 0)
+        axes, flat = spectrum.whole_root, jnp.zeros(p, bool)
+        if shape.precision is not None:
+            axes, flat, sound = spectrum.axes, ~spectrum.kept, spectrum.clear
+            log_volume -= 2 * jnp.log(jnp.abs(jnp.diag(spectrum.null_root))).sum().astype(dtype)
+        axes = jnp.where(columns.seen[:p, None], axes.astype(dtype) / unit[:, None], 0)
         sizes = jnp.abs(axes).max(0)
         Z = dot(Z, axes / jnp.where(sizes > 0, sizes, 1)[None])
     sound &= jnp.isfinite(sizes).all()
@@ -176,6 +156,7 @@ def _decompose(columns: Columns, shape: _Shape, free_of_units: bool) -> Directio
         sound,
         penalised / top,
         scale,
+        options.dtype,
     )
 
 
@@ -212,14 +193,10 @@ def stages(problem: Problem, options: Options, *, free_of_units: bool = False) -
         scale = jnp.broadcast_to(scale, (*scale.shape[:-1], p))
     elif scale is not None and scale.shape[-1] == 1:
         scale, common = None, scale
-    cov_root = None if penalty.cov is None or penalty.spectrum is None else penalty.spectrum.root
+    shape = penalty._replace(noise=None, gaussian_scale=scale)  # type: ignore[arg-type]
     return [
         *standard_stages(problem, options)[:2],
-        Stage(
-            lambda columns, shape: _decompose(columns, shape, free_of_units),
-            _Shape(scale, cov_root, penalty.precision),
-            4 * n * p,
-        ),
+        Stage(partial(_decompose, options, free_of_units), shape, 4 * n * p),
         Stage(_stretch, common, min(n, p)),
     ]
 
@@ -236,10 +213,8 @@ class Projected(NamedTuple):
 
     def outside(self, directions: Directions) -> Array:
         """The part of the residual that no coefficients can fit."""
-        fitted = jnp.tensordot(
-            self.along, directions.basis, (0, 1), precision=lax.Precision.HIGHEST
-        )
-        return jnp.where(directions.saturated, 0, self.residual - fitted)
+        rest = self.residual - apply(directions.basis, self.along)
+        return jnp.where(directions.saturated, 0, rest)
 
 
 def project(directions: Directions, target: Target) -> Projected:
@@ -263,6 +238,6 @@ def project(directions: Directions, target: Target) -> Projected:
         row_dot(residual, directions.basis),
         energy,
         size * columns.weight_root,
-        noise_floor(y) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1)),
+        noise_floor(directions.dtype) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1)),
         columns.valid & target.valid() & ~jnp.isnan(energy),
     )

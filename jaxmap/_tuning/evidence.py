@@ -19,7 +19,7 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import fori_loop, when
-from jaxmap._data.problem import Target
+from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg.products import dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
@@ -28,7 +28,7 @@ from jaxmap._tuning import directions
 from jaxmap._tuning.choice import Choice, noise_floor, pick
 from jaxmap._tuning.directions import Directions, Projected, project
 from jaxmap._tuning.grids import LEAST_SATURATED_LOSS
-from jaxmap._tuning.request import Posed, Settings
+from jaxmap._tuning.request import Settings
 
 # At the least τ, no direction keeps more than this share of its least squares fit.
 _LEAST_TAU = 1e-3
@@ -144,7 +144,7 @@ def _scan_points(like: Array) -> int:
 def prepare_scan(tunes_noise: bool, design: Directions, _: None = None) -> Scan:
     """Cover every τ from a prior that allows no fit to noise at its floor."""
     spread = design.spread
-    reach = jnp.maximum(design.rows, 1) / noise_floor(spread) ** 2
+    reach = jnp.maximum(design.rows, 1) / noise_floor(design.dtype) ** 2
     if tunes_noise:
         reach = jnp.where(design.saturated, 1 / LEAST_SATURATED_LOSS, reach)
     first = jnp.full_like(reach, math.log(_LEAST_TAU))
@@ -247,12 +247,11 @@ def _search_grid(
     return Choice(scales[best], noises[best], scores[best], status, at_edge | floored[best])
 
 
-def stages(posed: Posed, settings: Settings) -> list[Stage]:
+def stages(settings: Settings, problem: Problem, options: Options) -> list[Stage]:
     """The pipeline that tunes one factor on a Gaussian prior by its evidence."""
-    problem, scales = posed.problem.decomposed(settings.options.chunking), posed.scales
-    n, p = problem.X.shape[-2:]
+    (n, p), scales = problem.X.shape[-2:], problem.extra.scales
     rank, points = min(n, p), _scan_points(problem.X)
-    shared = directions.stages(problem, settings.options)
+    shared = directions.stages(problem, options)
     rest = problem.penalty, problem.target
     if scales is not None:
         floats = n + scales.shape[-1] * rank * (points if settings.tunes_noise else 1)

@@ -9,9 +9,10 @@ from jax import Array, lax
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import absorbing_vmap, map_stages
 from jaxmap._data.moments import moment_stages
-from jaxmap._data.problem import Problem, Target
+from jaxmap._data.problem import Options, Problem, Target, decomposed
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._solvers import cascade
+from jaxmap._solvers.routes import SOLVE
 from jaxmap._solvers.sparse.form import Hessian, pose, scale_columns
 from jaxmap._tuning import directions
 from jaxmap._tuning.directions import Directions
@@ -67,19 +68,18 @@ def _usable(factor: Array) -> Array:
     return jnp.where((factor > 0) & jnp.isfinite(factor), factor, 1)
 
 
-def _default_grid(settings: Settings, problem: Problem) -> Array:
-    options, penalty = settings.options, problem.penalty
-    n, p = problem.X.shape[-2:]
+def _default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
+    (n, p), penalty, target = problem.X.shape[-2:], problem.penalty, problem.target
     if penalty.laplace_scale is None:
-        stages = directions.stages(problem.decomposed(options.chunking), options)
+        problem = problem._replace(penalty=decomposed(penalty, options))
+        stages = directions.stages(problem, options)
         last = Stage(_gaussian_factors, penalty.noise, GRID_POINTS)
         return map_stages([*stages, last], problem.rank, options.chunking)
-    target = problem.target
-    if settings.maybe_flat:
+    if maybe_flat:
         # Coefficients with no penalty are fitted before any other leaves `loc`.
         only_flat = jnp.where(jnp.isposinf(penalty.laplace_scale), penalty.laplace_scale, 0)
         held = problem._replace(penalty=penalty._replace(laplace_scale=only_flat))
-        target = target._replace(init=cascade.run(options, held, turn=0).coef)
+        target = target._replace(init=cascade.run(SOLVE, options, held, turn=0).coef)
     stages = [
         *moment_stages(problem, options, with_gram=False),
         Stage(scale_columns, penalty, 2 * p),
@@ -88,6 +88,13 @@ def _default_grid(settings: Settings, problem: Problem) -> Array:
     return map_stages(stages, problem.rank, options.chunking)
 
 
-def default_grid(settings: Settings, problem: Problem) -> Array:
+def default_grid(settings: Settings, options: Options, problem: Problem) -> Array:
     """`(..., GRID_POINTS)`, of length 1 along the batch axes that share it; a constant."""
-    return absorbing_vmap(partial(_default_grid, settings))(lax.stop_gradient(problem))
+    function = partial(_default_grid, settings.maybe_flat)
+    shape = cascade.blank(problem.X.dtype, GRID_POINTS)
+    if not problem.penalty.is_sparse:
+        problem = problem._replace(target=None)  # type: ignore[arg-type]
+    grid = absorbing_vmap(
+        lambda tree: cascade.on_lowering(function, options, tree, tree.rank, shape)
+    )
+    return grid(lax.stop_gradient(problem))

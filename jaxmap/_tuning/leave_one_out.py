@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._data.problem import Target
+from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg.products import dot, roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
@@ -21,7 +21,7 @@ from jaxmap._tuning import directions
 from jaxmap._tuning.choice import Choice, pick
 from jaxmap._tuning.directions import Directions, project
 from jaxmap._tuning.grids import GRID_POINTS, gaussian_taus
-from jaxmap._tuning.request import Posed, Settings
+from jaxmap._tuning.request import Settings
 from jaxmap._tuning.singular import rounding
 
 # The row whose leverage is nearest 1 may have a held-out residual this many times the typical one.
@@ -91,13 +91,12 @@ def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
     return Choice(table.scales[best], noise, (rms[best] * response.size) ** 2, status, at_edge)
 
 
-def stages(posed: Posed, settings: Settings) -> list[Stage]:
+def stages(settings: Settings, problem: Problem, options: Options) -> list[Stage]:
     """The pipeline that picks a Gaussian prior's factor by its leave-one-out error."""
-    problem, scales = posed.problem.decomposed(settings.options.chunking), posed.scales
-    n, p = problem.X.shape[-2:]
+    (n, p), scales = problem.X.shape[-2:], problem.extra.scales
     floats = (GRID_POINTS if scales is None else scales.shape[-1]) * (n + min(n, p))
     return [
-        *directions.stages(problem, settings.options),
+        *directions.stages(problem, options),
         Stage(_tabulate, (problem.penalty, scales), floats),
         Stage(partial(_search, scales is None), problem.target, floats),
     ]

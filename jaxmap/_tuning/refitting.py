@@ -4,6 +4,7 @@ A chunk's paths are scored as soon as they are fitted, so those of the batch nev
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -12,16 +13,17 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import while_loop
-from jaxmap._data.problem import Problem, Solution, Target
+from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.rows import typical_row
 from jaxmap._linalg.products import dot, power_of_two
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, worst
 from jaxmap._solvers import cascade
+from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.choice import Choice, noise_floor, pick
 from jaxmap._tuning.factors import spread_out
 from jaxmap._tuning.grids import GRID_POINTS, default_grid
-from jaxmap._tuning.request import Posed, Settings
+from jaxmap._tuning.request import Settings
 
 # With the noise unknown, BIC runs to -inf as the support grows to fit every row. Supports beyond
 # this share of the rows are left out.
@@ -32,6 +34,7 @@ class _Dataset(NamedTuple):
     """One dataset, centred so that predictions do not cancel, and ready to be scored."""
 
     problem: Problem
+    solve: Callable[[Problem], Solution]
     weights: Array
     scales: Array
     size: Array  # about that of the weighted y: squares are summed in this unit
@@ -44,21 +47,26 @@ class _Dataset(NamedTuple):
         return jnp.sum(jnp.where(weights[None] > 0, weights[None] * residuals**2, 0), 1)
 
 
-def _prepare(settings: Settings, problem: Problem, scales: Array | None) -> _Dataset:
+def _prepare(settings: Settings, options: Options, turn: int | None, problem: Problem) -> _Dataset:
     y = problem.target.y
     weights = jnp.ones(len(y), y.dtype) if problem.weights is None else problem.weights
     present, shift = weights != 0, jnp.zeros((), y.dtype)
-    if settings.options.fit_intercept:
+    if options.fit_intercept:
         shift = typical_row(y, problem.weights)
         y = y - shift
     y = jnp.where(present, y, 0)
     weighted = jnp.abs(y) * jnp.sqrt(weights)
     size = power_of_two(jnp.where(weighted.any(), weighted.max(), jnp.abs(shift)))
     mean_square = jnp.sum((weighted / size) ** 2) / jnp.maximum(present.sum(dtype=y.dtype), 1)
-    floor = noise_floor(y) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1))
+    floor = noise_floor(options.dtype) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1))
     problem = problem._replace(target=problem.target._replace(y=y))
-    scales = default_grid(settings, problem) if scales is None else scales
-    return _Dataset(problem, weights, scales, size, floor)
+    scales, problem = problem.extra, problem._replace(extra=None)
+    scales = default_grid(settings, options, problem) if scales is None else scales
+
+    def solve(problem: Problem) -> Solution:
+        return cascade.run(SOLVE, options, spread_out(problem, scales), turn)
+
+    return _Dataset(problem, solve, weights, scales, size, floor)
 
 
 def _contiguous_labels(present: Array, folds: int) -> Array:
@@ -69,7 +77,7 @@ def _contiguous_labels(present: Array, folds: int) -> Array:
 
 
 def _cross_validate(
-    settings: Settings, turn: int | None, data: _Dataset, labels: Array | None
+    settings: Settings, data: _Dataset, labels: Array | None
 ) -> tuple[Array, Array]:
     """The mean squared held-out error and the status, at each factor."""
     present = data.weights != 0
@@ -82,7 +90,7 @@ def _cross_validate(
         waiting, errors, status, _ = state
         held_out = waiting & (labels == jnp.where(waiting, labels, never).min())
         training = data.problem._replace(weights=jnp.where(held_out, 0, data.weights))
-        fits = cascade.run(settings.options, spread_out(training, data.scales), turn)
+        fits = data.solve(training)
         errors += data.squared_errors(fits, jnp.where(held_out, data.weights, 0))
         waiting &= ~held_out
         return waiting, errors, worst(jnp.stack([status, fits.status])), waiting.any()
@@ -97,12 +105,10 @@ def _cross_validate(
     return errors / jnp.maximum(tested.sum(dtype=errors.dtype), 1), status
 
 
-def _information(
-    settings: Settings, turn: int | None, data: _Dataset
-) -> tuple[Array, Array, Array]:
+def _information(settings: Settings, data: _Dataset) -> tuple[Array, Array, Array]:
     """BIC, the mean squared residual and the status, at each factor."""
     problem, present = data.problem, data.weights > 0
-    fits = cascade.run(settings.options, spread_out(problem, data.scales), turn)
+    fits = data.solve(problem)
     errors = data.squared_errors(fits, data.weights)
     rows = present.sum(dtype=errors.dtype)
     support = jnp.sum(fits.coef != problem.target.loc[None], 1, dtype=errors.dtype)
@@ -121,16 +127,17 @@ def _information(
 
 def _search(
     settings: Settings,
+    options: Options,
     turn: int | None,
     rows: tuple[Array, Array | None],
     arguments: tuple[Penalty, Target, Array | None, Array | None],
 ) -> Choice:
     penalty, target, scales, labels = arguments
-    data = _prepare(settings, Problem(*rows, penalty, target), scales)
+    data = _prepare(settings, options, turn, Problem(*rows, penalty, target, extra=scales))
     if settings.criterion == "bic":
-        scores, mean_squares, status = _information(settings, turn, data)
+        scores, mean_squares, status = _information(settings, data)
     else:
-        mean_squares, status = _cross_validate(settings, turn, data, labels)
+        mean_squares, status = _cross_validate(settings, data, labels)
         scores = mean_squares
     best, status, at_edge = pick(data.scales, scores, status, own_grid=scales is None)
     noise = jnp.maximum(jnp.sqrt(mean_squares[best]), data.floor) * data.size
@@ -138,21 +145,22 @@ def _search(
     return Choice(data.scales[best], noise, score, status, at_edge)
 
 
-def stages(posed: Posed, settings: Settings, turn: int | None) -> list[Stage]:
+def stages(
+    settings: Settings, problem: Problem, options: Options, turn: int | None = None
+) -> list[Stage]:
     """The pipeline for `"cv"` and `"bic"`. On a `turn`, it may leave datasets unfinished."""
-    problem, scales, labels = posed
-    n, p = problem.X.shape[-2:]
+    (n, p), (scales, labels) = problem.X.shape[-2:], problem.extra
     points = GRID_POINTS if scales is None else scales.shape[-1]
 
     def centre(X: Array, weights: Array | None) -> tuple[Array, Array | None]:
-        return X - typical_row(X, weights)[None] if settings.options.fit_intercept else X, weights
+        return X - typical_row(X, weights)[None] if options.fit_intercept else X, weights
 
     return [
         Stage(lambda _, X: X, problem.X, 0),
         # Each chunk factorises a shared design once for each fold, so it counts as shared work.
         Stage(centre, problem.weights, 2 * n * p),
         Stage(
-            partial(_search, settings, turn),
+            partial(_search, settings, options, turn),
             (problem.penalty, problem.target, scales, labels),
             points * (n + p),
         ),

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import fori_loop, while_loop
-from jaxmap._data.problem import Target
+from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, roundoff, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR
@@ -23,7 +23,7 @@ from jaxmap._model.status import Status, status_of
 from jaxmap._tuning import directions, evidence
 from jaxmap._tuning.choice import Choice
 from jaxmap._tuning.directions import project
-from jaxmap._tuning.request import Posed, Settings
+from jaxmap._tuning.request import Settings
 
 # Each round factorises C afresh, then makes as many moves as cost about the same, or at least this.
 _FEWEST_MOVES = 8
@@ -163,9 +163,8 @@ def _search(
     return Choice(scale, noise, score, status, at_edge)
 
 
-def stages(posed: Posed, settings: Settings) -> list[Stage]:
+def stages(settings: Settings, problem: Problem, options: Options) -> list[Stage]:
     """The pipeline that tunes a Gaussian prior's scale for each feature."""
-    problem = posed.problem
     n, p = problem.X.shape[-2:]
 
     def prepare(design: directions.Directions, _: None) -> tuple[evidence.Scan, Array]:
@@ -177,7 +176,7 @@ def stages(posed: Posed, settings: Settings) -> list[Stage]:
         return evidence.prepare_scan(settings.tunes_noise, design), columns
 
     return [
-        *directions.stages(problem, settings.options, free_of_units=True),
+        *directions.stages(problem, options, free_of_units=True),
         Stage(prepare, None, min(n, p) * p),
         Stage(
             partial(_search, settings.tunes_noise),

@@ -2,18 +2,43 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._batching.control import linear_solve
+from jaxmap._batching.platform import Platform, once_platform_is_known
 from jaxmap._linalg import lapack
-from jaxmap._linalg.elementwise import LOG_ROOT_2PI
+from jaxmap._linalg.digits import narrowed, widest
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI, reciprocal
 from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._linalg.semidefinite import pseudo_inverse, symmetrised
 from jaxmap._model.priors.base import aligned
+
+
+@partial(jax.jit, static_argnums=0)
+def _terms(is_precision: bool, coef: Array, loc: Array, matrix: Array) -> tuple[Array, ...]:
+    """Minus the log density, its gradient, and the summed sizes of the gradient's terms."""
+    dtype, least = coef.dtype, math.sqrt(2 * len(coef) * roundoff(coef))
+
+    def with_more_digits(platform: Platform, arrays: tuple) -> tuple[Array, ...]:
+        coef, loc, matrix = widest(arrays, platform)
+        precision, log_determinant, null_projector, rank, floor = pseudo_inverse(matrix)
+        offset, constant = coef - loc, rank * LOG_ROOT_2PI + log_determinant / 2
+        if is_precision:
+            precision, constant = symmetrised(matrix), constant - log_determinant
+        else:
+            precision += null_projector * reciprocal(floor)
+            outside = norm(dot(null_projector, offset)) > least * (norm(coef) + norm(loc))
+            constant += jnp.where(outside & (floor == 0), jnp.inf, 0)
+        gradient, size = dot(precision, offset), dot(jnp.abs(precision), jnp.abs(offset))
+        return narrowed((dot(offset, gradient) / 2 + constant, gradient, size), dtype)
+
+    return once_platform_is_known(with_more_digits, (coef, loc, matrix), (coef[0], coef, coef))
 
 
 @dataclass(frozen=True)
@@ -36,29 +61,10 @@ class Correlated:
         )
 
     def neg_log_density(self, coef: ArrayLike) -> Array:
-        def one(coef: Array, loc: Array, matrix: Array) -> Array:
-            offset = coef - loc
-            inverse, log_determinant, null_projector, rank = pseudo_inverse(matrix)
-            if self.is_precision:
-                return (
-                    dot(offset, dot(matrix, offset)) + rank * 2 * LOG_ROOT_2PI - log_determinant
-                ) / 2
-            # Variance at the level of rounding counts as none, yet it lets a point stray this far.
-            slack = math.sqrt(2 * len(coef) * roundoff(coef)) * (norm(coef) + norm(loc))
-            outside = norm(dot(null_projector, offset)) > slack
-            value = (
-                dot(offset, dot(inverse, offset)) + rank * 2 * LOG_ROOT_2PI + log_determinant
-            ) / 2
-            return value + jnp.where(outside, jnp.inf, 0)
-
-        return self._map(one, "()", coef)
+        return self._map(partial(_terms, self.is_precision), "(),(p),(p)", coef)[0]
 
     def gradient(self, coef: ArrayLike) -> tuple[Array, Array]:
-        def one(coef: Array, loc: Array, matrix: Array) -> tuple[Array, Array]:
-            precision = symmetrised(matrix) if self.is_precision else pseudo_inverse(matrix).inverse
-            return dot(precision, coef - loc), dot(jnp.abs(precision), jnp.abs(coef - loc))
-
-        return self._map(one, "(p),(p)", coef)
+        return self._map(partial(_terms, self.is_precision), "(),(p),(p)", coef)[1:]
 
     def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
         def one(params: Array, loc: Array, step: Array, matrix: Array) -> Array:

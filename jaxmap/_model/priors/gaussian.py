@@ -12,9 +12,7 @@ from jaxmap._linalg.elementwise import over, times
 from jaxmap._model.priors.base import FormedPrior, beside
 from jaxmap._model.priors.correlated import Correlated
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._model.priors.separable import (
-    Separable,
-)
+from jaxmap._model.priors.separable import Separable
 
 
 @jax.tree_util.register_dataclass

@@ -10,10 +10,7 @@ from jax import Array
 from jaxmap._linalg.elementwise import times
 from jaxmap._model.priors.base import beside
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._model.priors.separable import (
-    Separable,
-    SparsePrior,
-)
+from jaxmap._model.priors.separable import Separable, SparsePrior
 
 
 @jax.tree_util.register_dataclass

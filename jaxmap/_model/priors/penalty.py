@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._linalg.elementwise import over, reciprocal, times
+from jaxmap._linalg.products import dot
 from jaxmap._linalg.semidefinite import Spectrum
 from jaxmap._model.likelihoods.gaussian import GaussianNoise
 
@@ -53,7 +54,8 @@ class Penalty(NamedTuple):
         if self.precision is not None:
             return self.precision * self.noise * self.noise
         if self.spectrum is not None:
-            return self.spectrum.inverse * self.noise * self.noise
+            inverse = dot(self.spectrum.axes, self.spectrum.axes.T).astype(self.noise.dtype)
+            return inverse * self.noise * self.noise
         if self.gaussian_scale is None:
             return jnp.zeros(p, self.noise.dtype)
         return jnp.broadcast_to((self.noise * reciprocal(self.gaussian_scale)) ** 2, p)
@@ -68,7 +70,9 @@ class Penalty(NamedTuple):
         """The Gaussian factor, pinning each coefficient that a kink or bound holds at `loc`."""
         if self.laplace_scale is None:
             return self
-        held = self.pinned(len(signs)) | ((signs == 0) & ((self.slope(len(signs)) > 0) | positive))
+        held = (self.laplace_scale == 0) | (
+            (signs == 0) & ((self.laplace_scale < jnp.inf) | positive)
+        )
         scale = jnp.inf if self.gaussian_scale is None else self.gaussian_scale
         return Penalty(self.noise, jnp.where(held, 0, scale).astype(signs.dtype))
 

@@ -12,10 +12,7 @@ from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack, roots
 from jaxmap._linalg.products import dot, norm, row_dot, row_dot_error
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._solvers.certify import (
-    allowed_error,
-    quick_solution,
-)
+from jaxmap._solvers.certify import allowed_error, quick_solution
 
 
 class _Kernel(NamedTuple):
@@ -54,7 +51,7 @@ def _factorise(options: Options, state: tuple[Moments, Array], penalty: Penalty)
 
 def _solve(options: Options, kernel: _Kernel, target: Target) -> Solution:
     moments, row_scale, spread = kernel.moments, kernel.row_scale, kernel.spread
-    response = respond(moments, target.y)
+    response = respond(moments, target)
     loc = jnp.broadcast_to(target.loc, moments.squares.shape)
 
     def inverse(side: Array) -> Array:
@@ -76,9 +73,7 @@ def _solve(options: Options, kernel: _Kernel, target: Target) -> Solution:
     # The bound holds in the prior's units; the longest whitened column converts it to the data's.
     size = norm(whitened) * jnp.max(spread * lengths) + norm(loc * lengths)
     trusted = kernel.contraction * size <= allowed_error(moments, response, coef)
-    return quick_solution(
-        moments, response, target, coef, violations, trusted=trusted, valid=kernel.valid
-    )
+    return quick_solution(moments, response, target, coef, violations, trusted, kernel.valid)
 
 
 def stages(problem: Problem, options: Options) -> list[Stage]:

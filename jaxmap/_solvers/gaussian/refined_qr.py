@@ -2,13 +2,14 @@
 
 The unknowns are the weighted residual u, the coefficients x and, for a covariance, `α = Σ⁻¹d`:
 
-    u + √ω Z x = √ω y,      Zᵀ√ω u = P d  (or α),      Σ α = d.
+    u + √ω Z x = √ω y,      Zᵀ√ω u + tilt = P d  (or α),      Σ α = d.
 
 The user's matrix is only ever multiplied. Its root serves the factorisation, whose error the
 refinement removes, so the last correction measures what error is left.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -20,9 +21,10 @@ from jaxmap._batching.control import select, while_loop
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
 from jaxmap._linalg import augmented
+from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.pairs import accurate_dot, split
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
-from jaxmap._model.status import status_of
+from jaxmap._model.status import blanked, status_of
 from jaxmap._solvers.certify import optimality_of, solution
 
 _MOST_STEPS = 20
@@ -66,20 +68,16 @@ class Factorised(NamedTuple):
         return Point(u, jump + dot(self.basis, v), (g + row_dot(u, weighted))[: len(h)])
 
 
-def factorise(prior: Shrinkage, free: Array) -> Factorised:
-    """Factorise the equations in the `free` coefficients."""
-    design, root_ridge, basis = prior.columns.weighted, prior.root_ridge, None
+def _factorise(prior: Shrinkage, _: None) -> Factorised:
+    design, root_ridge, free, basis = prior.columns.weighted, prior.root_ridge, prior.movable, None
     if prior.matrix_root is not None and prior.cov is None:
         design = jnp.concatenate([design, prior.matrix_root.T])
     elif prior.matrix_root is not None:
         is_feature = jnp.arange(len(free)) < len(prior.matrix_root)
         basis = jnp.pad(prior.matrix_root, (0, len(free) - len(prior.matrix_root)))
         basis += jnp.diag(~is_feature).astype(basis.dtype)
-        design, root_ridge, free = (
-            dot(design, basis),
-            is_feature.astype(basis.dtype),
-            is_feature | free,
-        )
+        design, root_ridge = dot(design, basis), is_feature.astype(basis.dtype)
+        free |= is_feature
     return Factorised(prior, augmented.factorise(design, root_ridge, free), basis)
 
 
@@ -96,6 +94,7 @@ def _misfit(standard: Standard, point: Point) -> Point:
     root_omega = jnp.sqrt(prior.columns.omega)
     f = root_omega * standard.residual(point.x) - point.u
     coarse, fine = prior.columns.correlate(point.u / root_omega)
+    coarse += standard.tilt
     if prior.cov is not None and point.alpha is not None:
         p = len(point.alpha)
         spread = _matrix_times(prior.cov, point.alpha)
@@ -115,7 +114,7 @@ class _State(NamedTuple):
     steps: Array
 
 
-def _solve(system: Factorised, target: Target) -> Solution:
+def _solve(options: Options, system: Factorised, target: Target) -> Solution:
     standard = standardise(system.prior, target)
     prior, columns, factor = system.prior, system.prior.columns, system.factor
     start, residual = standard.baseline()
@@ -147,13 +146,14 @@ def _solve(system: Factorised, target: Target) -> Solution:
         improving, refine, _State(first, unknown, (unknown, start), jnp.bool_(False), jnp.int32(0))
     )
     x = jnp.where(state.change <= _ACCEPTED_ERROR, state.point.x, state.best[1])
+    x = rounded(x, options.dtype)
 
     # The extra digits run out too, and what they miss is the same at every step.
     extra_digits = min(1, math.sqrt(len(residual)) * 2.0 ** -(jnp.finfo(x.dtype).nmant // 2))
     unseen = u * extra_digits * factor.inverse_norm * norm(state.point.u) / size(x)
     solved = ~factor.singular & (state.change + unseen <= _ACCEPTED_ERROR)
     coef, intercept = standard.to_user(x)
-    solved = (solved | ~columns.row_scale.any()) & jnp.isfinite(coef).all()
+    solved = (solved | ~columns.row_scale.any()) & jnp.isfinite(coef.astype(options.dtype)).all()
 
     gradient = row_dot(columns.omega * standard.residual(x), columns.Z)
     offset = x - standard.centre
@@ -169,7 +169,14 @@ def _solve(system: Factorised, target: Target) -> Solution:
         violations = standard.column_units * (gradient - prior_gradient)
     optimality = optimality_of(violations, standard.size)
     status = status_of(solved & target.accepts(optimality), standard.valid)
-    return solution(coef, intercept, status, state.steps, optimality)
+    found = solution(coef, intercept, status, state.steps, optimality)
+    if target.tilt is None:
+        return found
+    weight = blanked(standard.y_scale * columns.weight_root**2, standard.valid)
+    if (alpha := state.point.alpha) is not None:
+        alpha *= weight / columns.unit[: len(coef)]
+    residual = state.point.u * jnp.sqrt(columns.omega) * columns.row_scale * weight
+    return found._replace(residual=residual, alpha=alpha)
 
 
 def stages(problem: Problem, options: Options) -> list[Stage]:
@@ -177,11 +184,6 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     n, p = problem.X.shape[-2:]
     return [
         *standard_stages(problem, options),
-        Stage(
-            lambda prior, _: factorise(prior, prior.movable),
-            None,
-            augmented.floats(n, p),
-            serial=True,
-        ),
-        Stage(_solve, problem.target, 4 * (n + p)),
+        Stage(_factorise, None, augmented.floats(n, p)),
+        Stage(partial(_solve, options), problem.target, 4 * (n + p)),
     ]

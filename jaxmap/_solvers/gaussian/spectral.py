@@ -17,10 +17,7 @@ from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot, row_dot_error
 from jaxmap._model.accuracy import promised_error
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._solvers.certify import (
-    allowed_error,
-    quick_solution,
-)
+from jaxmap._solvers.certify import allowed_error, quick_solution
 
 # An eigendecomposition costs about as much as this many Cholesky factorisations.
 _FEWEST_STRENGTHS = 8
@@ -47,6 +44,8 @@ def _shape(problem: Problem) -> Array | None:
 def suits(problem: Problem) -> bool:
     """Whether one decomposition would serve enough strengths of a Gaussian prior."""
     if problem.penalty.gaussian_scale is None or min(problem.X.shape[-2:]) <= _FEWEST_COLUMNS:
+        return False
+    if problem.target.tilt is not None:
         return False
     designs = count((*problem.design, _shape(problem)), problem.rank)
     return count(problem.system, problem.rank) >= _FEWEST_STRENGTHS * designs
@@ -81,7 +80,7 @@ def _solve(spectrum: _Decomposition, arguments: tuple[Penalty, Target]) -> Solut
     assert penalty.gaussian_scale is not None
     scale = penalty.gaussian_scale
     strength = (penalty.noise / scale[0] if len(scale) == 1 else penalty.noise) ** 2
-    response = respond(moments, target.y)
+    response = respond(moments, target)
     loc = jnp.broadcast_to(target.loc, shape.shape)
     residual = response.y - moments.design.predict(loc)
     if moments.gram is None:
@@ -97,9 +96,7 @@ def _solve(spectrum: _Decomposition, arguments: tuple[Penalty, Target]) -> Solut
     error = contraction * (norm(whitened) * jnp.max(shape * lengths) + norm(loc * lengths))
     trusted = error <= allowed_error(moments, response, coef)
     trusted &= (contraction <= 10 * promised_error(coef)) & in_range(values[0] + strength)
-    return quick_solution(
-        moments, response, target, coef, violations, trusted=trusted, valid=penalty.valid()
-    )
+    return quick_solution(moments, response, target, coef, violations, trusted, penalty.valid())
 
 
 def stages(problem: Problem, options: Options) -> list[Stage]:

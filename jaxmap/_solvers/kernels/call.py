@@ -9,7 +9,8 @@ from jax import Array, ShapeDtypeStruct
 from jaxmap._batching.chunks import Chunking
 from jaxmap._batching.platform import Platform
 from jaxmap._batching.stages import batch_shape
-from jaxmap._data.problem import Options, Problem, Solution
+from jaxmap._data.problem import Options, Problem, Solution, Target
+from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers.kernels import cuda, library, plan
 
 # All of them. Tests lower this, since a later rung would hide one that finishes nothing.
@@ -17,6 +18,8 @@ MOST_RUNGS = 6
 _AVX2_BYTES = 32
 # Beyond this many columns, the datasets that fill the widest registers would crowd the cache.
 _WIDEST_FULLY_ABREAST = 30
+# Beyond this many columns, LAPACK's blocked QR is the faster.
+_WIDEST_TRIANGLE = 128
 # Columns are counted in floats, which hold whole numbers up to this.
 _MOST_COLUMNS = 2**24
 # A team of threads has a dataset to itself. A larger one is better spread over the card by XLA.
@@ -24,8 +27,19 @@ _LARGEST_CUDA_DESIGN = 2**17
 _LARGEST_CUDA_SYSTEM = 128
 
 
-def obstacle(problem: Problem, options: Options) -> str | None:
-    """Why the kernels cannot serve this batch on the platform of `options`, if they cannot."""
+def serve(problem: Problem, options: Options) -> bool:
+    """Whether the kernels serve this batch. If they were asked for and cannot, this raises."""
+    if options.method not in ("auto", "kernel"):
+        return False
+    reason = _obstacle(problem, options)
+    if reason and options.method == "kernel":
+        raise ValueError(
+            f"The kernels cannot serve this call, because {reason}. Use method='auto'."
+        )
+    return reason is None
+
+
+def _obstacle(problem: Problem, options: Options) -> str | None:
     n, p = problem.X.shape[-2:]
     if not problem.penalty.scales:
         return "they take a prior's scales, and not a cov or a precision"
@@ -50,26 +64,12 @@ def obstacle(problem: Problem, options: Options) -> str | None:
 
 def _known_answer() -> tuple[Array, list[float]]:
     """What the CUDA kernels make of a small lasso, and what they should."""
-    X = np.array([[[2, 0], [0, 1], [0, 0]]], np.float32)
-    y = np.array([[5, 0.5, 7]], np.float32)
-    one = np.ones((1, 1), np.float32)
-    inputs = {"X": X, "y": y, "loc": 0 * one, "noise": one[0], "laplace_scale": one}
+    given = [[[2, 0], [0, 1], [0, 0]]], [[5, 0.5, 7]], [[0]], [1], [[1]]
+    X, y, loc, noise, scale = (jax.device_put(np.array(x, "f4"), cuda.card()) for x in given)
+    problem = Problem(X, None, Penalty(noise, laplace_scale=scale), Target(y, loc))
     options = Options(Chunking(None, on_cpu=False), platform=Platform("cuda"))
-    run = jax.jit(lambda inputs: _call(inputs, options, (1,))[0][0])
-    return run(jax.device_put(inputs, cuda.card())), [2.25, 0.0]
-
-
-def _inputs(problem: Problem) -> dict[str, Array | None]:
-    penalty = problem.penalty
-    return {
-        "X": problem.X,
-        "weights": problem.weights,
-        "y": problem.target.y,
-        "loc": problem.target.loc,
-        "noise": penalty.noise,
-        "gaussian_scale": penalty.gaussian_scale,
-        "laplace_scale": penalty.laplace_scale,
-    }
+    run = jax.jit(lambda problem: solve(problem, options, None).coef[0])
+    return run(problem), [2.25, 0.0]
 
 
 def _instruction_set(shape: plan.Shape) -> np.int64:
@@ -77,21 +77,6 @@ def _instruction_set(shape: plan.Shape) -> np.int64:
     narrow = shape.p * (4 << shape.doubles) <= _AVX2_BYTES
     narrow |= shape.abreast > 0 and shape.p > _WIDEST_FULLY_ABREAST
     return np.int64(min(library.instruction_set(), library.AVX2 if narrow else library.AVX512))
-
-
-def _call(
-    given: dict[str, Any],
-    options: Options,
-    batch: tuple[int, ...],
-    previous: Solution | None = None,
-    along_path: bool = False,
-) -> list[Array]:
-    inputs = {name: given[name] for name in plan.INPUTS if given.get(name) is not None}
-    (n, p), dtype = inputs["X"].shape[-2:], inputs["X"].dtype
-    results = Solution.shapes(batch, p, dtype)._asdict()
-    if "tilt" in inputs:
-        results["residual"] = ShapeDtypeStruct((*batch, n), dtype)
-    return _launch(inputs, results, options, previous, along_path)
 
 
 def _launch(
@@ -112,33 +97,39 @@ def _launch(
     else:
         target, (attributes["launches"], scratch) = cuda.TARGET, cuda.launches(job)
         shapes.append(scratch)
-    answers = list(previous or ())
+    answers = jax.tree.leaves(previous)
     aliases = {len(inputs) + k: k for k in range(len(answers))}
     call = jax.ffi.ffi_call(target, shapes, input_output_aliases=aliases)
     return list(call(*inputs.values(), *answers, **attributes)[: len(results)])
 
 
+def solve_with(
+    more: dict[str, int], problem: Problem, options: Options, previous: Solution | None = None
+) -> list[Array]:
+    """The fields of a `Solution`, and then `more` results, which have these names and lengths."""
+    (X, weights, penalty, target, *_), batch = problem, batch_shape(problem, problem.rank)
+    given: dict[str, Any] = {"X": X, "weights": weights} | penalty._asdict() | target._asdict()
+    if not penalty.is_sparse:
+        given |= {"init": None, "max_steps": None}
+    inputs = {name: given[name] for name in plan.INPUTS if given[name] is not None}
+    floats, counts = ShapeDtypeStruct(batch, X.dtype), ShapeDtypeStruct(batch, np.int32)
+    lengths = {"coef": X.shape[-1]} | more
+    results = {name: floats.update(shape=(*batch, size)) for name, size in lengths.items()}
+    results |= {"intercept": floats, "status": counts, "num_steps": counts, "optimality": floats}
+    results = {name: results[name] for name in plan.OPERANDS if name in results}
+    return _launch(inputs, results, options, previous, problem.path is not None)
+
+
 def solve(problem: Problem, options: Options, previous: Solution | None) -> Solution:
     """Finish every dataset, or those that `previous` left unfinished."""
-    inputs = _inputs(problem) | {"tol": problem.target.tol}
-    if problem.penalty.is_sparse:
-        inputs |= {"init": problem.target.init, "max_steps": problem.target.max_steps}
-    batch = batch_shape(problem, problem.rank)
-    return Solution(*_call(inputs, options, batch, previous, problem.path is not None))
-
-
-def solve_tilted(
-    problem: Problem, options: Options, tilt: Array, intercept_tilt: Array
-) -> tuple[Array, Array, Array]:
-    """The weighted residual, coefficients and intercept of a ridge fit with a linear term."""
-    inputs = _inputs(problem) | {"tilt": tilt, "intercept_tilt": intercept_tilt}
-    coef, intercept, *_, residual = _call(inputs, options, batch_shape(inputs, problem.rank))
-    return residual, coef, intercept
+    more = {} if problem.target.tilt is None else {"residual": problem.X.shape[-2]}
+    return Solution(*solve_with(more, problem, options, previous))
 
 
 def triangulates(rows: Array, platform: Platform) -> bool:
-    """Whether `triangles` serves these rows. It needs twice their digits, at a CPU's price."""
-    fits = rows.dtype == np.float32 and rows.size > 0 and rows.ndim - 2 <= plan.MOST_AXES
+    """Whether `triangles` serves these rows."""
+    fits = rows.dtype == np.float64 and rows.size > 0 and rows.shape[-1] <= _WIDEST_TRIANGLE
+    fits &= rows.ndim - 2 <= plan.MOST_AXES
     return fits and platform == Platform("cpu") and library.library() is not None
 
 

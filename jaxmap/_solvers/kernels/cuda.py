@@ -79,13 +79,18 @@ def team_size(shape: Shape) -> int:
     return min(max(1 << (shape.p - 1).bit_length(), 4), _WARP)
 
 
+def _reals(shape: Shape) -> tuple[str, ...]:
+    """What each rung computes in."""
+    return ("double",) if SOLVERS[shape.method] == "Posterior" else _REALS[shape.doubles :]
+
+
 def macros(shape: Shape, rung: int, team: int, threads: int, shared: bool) -> dict[str, Any]:
     """What specialises `gpu.cu`."""
     return {
         "BUILD": "cuda",
         "SOLVER": SOLVERS[shape.method],
         "INPUT": _REALS[shape.doubles],
-        "REAL": _REALS[shape.doubles + rung],
+        "REAL": _reals(shape)[rung],
         "RUNG": rung,
         "TEAM": team,
         "THREADS": threads,
@@ -140,7 +145,7 @@ def rungs(job: Plan) -> list[tuple[str, Launch]]:
     shape, team = job.shape, team_size(job.shape)
     fields = (ctypes.c_int64 * len(shape))(*shape)
     found = []
-    for rung in range(len(_REALS) - shape.doubles):
+    for rung in range(len(_reals(shape))):
         size = library.built().jaxmap_scratch_bytes(fields, rung, team)
         warps = min(_SHARED_BYTES // (size * _WARP // team), _LARGEST_BLOCK // _WARP)
         threads = _WARP * max(warps, 1)

@@ -10,9 +10,9 @@ from jaxmap._data.problem import Options
 
 _MODEL = ("X", "weights", "y", "loc", "noise", "gaussian_scale", "laplace_scale")
 INPUTS = (*_MODEL, "init", "tol", "max_steps", "tilt", "intercept_tilt")
-RESULTS = ("coef", "intercept", "status", "num_steps", "optimality", "residual", "upper", "inverse")
-OPERANDS = INPUTS + RESULTS
-SOLVERS = ("Primal", "Dual", "Lasso", "Triangle")
+_SOLUTION = ("coef", "intercept", "status", "num_steps", "optimality", "residual")
+OPERANDS = (*INPUTS, *_SOLUTION, "spread", "slope", "sums", "upper", "inverse")
+SOLVERS = ("Primal", "Dual", "Lasso", "Posterior", "Triangle")
 MOST_AXES = 8
 
 # Arrays, or their shapes and dtypes, by the names above. All have the same number of batch axes.
@@ -150,12 +150,13 @@ def make_plan(
     uses = _run_length(axes, "X", "weights")
     solves = _run_length(axes, "X", "weights", "noise", "gaussian_scale")
     solver = "Lasso" if "laplace_scale" in operands else "Dual" if p > n else "Primal"
-    solver = "Triangle" if "upper" in operands else solver
+    solver = "Triangle" if "upper" in operands else "Posterior" if "sums" in operands else solver
 
     held = p > n or (n * p <= hardware.held_entries and n <= _LONGEST_SLAB)
     rows = _SHORTEST_SLAB * max(hardware.slab_entries // (p * _SHORTEST_SLAB), 1)
+    held &= solver != "Triangle" or n * p <= hardware.slab_entries
     slab = n if held else min(n, rows, _LONGEST_SLAB)
-    whole_gram = solver in ("Primal", "Triangle")
+    whole_gram = solver in ("Primal", "Posterior")
     gram_rows = p * whole_gram
     if solver == "Lasso":
         whole_gram = slab < n or p <= _LARGEST_WHOLE_GRAM or (uses >= p and p <= n)

@@ -11,9 +11,14 @@ from jaxmap._linalg.products import norm
 from jaxmap._model.accuracy import promised_gap
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import violations
-from jaxmap._solvers.certify import (
-    quick_solution,
-)
+from jaxmap._solvers.certify import quick_solution
+
+# A pivot under this many roundings of the Gram matrix has too few digits to go on with.
+SMALLEST_PIVOT = 50
+# The tableau stands for the inverse of the support's matrix while its relative error is below this.
+_LARGEST_DRIFT = 0.02
+# A violation of more than this many times its own rounding means that the method stopped short.
+_LARGEST_VIOLATION = 4
 
 
 class Hessian(NamedTuple):
@@ -30,6 +35,13 @@ class Hessian(NamedTuple):
     def multiply(self, v: Array) -> Array:
         """`A v`."""
         return self.unit * (self.moments.multiply(self.unit * v) + self.ridge * self.unit * v)
+
+    def row(self, index: Array) -> Array:
+        """One row of A, but for its diagonal entry."""
+        design, gram = self.moments.design, self.moments.gram
+        if gram is None:
+            row = design.sum_rows(design.weigh(design.X.T[index] - self.moments.mean[index]))
+        return (row if gram is None else gram[index]) * self.unit * self.unit[index]
 
 
 def scale_columns(moments: Moments, penalty: Penalty) -> Hessian:
@@ -66,17 +78,6 @@ class Lasso(NamedTuple):
     usable: Array  # False if moments cannot settle this dataset
     valid: Array
 
-    @property
-    def steps_taken(self) -> Array:
-        """The steps of earlier solvers."""
-        return jnp.int32(0) if self.target.steps_taken is None else self.target.steps_taken
-
-    @property
-    def max_steps(self) -> Array:
-        """The user's limit, if any."""
-        limit = self.target.max_steps
-        return jnp.int32(jnp.iinfo(jnp.int32).max) if limit is None else limit
-
     def noise(self, v: Array) -> Array:
         """The rounding error in each entry of `b - A v`."""
         return self.system.moments.rounding * (1 + norm(v)) / 2
@@ -85,31 +86,40 @@ class Lasso(NamedTuple):
         """How far each optimality condition fails, where `descent = b - A v`."""
         return violations(v, descent, self.l1, self.positive)
 
-    def finish(self, v: Array, descent: Array, gap: Array, steps: Array) -> Solution:
-        """The answer, trusted if `gap` bounds its objective's excess well within the promise."""
-        loc = self.target.loc
+    def gap(self, v: Array, descent: Array, diagonal: Array) -> Array:
+        """Bound how far the objective is above its minimum, by the Gram matrix itself.
+
+        A tableau lends only its diagonal: minus that of the inverse on the support, and the Schur
+        complements elsewhere. A gradient g in a direction of curvature c can gain `g² / 2c`.
+        """
+        rounding, noise, support = self.system.moments.rounding, self.noise(v), diagonal < 0
+        trace, failing = jnp.maximum(-diagonal, 0).sum(), self.violations(v, descent)
+        doubt = jnp.where(support, 0, excess(descent, self.l1, self.positive) + noise)
+        curvature = jnp.maximum(diagonal - SMALLEST_PIVOT * rounding, 0)
+        gap = trace * (jnp.where(support, failing**2, 0).sum() + noise**2)
+        gap += jnp.where(doubt > 0, doubt**2 / curvature, 0).sum()
+        sound = jnp.all((support | (v == 0)) & (jnp.abs(failing) <= _LARGEST_VIOLATION * noise))
+        return jnp.where(sound & (rounding * trace < _LARGEST_DRIFT), gap / 2, jnp.inf)
+
+    def finish(self, v: Array, diagonal: Array, steps: Array) -> Solution:
+        """The answer, trusted if it is well within the promise."""
+        loc, descent = self.target.loc, self.correlations - self.system.multiply(v)
         coef = jnp.where(v == 0, loc, loc + self.size * self.system.unit * v)
-        trusted = (gap <= promised_gap(v) * self.baseline / 8) | (self.size == 0)
-        return quick_solution(
-            self.system.moments,
-            self.response,
-            self.target,
-            coef,
-            self.size * self.violations(v, descent),
-            trusted=trusted & self.usable,
-            valid=self.valid,
-            steps=steps,
-        )
+        trusted = self.gap(v, descent, diagonal) <= promised_gap(v) * self.baseline / 8
+        trusted |= self.size == 0
+        failing, trusted = self.size * self.violations(v, descent), trusted & self.usable
+        moments, response, target = self.system.moments, self.response, self.target
+        return quick_solution(moments, response, target, coef, failing, trusted, self.valid, steps)
 
 
 def pose(system: Hessian, target: Target, positive: bool) -> Lasso:
     """Bring in y and `loc`."""
     moments, unit, loc = system.moments, system.unit, target.loc
-    response = respond(moments, target.y)
+    response = respond(moments, target)
     size = response.size(moments, loc)
     shrink = 1 / jnp.where(size > 0, size, 1)
     correlations = response.correlations - moments.multiply_loc(loc)
-    baseline = response.energy - moments.design.total * response.mean**2
+    baseline = response.energy - moments.design.total * response.level**2
     baseline -= jnp.sum(loc * (response.correlations + correlations))
     start = jnp.zeros_like(unit)
     if target.init is not None:

@@ -6,6 +6,7 @@ the minimum, the column that most violates its condition enters. The objective n
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from jaxmap._batching.control import while_loop
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
 from jaxmap._linalg import augmented
+from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._model.accuracy import promised_gap
@@ -158,7 +160,9 @@ def _start(standard: Standard, baseline: Array, init: Array | None) -> Array:
     return jnp.where(usable & ~(prior.one_sided & (x < baseline)), x, baseline)
 
 
-def _solve(prepared: tuple[Shrinkage, proximal.Metric], target: Target) -> Solution:
+def _solve(
+    options: Options, prepared: tuple[Shrinkage, proximal.Metric], target: Target
+) -> Solution:
     prior, metric = prepared
     standard = standardise(prior, target)
     baseline, residual = standard.baseline()
@@ -204,11 +208,15 @@ def _solve(prepared: tuple[Shrinkage, proximal.Metric], target: Target) -> Solut
         lambda state: _round(standard, length, state),
         first,
     )
-    coef, intercept = standard.to_user(state.x)
-    solved = state.done & (state.decrement <= promised_gap(coef) * length**2 / 2)
+    x = rounded(state.x, options.dtype)
+    # Coefficients that nearly cancel may be too much for the caller's floats.
+    lost = standard.length(dot(prior.columns.Z, (x - state.x).at[len(standard.loc) :].set(0))) ** 2
+    state = state._replace(x=x, descent=_evaluate(standard, x)[1])
+    coef, intercept = standard.to_user(x)
+    solved = state.done & (state.decrement + lost <= promised_gap(options.dtype) * length**2 / 2)
     # With nothing violated at all there is no need of a solve to certify the point.
     solved = (solved | (optimality(state) == 0)) if target.tol is None else within_tol(state)
-    solved &= ~state.singular & jnp.isfinite(coef).all()
+    solved &= ~state.singular & jnp.isfinite(coef.astype(options.dtype)).all()
     failure = jnp.where(
         state.done | state.singular, Status.ILL_CONDITIONED.value, Status.MAX_STEPS.value
     )
@@ -222,5 +230,5 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     return [
         *standard_stages(problem, options),
         Stage(lambda prior, _: (prior, proximal.metric(prior)), None, p),
-        Stage(_solve, problem.target, augmented.floats(n, p), serial=True),
+        Stage(partial(_solve, options), problem.target, augmented.floats(n, p)),
     ]

@@ -32,10 +32,12 @@ constexpr const Entry* abreast = &entry<Abreast<In, Real>>;
 
 extern const Build build = {
     kLanes<float>,
-#if defined(JAXMAP_Triangle) && defined(JAXMAP_LAST)
+#if defined(JAXMAP_LAST) && (defined(JAXMAP_Posterior) || defined(JAXMAP_Triangle))
     {},
+#elif defined(JAXMAP_Posterior)
+    {{rung<float, double>}, {rung<double, double>}},
 #elif defined(JAXMAP_Triangle)
-    {{rung<float, double>}, {}},
+    {{}, {rung<double, double>}},
 #elif defined(JAXMAP_LAST)
     {{rung<float, Twofold<double>>}, {rung<double, Twofold<double>>}},
 #elif defined(JAXMAP_Primal)

@@ -28,7 +28,7 @@ struct Inverse {
 
   Matrix<Real> matrix;  // A before `sweep`, and its inverse after
   Matrix<Real> changes, shares;
-  Row<Plain<Real>> swept;
+  Row<Plain<Real>> pivots;  // their sizes, or 0 in the rows that are left out
   // The Frobenius norm, which is how much independent errors in a right-hand side grow.
   double norm = 0;
   bool singular = false;  // whether a wanted row was left out
@@ -37,7 +37,7 @@ struct Inverse {
       : matrix(arena.matrix<Real>(size, size)),
         changes(arena.matrix<Real>(lesser(size, kDepth), size)),
         shares(arena.matrix<Real>(lesser(size, kDepth), size)),
-        swept(arena.row<Plain<Real>>(size)) {}
+        pivots(arena.row<Plain<Real>>(size)) {}
 
   // Rows where `signs` is 0 are left out, and are 0 in the inverse. The others' pivots must have
   // its sign. `rounding` is the error of A's entries.
@@ -45,7 +45,7 @@ struct Inverse {
     const Plain<Real> smallest = kSmallestPivot * rounding;
     Plain<Real> weakest = 1;
     singular = false;
-    for (int j : parts<Real>(size)) swept.set(j, where(signs(j) == 0, 0, Rough(1)));
+    pivots.fill(size, 0);
     int depth = 0;
     for (int k = 0; k < size; ++k) {
       if (signs[k] != 0) {
@@ -54,9 +54,9 @@ struct Inverse {
         if (height > smallest) {
           const Part<Real> weight = Real(-1) / pivot;
           for (int j : parts<Real>(size)) shares[depth].set(j, changes[depth](j) * weight);
-          weakest = lesser(weakest, height), ++depth;
+          weakest = lesser(weakest, height), pivots.put(k, height), ++depth;
         } else {
-          singular = true, swept.put(k, 0);
+          singular = true;
         }
       }
       if (depth == kDepth || (depth && k + 1 == size)) {
@@ -66,10 +66,10 @@ struct Inverse {
     }
     Rough squares = 0;
     for (int j : parts<Real>(size)) {
-      const Rough columns = indices<Real>(j), kept = swept(j);
+      const Rough columns = indices<Real>(j), kept = pivots(j);
       for (int i = 0; i < size; ++i) {
         const Rough twice_identity = where(columns == Plain<Real>(i), Rough(2), 0);
-        const Part<Real> part = where(kept * swept[i] == 0, 0, twice_identity - matrix[i](j));
+        const Part<Real> part = where(kept * pivots[i] == 0, 0, twice_identity - matrix[i](j));
         matrix[i].set(j, part);
         squares = squares + rough(part) * rough(part);
       }

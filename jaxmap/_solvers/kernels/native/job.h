@@ -6,7 +6,7 @@ namespace jaxmap {
 using Index = long long;
 
 enum Status { kUnfinished = -1, kConverged, kMaxSteps, kIllConditioned, kInvalidInput };
-enum Method { kPrimal, kDual, kLasso, kTriangle, kMethods };
+enum Method { kPrimal, kDual, kLasso, kPosterior, kTriangle, kMethods };
 
 enum Operand {
   kX,
@@ -27,6 +27,9 @@ enum Operand {
   kSteps,
   kOptimality,
   kResidual,
+  kSpread,
+  kSlope,
+  kSums,
   kUpper,
   kUpperInverse,
   kOperands

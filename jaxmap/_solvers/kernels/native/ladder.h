@@ -6,13 +6,15 @@
 #include "cpu.h"
 
 // clang-format off
-#define JAXMAP_DECLARE(set)                                    \
-  namespace set##_Primal { extern const jaxmap::Build build; } \
-  namespace set##_Dual { extern const jaxmap::Build build; }   \
-  namespace set##_Lasso { extern const jaxmap::Build build; }  \
+#define JAXMAP_DECLARE(set)                                       \
+  namespace set##_Primal { extern const jaxmap::Build build; }    \
+  namespace set##_Dual { extern const jaxmap::Build build; }      \
+  namespace set##_Lasso { extern const jaxmap::Build build; }     \
+  namespace set##_Posterior { extern const jaxmap::Build build; } \
   namespace set##_Triangle { extern const jaxmap::Build build; }
-#define JAXMAP_BUILDS(set) \
-  {&set##_Primal::build, &set##_Dual::build, &set##_Lasso::build, &set##_Triangle::build}
+#define JAXMAP_BUILDS(set)                                       \
+  {&set##_Primal::build, &set##_Dual::build, &set##_Lasso::build, \
+   &set##_Posterior::build, &set##_Triangle::build}
 // clang-format on
 
 JAXMAP_DECLARE(baseline)

@@ -43,6 +43,7 @@ using Native = T;
 INLINE int lane() { return threadIdx.x % JAXMAP_TEAM; }
 INLINE unsigned team() { return (~0u >> (32 - JAXMAP_TEAM)) << (threadIdx.x % 32 - lane()); }
 INLINE double square_root(double x) { return sqrt(x); }
+INLINE double logarithm(double x) { return log(x); }
 INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
 template <class T>
 INLINE void prefetch(const T*, Index) {}
@@ -121,6 +122,7 @@ template <class T>
 using Native = typename VectorOf<T, kLanes<T> >::Aligned;
 
 INLINE double square_root(double x) { return __builtin_sqrt(x); }
+INLINE double logarithm(double x) { return __builtin_log(x); }
 INLINE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
 // The entry may lie beyond the array, so its address is not formed as a pointer into it.
 template <class T>

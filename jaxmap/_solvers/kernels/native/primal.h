@@ -80,9 +80,10 @@ struct Primal : Gaussian<In, Real> {
                          optimality(one, correlations, length));
   }
 
- private:
-  INLINE void factorise(const One& one) {
-    if (!penalty.adopt(one.data)) return;
+ protected:
+  // Returns whether the last dataset's factorisation would not serve.
+  INLINE bool factorise(const One& one) {
+    if (!penalty.adopt(one.data)) return false;
     for (int j : parts<Real>(p)) {
       const Rough unit = penalty.unit(j), ridge = penalty.ridge(j), columns = indices<Real>(j);
       for (int i = 0; i < p; ++i) {
@@ -92,8 +93,10 @@ struct Primal : Gaussian<In, Real> {
     }
     inverse.sweep(p, penalty.unit, rounding);
     if (shape.projects) project();
+    return true;
   }
 
+ private:
   // Puts A⁻¹ vector into `offset`, and returns its length in A's units.
   template <Into kInto>
   INLINE double apply_inverse(Row<Real> vector) {

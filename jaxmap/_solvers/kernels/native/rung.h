@@ -3,7 +3,7 @@
 #pragma once
 #include "dual.h"
 #include "lasso.h"
-#include "primal.h"
+#include "posterior.h"
 
 namespace JAXMAP_BUILD {
 

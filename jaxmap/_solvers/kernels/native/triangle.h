@@ -1,7 +1,4 @@
-// The R of X = Q R and its inverse, from which the posterior's spreads are made.
-//
-// The Gram matrix of floats, formed in doubles, has all the digits that QR in floats would keep. So
-// R is its Cholesky factor, which takes half the multiplications, and those as matrix products.
+// The R of X = Q R and its inverse, by Householder's method, one slab of rows at a time.
 #pragma once
 #include "response.h"
 
@@ -11,7 +8,7 @@ template <class In, class Real>
 struct Triangle : Shaped {
   Design<In, Real> design;
   Matrix<Real> upper, inverse;
-  Row<Real> known;  // what the rows found so far contribute to the next
+  Row<Real> sums;
 
   static INLINE bool suits(Known) { return true; }
 
@@ -20,37 +17,53 @@ struct Triangle : Shaped {
         design(shape, arena),
         upper(arena.matrix<Real>(p, p)),
         inverse(arena.matrix<Real>(has(shape, kUpperInverse) ? p : 0, p)),
-        known(arena.row<Real>(p)) {}
+        sums(arena.row<Real>(p)) {}
 
   INLINE void read(Response<In, Real>*, int) {}
 
   INLINE Status solve(const Response<In, Real>& one, int, int, const In*) {
-    // The Gram matrix's own rounding, put on its diagonal, keeps it definite when X is singular.
-    // That moves a column by about one rounding of the input, as QR does.
-    const Real margin = design.rounding * square_root(double(p));
-    for (int k = 0; k < p; ++k) {
-      known.fill(p, 0);
-      combine<Real>(known, Into::kAdd, upper.entries + k, upper.stride, upper, k, p);
-      const Real own = design.squares[k], pivot = greater(own - known[k], Real(0)) + own * margin;
-      const Real height = square_root(pivot), weight = own == 0 ? 0 : 1 / height;
-      for (int j : parts<Real>(p))
-        upper[k].set(j, beyond(k, j, height, (design.gram[k](j) - known(j)) * weight));
+    for (int k = 0; k < p; ++k) upper[k].fill(p, 0);
+    for (Index first = 0; first < shape.n; first += shape.slab) {
+      design.stage(first);
+      for (int k = 0; k < p; ++k) reflect(k);
+      design.rows_first = -1;
     }
     write_out(one.data[kUpper], upper);
     if (!has(shape, kUpperInverse)) return kConverged;
 
     for (int k = p - 1; k >= 0; --k) {
-      known.fill(p, 0);
+      sums.fill(p, 0);
       const Matrix<Real> below{inverse[k + 1].entries, inverse.stride};
-      combine(known, Into::kAdd, upper[k].from(k + 1), below, p - 1 - k, p);
+      combine(sums, Into::kAdd, upper[k].from(k + 1), below, p - 1 - k, p);
       const Real weight = 1 / upper[k][k];
-      for (int j : parts<Real>(p)) inverse[k].set(j, beyond(k, j, weight, known(j) * -weight));
+      for (int j : parts<Real>(p)) inverse[k].set(j, beyond(k, j, weight, sums(j) * -weight));
     }
     write_out(one.data[kUpperInverse], inverse);
     return kConverged;
   }
 
  private:
+  // Moves the slab's column k into row k of the triangle. No pivot is negative, so nothing cancels.
+  INLINE void reflect(int k) {
+    const int first = k / kPartSize<Real> * kPartSize<Real>, width = p - first;
+    const Matrix<Real> rows{design.rows.entries + first, design.rows.stride};
+    const Row<Real> own = upper[k].from(first);
+    const int column = k - first;
+    combine<Real>(sums, Into::kReplace, rows.entries + column, rows.stride, rows, design.count,
+                  width);
+    if (sums[column] == 0) return;
+    const Real pivot = own[column], radius = square_root(pivot * pivot + sums[column]);
+    for (int j : parts<Real>(width)) {
+      const Part<Real> turned = beyond(k, first + j, radius, (own(j) * pivot + sums(j)) / radius);
+      sums.set(j, beyond(k, first + j, 0, (own(j) + turned) / -(pivot + radius)));
+      own.set(j, turned);
+    }
+    for (int i = 0; i < design.count; ++i) {
+      const Part<Real> share = rows[i][column];
+      for (int j : parts<Real>(width)) rows[i].set(j, multiply_add(share, sums(j), rows[i](j)));
+    }
+  }
+
   // The part at column j of row k of an upper triangle.
   INLINE Part<Real> beyond(int k, int j, Real diagonal, Part<Real> rest) const {
     const Part<Real> columns = indices<Real>(j);

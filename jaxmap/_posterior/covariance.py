@@ -4,7 +4,6 @@ A `Dense` spread holds F. A `Wide` one only applies it. Both leave out the direc
 spread is infinite, and say separately what reaches into those.
 """
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -13,10 +12,10 @@ from jax import Array, lax
 
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, ratio
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._posterior.inverse import Inverse, invert
-from jaxmap._posterior.prior_form import Covariance, Model, Precision, Scales
+from jaxmap._posterior.design import Scatter
+from jaxmap._posterior.inverse_root import Inverse, invert
+from jaxmap._posterior.model import Covariance, Model, Precision
 from jaxmap._posterior.rules import over_scale
-from jaxmap._posterior.scatter import Scatter
 
 # A wide spread takes a row's prior spread from itself. What rounding leaves of it, in units of the
 # noise, adds its square to the variance, and so may be this large.
@@ -29,11 +28,6 @@ class Dense(NamedTuple):
     inverse: Inverse
     untouched: Array  # the flat coefficients of which no row has said anything
     log_volume: Array  # of `∫ exp(-δᵀA δ / 2) dδ`, times the prior's density at `loc`
-
-    @property
-    def width(self) -> int:
-        """The number of columns of F."""
-        return self.untouched.shape[-1]
 
     @property
     def resolved(self) -> Array:
@@ -60,7 +54,7 @@ class Dense(NamedTuple):
     def _escape(self, along: Array, size: Array) -> Array:
         """Keep the unbounded components of the rows that have more of them than rounding makes."""
         along = ratio(jnp.where(self.inverse.unbounded[None], along, 0), size[:, None])
-        return jnp.where(norm(along, 1)[:, None] > math.sqrt(roundoff(along)), along, 0)
+        return jnp.where(norm(along, 1)[:, None] > self.inverse.slack, along, 0)
 
     def is_unbounded(self, X: Array) -> Array:
         """For each row x, whether `x · coef` has infinite spread."""
@@ -76,17 +70,13 @@ class Dense(NamedTuple):
         return length(self.inverse.root, 1), self.null_space().any(1) | self.untouched
 
 
-def _independent(rows: Array, gram: Array, scale: Array, unit: Array) -> Dense:
+def _independent(rows: Array, gram: Array, scale: Array, unit: Array, model: Model) -> Dense:
     """The spread under independent priors, from rows whose columns were multiplied by `unit`."""
     flat = jnp.isposinf(scale)
     untouched = flat & ~rows.any(0)
     ridge = jnp.where((unit == 0) | untouched, 1, over_scale(unit, scale))
-    inverse = invert(
-        jnp.concatenate([rows, jnp.diag(ridge)]),
-        gram + jnp.diag(ridge * ridge),
-        ~flat.any(),
-        untouched,
-    )
+    rows, gram = jnp.concatenate([rows, jnp.diag(ridge)]), gram + jnp.diag(ridge * ridge)
+    inverse = invert(rows, gram, model.dtype, ~flat.any(), untouched)
     # A flat prior has density 1, and an untouched coefficient is not integrated at all.
     heights = jnp.log(jnp.where(flat, unit, ridge)) + jnp.where(flat, LOG_ROOT_2PI, 0)
     log_volume = jnp.where(untouched, 0, heights).sum() - inverse.log_determinant / 2
@@ -102,30 +92,23 @@ def _unit(scale: Array, lengths: Array) -> Array:
     return jnp.where(scale == 0, scale, jnp.where(jnp.isposinf(unit), 1, unit))
 
 
-def _under_scales(scatter: Scatter, noise: Array, scale: Array) -> Dense:
-    unit = _unit(scale, length(scatter.rows, 0) / noise)
-    return _independent(*scatter.whitened(noise, unit), scale, unit)
-
-
-def _under_precision(scatter: Scatter, noise: Array, prior: Precision) -> Dense:
-    rows, gram = scatter.whitened(noise)
+def _under_precision(scatter: Scatter, model: Model, prior: Precision) -> Dense:
+    rows, gram = scatter.whitened(model.noise)
     gram += dot(prior.root, prior.root.T) + prior.remainder
     rows = jnp.concatenate([rows, prior.root.T])
     untouched = ~rows.any(0)
     rows = jnp.concatenate([rows, jnp.diag(untouched.astype(rows.dtype))])
-    inverse = invert(rows, gram, prior.proper, untouched, prior.remainder)
+    inverse = invert(rows, gram, model.dtype, prior.proper, untouched, prior.remainder)
     constant = prior.log_density_at_loc + jnp.sum(~untouched, dtype=rows.dtype) * LOG_ROOT_2PI
     return Dense(inverse, untouched, constant - inverse.log_determinant / 2)
 
 
-def _under_covariance(scatter: Scatter, noise: Array, prior: Covariance) -> Dense:
+def _under_covariance(scatter: Scatter, model: Model, prior: Covariance) -> Dense:
     """With `coef = loc + root · v`, the prior of v is standard normal."""
-    rows, gram = scatter.whitened(noise)
+    rows, gram = scatter.whitened(model.noise)
     identity = jnp.eye(len(rows), dtype=rows.dtype)
-    inverse = invert(
-        jnp.concatenate([dot(rows, prior.root), identity]),
-        dot(prior.root.T, dot(gram, prior.root)) + identity,
-    )
+    gram = dot(prior.root.T, dot(gram, prior.root)) + identity
+    inverse = invert(jnp.concatenate([dot(rows, prior.root), identity]), gram, model.dtype)
     inverse = inverse._replace(columns=dot(prior.root, inverse.columns))
     return Dense(inverse, jnp.zeros_like(inverse.weak), -inverse.log_determinant / 2)
 
@@ -146,11 +129,6 @@ class Wide(NamedTuple):
     log_volume: Array
     resolved: Array
     diverges: Array
-
-    @property
-    def width(self) -> int:
-        """The number of columns of F."""
-        return self.fixed.shape[-2] + self.kept.shape[-1]
 
     def trimmed(self) -> "Wide":
         """Without the directions that rounding hides."""
@@ -198,8 +176,8 @@ class Wide(NamedTuple):
         return (self.scale * jnp.sqrt(share)).at[sharp].set(exact), unbounded
 
 
-def _wide(scatter: Scatter, noise: Array, scale: Array) -> Wide:
-    rows = scatter.rows / noise
+def _wide(scatter: Scatter, model: Model, scale: Array) -> Wide:
+    rows = scatter.rows / model.noise
     lengths = lax.stop_gradient(length(rows, 0))
     flatness = jnp.where(lengths > 0, lengths * lax.stop_gradient(scale), 0)
     kept = lax.top_k(flatness, len(rows) + 1)[1]
@@ -208,12 +186,12 @@ def _wide(scatter: Scatter, noise: Array, scale: Array) -> Wide:
     rest_scale = jnp.where(flat, 0, rest_scale)
     rest = rows * rest_scale[None]
     stacked = jnp.concatenate([rest.T, jnp.eye(len(rows), dtype=rows.dtype)])
-    kernel = invert(stacked, row_dot(stacked, stacked))
+    kernel = invert(stacked, row_dot(stacked, stacked), model.dtype)
 
     whitened = dot(kernel.columns.T, rows[:, kept])
     unit = _unit(scale[kept], length(whitened, 0))
     whitened *= unit[None]
-    inner = _independent(whitened, row_dot(whitened, whitened), scale[kept], unit)
+    inner = _independent(whitened, row_dot(whitened, whitened), scale[kept], unit, model)
     diverges = inner.diverges | (flat & (lengths > 0)).any()
     leftover = roundoff(rows) * length(rest, 1).max()
     return Wide(
@@ -234,10 +212,12 @@ Spread = Dense | Wide
 
 def factorise(scatter: Scatter, model: Model) -> Spread:
     """The posterior's spread, which does not depend on y or `loc`."""
-    noise, prior = model.noise, model.prior
-    if isinstance(prior, Scales):
-        scale = jnp.broadcast_to(prior.scale, scatter.rows.shape[1])
-        return (_wide if scatter.is_wide else _under_scales)(scatter, noise, scale)
-    if isinstance(prior, Precision):
-        return _under_precision(scatter, noise, prior)
-    return _under_covariance(scatter, noise, prior)
+    if isinstance(model.prior, Precision):
+        return _under_precision(scatter, model, model.prior)
+    if isinstance(model.prior, Covariance):
+        return _under_covariance(scatter, model, model.prior)
+    scale = jnp.broadcast_to(model.prior.scale, scatter.rows.shape[1])
+    if scatter.is_wide:
+        return _wide(scatter, model, scale)
+    unit = _unit(scale, length(scatter.rows, 0) / model.noise)
+    return _independent(*scatter.whitened(model.noise, unit), scale, unit, model)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.control import alike, select
-from jaxmap._data.rows import Block
+from jaxmap._data.rows import Block, block_of
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import row_dot
@@ -18,16 +18,27 @@ from jaxmap._posterior.rules import tangent_of
 from jaxmap._posterior.triangles import triangle
 
 
+class Rows(NamedTuple):
+    """X and the weights as they were given, which a posterior keeps if they take the least room."""
+
+    X: Array
+    weights: Array | None
+
+
 class Scatter(NamedTuple):
     """The Gram matrix about the mean, `G = rowsᵀ rows + tangent`, and sums over the rows seen."""
 
-    rows: Array  # a constant p × p triangle; or, of a wide design, the rows themselves
+    root: Pair  # a constant p × p triangle; or, of a wide design, the rows themselves
     tangent: Array | None  # beside a triangle: zeros with the derivatives of G
-    lost: Array | None  # beside a triangle that takes updates: what those rounded away
     mean: Pair
     weight: Pair
     row_count: Pair
     log_weights: Pair
+
+    @property
+    def rows(self) -> Array:
+        """The root, in one float."""
+        return self.root.value
 
     @property
     def is_wide(self) -> bool:
@@ -51,20 +62,26 @@ class Scatter(NamedTuple):
         if not self.is_wide:
             return self
         tangent = tangent_of(row_dot(self.rows, self.rows))
-        return self._replace(rows=triangle(self.rows), tangent=tangent)
-
-    def updatable(self) -> "Scatter":
-        """The same, with the structure that `merge` keeps."""
-        square = self.squared()
-        return square._replace(lost=jnp.zeros_like(square.rows)) if self.lost is None else square
+        return self._replace(root=Pair.of(triangle(self.rows)), tangent=tangent)
 
 
-def scatter_of(block: Block) -> Scatter:
-    """The summary of one block, which still holds its rows."""
+Design = Rows | Scatter
+
+
+def matrix_of(design: Design) -> Array:
+    """An array with the shape and the dtype of the design's rows."""
+    return design.X if isinstance(design, Rows) else design.root.high
+
+
+def scatter_of(design: Design | Block, fit_intercept: bool) -> Scatter:
+    """The summary of a design in any form. That of rows still holds them."""
+    if isinstance(design, Scatter):
+        return design
+    block = block_of(*design, fit_intercept) if isinstance(design, Rows) else design
     present = block.weights > 0
     sums = (block.weights, present, jnp.log(jnp.where(present, block.weights, 1)))
     weight, count, log_weights = (Pair.of(jnp.sum(x, dtype=block.rows.dtype)) for x in sums)
-    return Scatter(block.rows, None, None, block.mean, weight, count, log_weights)
+    return Scatter(Pair.of(block.rows), None, block.mean, weight, count, log_weights)
 
 
 def pool(
@@ -103,22 +120,18 @@ def _rotate_in(upper: Pair, rows: Array) -> Pair:
     return lax.scan(eliminate, alike(rows, upper), (columns, upper))[1]
 
 
-def merge(old: Scatter, block: Block, fit_intercept: bool) -> tuple[Scatter, Array]:
-    """The summary of the old rows and the block, and the rows whose squares G has gained."""
-    assert old.tangent is not None and old.lost is not None
-    new = scatter_of(block)
+def merge(old: Scatter, block: Block, fit_intercept: bool) -> Scatter:
+    """The summary of the old rows and the block."""
+    old, new = old.squared(), scatter_of(block, fit_intercept)
     rows, mean = block.rows, old.mean
     if fit_intercept:
         rows, mean = pool(old.mean, old.weight.value, rows, block.mean, new.weight.value)
     fewest = triangle(rows) if len(rows) > len(old.rows) else rows
-    upper = _rotate_in(*lax.stop_gradient((Pair(old.rows, old.lost), fewest)))
-    merged = Scatter(
-        upper.high,
-        old.tangent + tangent_of(row_dot(rows, rows)),
-        upper.low,
+    return Scatter(
+        _rotate_in(*lax.stop_gradient((old.root, fewest))),
+        tangent_of(row_dot(rows, rows)) + old.tangent,  # type: ignore[operator]
         mean,
         old.weight.plus(new.weight.value),
         old.row_count.plus(new.row_count.value),
         old.log_weights.plus(new.log_weights.value),
     )
-    return merged, rows

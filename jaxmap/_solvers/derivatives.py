@@ -1,7 +1,15 @@
-"""One Newton step on the optimality conditions, which has the derivatives of their solution.
+"""Derivatives of a fit, from its optimality conditions and not from the steps that found it.
 
-Its value is never used. Every stage takes its arguments twice: as they move, for the conditions,
-and as they stand, for the step's equations. A higher derivative moves both.
+On a fixed support with fixed signs, and for a ridge R or a covariance C = Σ / σ², those are
+
+    u / w + X x + b = side.u        Xᵀu - R x - α = side.x        Σ u = side.b
+    C α - x = side.alpha
+
+which are symmetric, and are solved as a ridge fit with a tilt. u is the weighted residual: as an
+unknown of its own, it keeps its digits when it is nearly zero. α spares a covariance its inverse.
+
+One Newton step on the conditions has their solution's derivatives. Its stages take each argument
+twice: as it moves, for the conditions, and as it stands, for the step. A second moves both.
 """
 
 from functools import partial
@@ -9,11 +17,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import linear_solve
-from jaxmap._batching.stages import batch_shape, map_stages
+from jaxmap._batching.stages import map_stages
 from jaxmap._data.moments import Design, centred
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.rows import finite_rows, typical_row
@@ -21,28 +29,18 @@ from jaxmap._linalg.products import dot
 from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import is_valid
-from jaxmap._solvers import cascade
-from jaxmap._solvers.derivatives import augmented_form, normal_form
-from jaxmap._solvers.derivatives.unknowns import Unknowns
+from jaxmap._solvers import cascade, fixed_point
 from jaxmap._solvers.gaussian.normal_equations import penalise
-from jaxmap._solvers.kernels import call as kernels
+from jaxmap._solvers.routes import SOLVE
 
 
-def _solve_batch(options: Options, tree: tuple[Problem, Unknowns]) -> Unknowns:
-    problem, side = tree
-    if cascade.uses_kernels(problem, options) and not cascade.products_dominate(problem, options):
-        return Unknowns(*kernels.solve_tilted(problem, options, -side.x, -side.b), None)
-    (n, p), penalty = problem.X.shape[-2:], problem.penalty
-    is_wide = p > n and penalty.precision is None
-    form = augmented_form if is_wide or penalty.cov is not None else normal_form
-    stages = form.stages(problem.decomposed(options.chunking), side, options)
-    return map_stages(stages, problem.rank, options.chunking)
+class Unknowns(NamedTuple):
+    """A solution of the equations, or their right-hand side."""
 
-
-def _shapes(tree: tuple[Problem, Unknowns]) -> Unknowns:
-    rank = tree[0].rank
-    batch = batch_shape(tree, rank)
-    return jax.tree.map(lambda x: ShapeDtypeStruct(batch + x.shape[rank:], x.dtype), tree[1])
+    u: Array
+    x: Array
+    b: Array  # 0 with no intercept
+    alpha: Array | None  # None with no covariance
 
 
 class _Terms(NamedTuple):
@@ -62,14 +60,6 @@ class _Terms(NamedTuple):
         return alpha if self.ridge is None else penalise(self.ridge, offset)  # type: ignore[return-value]
 
 
-def _design(
-    rows: tuple[Array, Array | None], weights: Array | None, fit_intercept: bool, own: bool
-) -> Design:
-    if weights is not None:
-        weights = jnp.where((weights > 0) & jnp.isfinite(weights), weights, 0)
-    return centred(*rows, weights, fit_intercept, own)
-
-
 def _model(design: Design, penalty: Penalty) -> _Terms:
     valid, p = penalty.valid(), design.X.shape[1]
     for matrix in jax.tree.leaves((penalty.cov, penalty.precision)):
@@ -83,7 +73,7 @@ def _model(design: Design, penalty: Penalty) -> _Terms:
 
 
 class _Equations(NamedTuple):
-    """Those of `unknowns` for one dataset: the model multiplies, and the given arrays solve."""
+    """Those of one dataset: the model multiplies, and the given arrays solve."""
 
     model: _Terms
     X: Array
@@ -109,9 +99,10 @@ class _Equations(NamedTuple):
 
     def solve(self, side: Unknowns, options: Options) -> Unknowns:
         side = self.restricted(side)
-        target = Target(side.u, jnp.zeros(1, side.u.dtype))
-        problem = Problem(self.X, self.weights, self.penalty, target)
-        return self.restricted(cascade.on_lowering(_solve_batch, options, _shapes, (problem, side)))
+        loc = jnp.zeros(1, side.u.dtype) if side.alpha is None else -side.alpha
+        target = Target(side.u, loc, tilt=-side.x, intercept_tilt=-side.b)
+        found = cascade.run(SOLVE, options, Problem(self.X, self.weights, self.penalty, target))
+        return self.restricted(Unknowns(found.residual, found.coef, found.intercept, found.alpha))
 
 
 def _newton_step(
@@ -149,10 +140,8 @@ def _newton_step(
     return jnp.where(valid, coef + step.x, 0), jnp.where(valid, intercept, 0)
 
 
-def stages(moving: Problem, standing: Problem, result: Solution, options: Options) -> list[Stage]:
-    """The pipeline that gives each dataset's coefficients and intercept their derivatives."""
-    n, p = standing.X.shape[-2:]
-    shared, own = standing.shares_rows, standing.owns_design
+def _stages(moving: Problem, standing: Problem, result: Solution, options: Options) -> list[Stage]:
+    (n, p), shared = standing.X.shape[-2:], standing.shares_rows
 
     def rows(_: None, pair: tuple[Array, Array]) -> tuple:
         finite = [
@@ -160,9 +149,13 @@ def stages(moving: Problem, standing: Problem, result: Solution, options: Option
         ]
         return finite, pair[1]
 
+    def design(rows: tuple[Array, Array | None], weights: Array | None) -> Design:
+        if weights is not None:
+            weights = jnp.where((weights > 0) & jnp.isfinite(weights), weights, 0)
+        return centred(*rows, weights, options.fit_intercept)
+
     def designs(state: tuple, pair: tuple[Array | None, Array | None]) -> tuple:
-        both = zip(state[0], pair, strict=True)
-        return [_design(*one, options.fit_intercept, own) for one in both], state[1], pair[1]
+        return list(map(design, state[0], pair)), state[1], pair[1]
 
     def models(state: tuple, pair: tuple[Penalty, Penalty]) -> tuple:
         return *map(_model, state[0], pair), lax.stop_gradient((*state[1:], pair[1]))
@@ -177,3 +170,13 @@ def stages(moving: Problem, standing: Problem, result: Solution, options: Option
         Stage(models, (moving.penalty, standing.penalty), p * p if has_matrix else p),
         Stage(partial(_newton_step, options), ends, 2 * (n + p)),
     ]
+
+
+def _smooth(moving: Problem, standing: Problem, result: Solution, options: Options) -> dict:
+    rule = _stages if moving.penalty.other is None else fixed_point.derivative_stages
+    stages = rule(moving, standing, result, options)
+    coef, intercept = map_stages(stages, moving.rank, options.chunking)
+    return {"coef": coef, "intercept": intercept}
+
+
+FIT = SOLVE._replace(smooth=_smooth)

@@ -1,6 +1,6 @@
 """A root F of `A⁻¹ = F Fᵀ`, from rows with `rowsᵀ rows = A`, even if A is singular."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -17,7 +17,7 @@ from jaxmap._posterior.triangles import triangle_and_inverse
 # under this share of it, which keeps the spread along it right to 1e-2.
 _RESOLVED_SHARE = 3e-3
 
-svd = lapack.looping_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix)))
+_svd = lapack.looping_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix)))
 
 
 class Inverse(NamedTuple):
@@ -28,6 +28,7 @@ class Inverse(NamedTuple):
     unit: Array  # makes the diagonal of A 1; and is 0 for an unseen coefficient
     weak: Array  # the directions that rounding hides
     unbounded: Array  # those among them along which nothing bounds the spread
+    slack: Array  # a unit row that has no more than this along those has it from rounding
 
     @property
     def root(self) -> Array:
@@ -40,32 +41,37 @@ class Inverse(NamedTuple):
         return jnp.where(self.weak[None], 0, self.columns)
 
 
-def largest_gain(matrix: Array) -> Array:
+def _largest_gain(matrix: Array) -> Array:
     """About the 2-norm: one power iteration, from the longest row."""
     row = matrix[jnp.argmax(norm(matrix, 1))]
     image = dot(matrix, ratio(row, norm(row)))
     return norm(row_dot(ratio(image, norm(image)), matrix))
 
 
-def _invert(rows: Array, proper: Array, unseen: Array) -> Inverse:
+def _invert(rows: Array, dtype: Any, proper: Array, unseen: Array) -> Inverse:
     lengths = length(rows, 0)
     upper, columns = triangle_and_inverse(rows / lengths[None])
-    least = roundoff(rows) / _RESOLVED_SHARE
+    # Rows are stored in two of the caller's floats, and with no prior, what the inputs' own
+    # rounding has made is no direction.
+    given = roundoff(dtype)
+    resolved = max(roundoff(rows), given**2) / _RESOLVED_SHARE
+    least = jnp.where(proper, resolved, max(resolved, given)).astype(rows.dtype)
 
     def reveal_rank(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        _, values, directions = svd(upper)
+        _, values, directions = _svd(upper)
         weak = ~(values > least)
         values = jnp.where(weak & ~proper, 1, jnp.maximum(values, roundoff(rows) ** 2))
         return directions.T / values[None], values, weak
 
     columns, pivots, weak = when(
-        ~(largest_gain(columns) * least < 1),
+        ~(_largest_gain(columns) * least < 1),
         reveal_rank,
         (columns, jnp.diag(upper), jnp.zeros(len(upper), bool)),
     )
     log_determinant = 2 * jnp.sum(jnp.log(pivots) + jnp.log(lengths))
     unit = jnp.where(unseen, 0, 1 / lengths)
-    return Inverse(unit[:, None] * columns, log_determinant, unit, weak, weak & ~proper)
+    slack = jnp.asarray(given**0.5, rows.dtype)
+    return Inverse(unit[:, None] * columns, log_determinant, unit, weak, weak & ~proper, slack)
 
 
 def _corrected(inverse: Inverse, remainder: Array) -> Inverse:
@@ -98,6 +104,7 @@ _following = with_rule(lambda inverse, gram: inverse, _change)
 def invert(
     rows: Array,
     gram: Array,
+    dtype: Any,
     proper: Array | bool = True,
     unseen: Array | bool = False,
     remainder: Array | None = None,
@@ -107,7 +114,7 @@ def invert(
     `proper` says that it is known to be positive definite. Each `unseen` coefficient is left out,
     and must have a row of its own that holds a single 1. `remainder` is `gram - rowsᵀ rows`.
     """
-    inverse = _invert(lax.stop_gradient(rows), jnp.asarray(proper), jnp.asarray(unseen))
+    inverse = _invert(lax.stop_gradient(rows), dtype, jnp.asarray(proper), jnp.asarray(unseen))
     if remainder is not None:
         inverse = _corrected(inverse, lax.stop_gradient(remainder))
     return _following(inverse, gram)

@@ -1,0 +1,124 @@
+"""The noise and a Gaussian prior's spread, checked and factorised."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.stages import map_stages
+from jaxmap._data.problem import Options
+from jaxmap._linalg.digits import widest
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI, reciprocal, square_root
+from jaxmap._linalg.pairs import split
+from jaxmap._linalg.products import dot, power_of_two, row_dot
+from jaxmap._linalg.semidefinite import Spectrum, pseudo_inverse
+from jaxmap._model.likelihoods.gaussian import GaussianNoise
+from jaxmap._model.priors.penalty import Penalty
+from jaxmap._posterior.rules import over_scale, with_derivative, with_rule
+
+
+class Scales(NamedTuple):
+    """Independent coefficients."""
+
+    scale: Array
+
+    def gradient(self, offset: Array) -> tuple[Array, Array]:
+        """`P offset` and `offsetᵀ P offset`, where P is the precision."""
+        whitened = over_scale(offset, self.scale)
+        return over_scale(whitened, self.scale), jnp.sum(whitened * whitened)
+
+
+class Precision(NamedTuple):
+    """`P = root rootᵀ + remainder`. The root is constant, and the remainder tiny."""
+
+    root: Array
+    remainder: Array
+    log_density_at_loc: Array
+    proper: Array
+    clear: Array  # whether its rank is beyond doubt
+
+    def gradient(self, offset: Array) -> tuple[Array, Array]:
+        """`P offset` and `offsetᵀ P offset`, with little rounding in the null space."""
+        whitened, rest = row_dot(offset, self.root), dot(self.remainder, offset)
+        return dot(self.root, whitened) + rest, dot(whitened, whitened) + dot(offset, rest)
+
+
+class Covariance(NamedTuple):
+    """`matrix = root rootᵀ`. The root's derivatives are right for changes that keep the rank."""
+
+    matrix: Array
+    root: Array
+    error_root: Array
+
+
+class Model(NamedTuple):
+    """The noise and the prior's spread; harmless stand-ins if they are not valid."""
+
+    noise: Array
+    prior: Scales | Precision | Covariance
+    valid: Array
+    dtype: Any  # the caller's
+
+
+def _precision(matrix: Array, spectrum: Spectrum) -> Precision:
+    # The posterior magnifies the root's rounding by κ², so that is measured, with extra digits.
+    given, root = lax.stop_gradient(matrix), spectrum.root
+    size = power_of_two(jnp.sqrt(jnp.abs(jnp.diag(given))))[:, None]
+    coarse, fine = split(root / size, 1.0)
+    remainder = given / size / size.T - dot(coarse, coarse.T)
+    remainder -= dot(coarse, fine.T) + dot(fine, (coarse + fine).T)
+    inverse = pseudo_inverse(matrix)
+    height = inverse.log_determinant / 2 - inverse.rank * LOG_ROOT_2PI
+    remainder = with_derivative(remainder * size * size.T, matrix)
+    return Precision(root, remainder, height, spectrum.kept.all(), spectrum.clear)
+
+
+def _root_change(root: Array, arguments: tuple, tangents: tuple) -> Array:
+    """Solve `B dB + dB B = dΣ`. Unlike the eigenvectors' derivative, it divides by no gap."""
+    _, vectors, values = arguments
+    gains = reciprocal(values[:, None] + values[None])
+
+    def solve(_: object, side: Array) -> Array:
+        return dot(vectors, dot(gains * dot(vectors.T, dot(side, vectors)), vectors.T))
+
+    def multiply(change: Array) -> Array:
+        return dot(root, change) + dot(change, root)
+
+    return lax.custom_linear_solve(multiply, tangents[0], solve, symmetric=True)
+
+
+# The symmetric root of a matrix, from the root's own eigensystem.
+_symmetric_root = with_rule(
+    lambda matrix, vectors, values: dot(vectors * values[None], vectors.T), _root_change
+)
+
+
+def _covariance(matrix: Array, spectrum: Spectrum) -> Covariance:
+    """Use the symmetric root of the correlations, so that draws move smoothly with the matrix."""
+    size = with_derivative(spectrum.scale, square_root(jnp.maximum(jnp.diag(matrix), 0)))[:, None]
+    root = _symmetric_root(matrix / size / size.T, spectrum.vectors, jnp.sqrt(spectrum.positive))
+    return Covariance(
+        matrix, jnp.where(spectrum.seen[:, None], size * root, 0), spectrum.error_root
+    )
+
+
+def model_stage(penalty: Penalty, options: Options, use: Callable, floats: int) -> Stage:
+    """The stage that gives `use(the state so far, model)`. A matrix is prepared where it varies."""
+    prepared, given = None, penalty.precision if penalty.cov is None else penalty.cov
+
+    def prepare(_: None, arguments: tuple[Array, Spectrum]) -> Precision | Covariance:
+        matrix = jnp.where(arguments[1].valid, widest(arguments[0], options.platform), 0)
+        return (_precision if penalty.cov is None else _covariance)(matrix, arguments[1])
+
+    def run(state: Any, arguments: tuple[Penalty, Any]) -> Any:
+        (penalty, prior), valid = arguments, arguments[0].valid()
+        prior = prior or Scales(jnp.where(penalty.scales[0] >= 0, penalty.scales[0], 1))
+        noise = jnp.where(GaussianNoise(penalty.noise).is_valid(), penalty.noise, 1)
+        return use(state, Model(noise, prior, valid, options.dtype))
+
+    if given is not None:
+        stage = Stage(prepare, (given, penalty.spectrum), 8 * given.shape[-1] ** 2)
+        prepared = map_stages([stage], penalty.noise.ndim, options.chunking)
+    return Stage(run, (penalty, prepared), floats)

@@ -1,0 +1,78 @@
+"""Choose the solvers of a fit, by the prior, the shapes and the platform."""
+
+import numpy as np
+
+from jaxmap._batching.stages import count
+from jaxmap._data.problem import Options, Problem, Solution
+from jaxmap._solvers import fixed_point
+from jaxmap._solvers.cascade import Solver, Task, blank, staged
+from jaxmap._solvers.gaussian import dual, normal_equations, refined_qr, spectral
+from jaxmap._solvers.kernels import call as kernels
+from jaxmap._solvers.kernels.plan import may_outgrow
+from jaxmap._solvers.sparse import pivoting, support_newton
+
+# A kernel gives each design to one thread. With fewer designs than this, and a Gram matrix that
+# takes more multiplications than this, XLA's threaded products are the faster way.
+_FEW_DESIGNS = 8
+_LARGE_GRAM = 2**30
+# This many responses of one wide design make matrix products of what a kernel does one by one.
+_MANY_RESPONSES = 16
+_LARGE_WIDE_DESIGN = 2**14
+
+
+def _finish_lasso(problem: Problem, options: Options, previous: Solution | None) -> Solution:
+    if previous is not None:
+        target = problem.target._replace(init=previous.coef, steps_taken=previous.num_steps)
+        problem = problem._replace(target=target)
+    return staged(support_newton.stages, wide=True)(problem, options, previous)
+
+
+def _jax_solvers(problem: Problem, options: Options) -> list[Solver]:
+    (n, p), penalty = problem.X.shape[-2:], problem.penalty
+    if penalty.other is not None:
+        return [staged(fixed_point.stages, wide=True)]
+    if penalty.is_sparse:
+        return [_finish_lasso] if options.method == "fista" else [pivoting.solve, _finish_lasso]
+    last, tilted = staged(refined_qr.stages, wide=True), problem.target.tilt is not None
+    is_wide, has_cov = p > n and penalty.precision is None, penalty.cov is not None
+    if options.method == "qr" or is_wide + has_cov + tilted > 1:
+        return [last]
+    rest = [staged((dual if is_wide else normal_equations).stages), last]
+    if options.method != "solve" and spectral.suits(problem):
+        return [staged(spectral.stages), *rest]
+    return rest
+
+
+def _products_dominate(problem: Problem, options: Options) -> bool:
+    """Whether a Gaussian fit is mostly large products, which XLA spreads over the whole device."""
+    (n, p), designs = problem.X.shape[-2:], count(problem.design, problem.rank)
+    shared = count(problem, problem.rank) >= _MANY_RESPONSES * designs
+    if options.platform.name != "cpu":
+        return (shared and designs < _FEW_DESIGNS) or spectral.suits(problem)
+    large = designs < _FEW_DESIGNS and n * p * min(n, p) > _LARGE_GRAM
+    return large or (p > n and ((shared and n * p > _LARGE_WIDE_DESIGN) or spectral.suits(problem)))
+
+
+def solvers(problem: Problem, options: Options) -> list[Solver]:
+    """The solvers to try, quickest first."""
+    in_jax, penalty = _jax_solvers(problem, options), problem.penalty
+    if not kernels.serve(problem, options):
+        return in_jax
+    if penalty.is_sparse:
+        outgrows = penalty.gaussian_scale is not None and may_outgrow(*problem.X.shape[-2:])
+        return [kernels.solve, *in_jax[-1:] * outgrows]
+    xla_first = options.method == "auto" and _products_dominate(problem, options)
+    return [*in_jax[:xla_first], kernels.solve]
+
+
+def _shapes(problem: Problem, _: Options) -> Solution:
+    (n, p), dtype, counts = problem.X.shape[-2:], problem.X.dtype, blank(np.int32)
+    shapes = Solution(blank(dtype, p), blank(dtype), counts, counts, blank(dtype))
+    if problem.target.tilt is None:
+        return shapes
+    alpha = None if problem.penalty.cov is None else shapes.coef
+    return shapes._replace(residual=blank(dtype, n), alpha=alpha)
+
+
+# With no derivative; `derivatives.FIT` adds that.
+SOLVE = Task(solvers, _shapes)

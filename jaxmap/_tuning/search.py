@@ -1,0 +1,50 @@
+"""A search as a task of the cascade: in the data's floats, and for hard datasets in the widest."""
+
+from functools import cache, partial
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmap._data.problem import Options, Problem
+from jaxmap._model.status import UNFINISHED, Status
+from jaxmap._solvers.cascade import Solver, Task, blank, staged
+from jaxmap._tuning import evidence, leave_one_out, refitting, relevance
+from jaxmap._tuning.choice import Choice
+from jaxmap._tuning.request import Settings
+
+
+def _run(solver: Solver, problem: Problem, options: Options, previous: Choice | None) -> Choice:
+    choice = solver(problem, options, previous)
+    if problem.weights is None or choice.factor.ndim > problem.rank:
+        return choice
+    informed = problem.weights.any(-1)  # a dataset with no rows keeps its prior
+    factor, noise = (jnp.where(informed, x, 1) for x in (choice.factor, choice.noise))
+    return choice._replace(factor=factor, noise=noise)
+
+
+def _solvers(settings: Settings, problem: Problem, options: Options) -> list[Solver]:
+    module = {"evidence": evidence, "loo": leave_one_out}.get(settings.criterion, refitting)
+    quick = careful = partial((relevance if settings.per_feature else module).stages, settings)
+    if module is refitting:
+        quick = partial(refitting.stages, settings, turn=0)
+    elif problem.X.dtype == np.float64 or not options.platform.has_float64:
+        return [partial(_run, staged(careful))]
+
+    def hand_on_doubts(problem: Problem, options: Options, _: None) -> Choice:
+        choice = _run(staged(quick), problem, options, None)
+        doubtful = choice.status == Status.ILL_CONDITIONED.value
+        return choice._replace(status=jnp.where(doubtful, UNFINISHED, choice.status))
+
+    return [hand_on_doubts, partial(_run, staged(careful, wide=True))]
+
+
+def _shapes(settings: Settings, problem: Problem, _: Options) -> Choice:
+    number = blank(problem.X.dtype)
+    factor = blank(number.dtype, problem.X.shape[-1]) if settings.per_feature else number
+    return Choice(factor, number, number, blank(np.int32), blank(np.bool_))
+
+
+@cache
+def search(settings: Settings) -> Task:
+    """The same task for equal settings, so that it is compiled once."""
+    return Task(partial(_solvers, settings), partial(_shapes, settings))
