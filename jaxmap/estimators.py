@@ -14,6 +14,8 @@ from sklearn.utils import check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxmap as jm
+from jaxmap._model.arrays import check_columns, warn_of_lost_data
+from jaxmap._model.labels import agreed_labels
 
 __all__ = ["GaussianRegressor", "LaplaceRegressor"]
 
@@ -38,6 +40,35 @@ def _checked_weights(sample_weight: ArrayLike | None, X: np.ndarray) -> np.ndarr
     return weights
 
 
+def _check_numbers(**arguments: Any) -> None:
+    """scikit-learn would read a duration as a number, and NaT as a very negative one."""
+    for name, value in arguments.items():
+        check_columns(name, value, refuse=False)
+        if "time" in str(getattr(value, "dtypes", getattr(value, "dtype", ""))):
+            times = np.asarray(value)
+            if times.dtype.kind in "mM" and np.isnat(times).any():
+                raise ValueError(
+                    f"{name} contains NaT. Drop those rows, and convert it to numbers."
+                )
+
+
+def _fold_labels(folds: Any, X: np.ndarray, y: Any, groups: Any) -> Any:
+    """What `tune` takes for a scikit-learn splitter."""
+    if not hasattr(folds, "split"):
+        return folds
+    labels = np.full(len(X), -1)
+    for fold, (training, held_out) in enumerate(folds.split(X, y, groups)):
+        if (labels[held_out] >= 0).any() or len(np.setdiff1d(training, held_out)) + len(
+            held_out
+        ) != len(X):
+            raise ValueError(
+                f"Folds must hold each row out once at most, and train on all the others, as KFold "
+                f"and GroupKFold do. Those of {folds!r} do not."
+            )
+        labels[held_out] = fold
+    return labels
+
+
 class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     noise_scale: Any
     fit_intercept: bool
@@ -52,23 +83,31 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         """The coefficients, the intercept and the status."""
         raise NotImplementedError
 
-    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit every target. A row's noise variance is `noise_scale² / sample_weight`."""
-        design, targets = validate_data(
-            self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True
-        )
-        targets = np.asarray(targets, design.dtype).T
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, groups: Any = None
+    ) -> Self:
+        """Fit every target. `sample_weight` is as in `jaxmap.fit`; `groups` go to a splitter."""
+        prior: Any = self._prior()
+        rows = {"X": X, "y": getattr(y, "T", y), "sample_weight": sample_weight, "groups": groups}
+        agreed_labels(rows | {"folds": self.folds, "loc": prior.loc, "scale": prior.scale})
+        _check_numbers(X=X, y=y)
+        design, given = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
+        with jax.enable_x64(design.dtype == np.float64):
+            warn_of_lost_data({"y": np.asarray(given.T, np.result_type(given, np.float32))})
+        targets = np.asarray(given, design.dtype).T
         weights = _checked_weights(sample_weight, design)
         model: dict[str, Any] = {"sample_weight": weights, "fit_intercept": self.fit_intercept}
-        prior: Any = self._prior()
-        noise = 1.0 if self.noise_scale is None else self.noise_scale
+        noise, searched = 1.0 if self.noise_scale is None else self.noise_scale, 0
         with jax.enable_x64(design.dtype == np.float64):
             if self.tune is not None:
-                search = {"criterion": self.tune, "scales": self.scales, "folds": self.folds}
+                folds = _fold_labels(self.folds, design, given, groups)
+                search = {"criterion": self.tune, "scales": self.scales, "folds": folds}
                 tuned = jm.tune(
                     design, targets, prior, noise_scale=self.noise_scale, **search, **model
                 )
-                prior, noise = jax.device_get((tuned.prior, tuned.noise_scale))
+                prior, noise, searched = jax.device_get(
+                    (tuned.prior, tuned.noise_scale, tuned.status)
+                )
             fitted = jax.device_get(self._solve(design, targets, prior, noise_scale=noise, **model))
         coef, intercept, status = map(np.array, fitted)
         if status.shape != targets.shape[:-1]:
@@ -78,13 +117,18 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             )
         if (status == jm.Status.INVALID_INPUT).any():
             raise ValueError(f"A parameter is not valid. {jm.Status.INVALID_INPUT.message}")
-        self.coef_, self.intercept_, self.status_ = coef, intercept[()], status[()]
+        self.coef_, self.intercept_, self.status_ = (
+            coef,
+            intercept[()],
+            np.maximum(status, searched),
+        )
         self.scale_ = np.broadcast_to(prior.scale, coef.shape).astype(coef.dtype)
         self.noise_scale_ = np.broadcast_to(noise, status.shape).astype(coef.dtype)[()]
         return self
 
     def _rows(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "coef_")
+        _check_numbers(X=X)
         return validate_data(self, X, dtype=_FLOATS, reset=False)
 
     def predict(self, X: ArrayLike) -> Any:
@@ -102,12 +146,13 @@ class GaussianRegressor(_Regressor):
         fit_intercept: Whether to fit an intercept, under a flat prior.
         tune: `"evidence"`, `"loo"` or `"cv"` chooses a factor on `scale` for each target.
         scales: The factors to choose among; see `jaxmap.tune`.
-        folds: For `"cv"`, a number of contiguous folds, or a label for each row.
+        folds: For `"cv"`, a number of contiguous folds, a label for each row, or a scikit-learn
+            splitter that holds each row out once at most.
 
     Attributes:
         coef_ (ndarray): `(p,)` or `(targets, p)`.
         intercept_ (ndarray): A scalar or `(targets,)`.
-        status_ (ndarray): Each target's `jaxmap.Status`.
+        status_ (ndarray): Each target's `jaxmap.Status`: the worse of the search's and the fit's.
         scale_ (ndarray): The scale that was used, shaped like `coef_`.
         noise_scale_ (ndarray): The noise that was used, shaped like `intercept_`.
     """
@@ -121,7 +166,7 @@ class GaussianRegressor(_Regressor):
         fit_intercept: bool = True,
         tune: str | None = None,
         scales: ArrayLike | None = None,
-        folds: ArrayLike = 5,
+        folds: Any = 5,
     ) -> None:
         self.scale, self.loc, self.noise_scale = scale, loc, noise_scale
         self.fit_intercept, self.tune, self.scales, self.folds = fit_intercept, tune, scales, folds
@@ -163,7 +208,7 @@ class LaplaceRegressor(_Regressor):
         fit_intercept: bool = True,
         tune: str | None = None,
         scales: ArrayLike | None = None,
-        folds: ArrayLike = 5,
+        folds: Any = 5,
     ) -> None:
         self.scale, self.loc, self.positive, self.noise_scale = scale, loc, positive, noise_scale
         self.fit_intercept, self.tune, self.scales, self.folds = fit_intercept, tune, scales, folds

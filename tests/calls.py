@@ -65,7 +65,7 @@ def first_turn(case, dtype, factors=None, solver=None):
     arrays = case.astype(dtype).arrays
     given = {name: arrays.get(name) for name in ("X", "y", "noise_scale", "sample_weight")}
     prior = prior_of(case.kind, arrays)
-    arguments = collect(prior, **given)
+    arguments = collect(prior, **given)[0]
     options = Options(chunking_for(None, None), case.fit_intercept, case.kind == "positive")
 
     def run(arguments):

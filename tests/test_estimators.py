@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import BayesianRidge, Lasso, Ridge
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, GroupKFold, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+from jaxmap import ConvergenceWarning, PrecisionWarning, Status
 from jaxmap.estimators import GaussianRegressor, LaplaceRegressor
 
 RNG = np.random.default_rng(0)
@@ -60,3 +61,34 @@ def test_a_grid_search_over_a_pipeline_finds_the_scale_that_keeps_the_signal():
 def test_an_invalid_parameter_raises():
     with pytest.raises(ValueError, match="negative weight or scale"), pytest.warns(UserWarning):
         LaplaceRegressor(-1.0).fit(X, Y)
+
+
+DESIGN = np.random.default_rng(0).normal(size=(30, 2))
+TARGET = DESIGN @ [1.0, 0.0] + np.random.default_rng(1).normal(size=30)
+
+
+def test_a_splitter_gives_its_folds():
+    groups = np.arange(30) % 3
+    by_labels = LaplaceRegressor(tune="cv", folds=groups).fit(DESIGN, TARGET)
+    by_groups = LaplaceRegressor(tune="cv", folds=GroupKFold(3)).fit(DESIGN, TARGET, groups=groups)
+    np.testing.assert_allclose(by_groups.noise_scale_, by_labels.noise_scale_)
+    with pytest.raises(ValueError, match="train on all the others"):
+        LaplaceRegressor(tune="cv", folds=TimeSeriesSplit(3)).fit(DESIGN, TARGET)
+
+
+def test_a_failed_search_shows_in_the_status():
+    """Two rows settle two flat coefficients, but neither can then be left out."""
+    with pytest.warns(ConvergenceWarning):
+        model = GaussianRegressor(np.inf, tune="loo", fit_intercept=False).fit(
+            DESIGN[:2], TARGET[:2]
+        )
+    assert model.status_ == Status.ILL_CONDITIONED
+
+
+def test_what_the_conversion_would_lose_is_reported():
+    with pytest.warns(PrecisionWarning, match="lost y"):
+        LaplaceRegressor().fit(np.float32(DESIGN), 1.7e9 + TARGET)
+    days = np.arange(30).astype("m8[D]")[:, None]
+    days[4] = "NaT"
+    with pytest.warns(UserWarning, match="timedelta"), pytest.raises(ValueError, match="NaT"):
+        LaplaceRegressor().fit(days, TARGET)

@@ -86,3 +86,23 @@ def test_update_needs_the_parameters():
     optimiser = jm.fista(jm.Laplace().prox, 1.0)
     with pytest.raises(ValueError, match="params"):
         optimiser.update(jnp.ones(2), optimiser.init(jnp.ones(2)))
+
+
+def test_a_dict_of_donated_parameters_under_a_schedule():
+    targets = {"weights": jnp.array([3.0, 0.5]), "bias": jnp.array(-2.0)}
+    optimiser = jm.fista(jm.Laplace().prox, optax.linear_schedule(0.0, 1.0, 4))
+
+    def step(params, state):
+        updates, state = optimiser.update(
+            jax.tree.map(jnp.subtract, params, targets), state, params
+        )
+        return optax.apply_updates(params, updates), state
+
+    step, params = jax.jit(step, donate_argnums=(0, 1)), jax.tree.map(jnp.ones_like, targets)
+    params, state = step(params, optimiser.init(params))
+    assert jm.fista_params(state)["bias"] == 1  # the first step has size 0
+    for _ in range(8):
+        params, state = step(params, state)
+    np.testing.assert_allclose(
+        np.hstack(jax.tree.leaves(jm.fista_params(state))), [-1, 2, 0], atol=1e-6
+    )

@@ -5,6 +5,7 @@ import warnings
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from cases import Case
 from reference import assert_right
@@ -21,6 +22,9 @@ CONTAINERS = {
     "integer": lambda array: array.astype(np.int64),
     "float64": lambda array: array.astype(np.float64),
     "pandas": lambda array: pd.DataFrame(array) if array.ndim == 2 else pd.Series(array),
+    "nullable": lambda array: CONTAINERS["pandas"](array).convert_dtypes(),
+    "polars": lambda array: pl.DataFrame(array) if array.ndim == 2 else pl.Series(array),
+    "big-endian": lambda array: array.astype(">f4"),
     "fortran": np.asfortranarray,
     "nothing masked": np.ma.masked_invalid,
     "jax": jnp.asarray,
@@ -44,6 +48,47 @@ def test_containers_and_dtypes_fit_like_float_arrays(container, kind):
 def test_boolean_designs_and_tables_of_mixed_types():
     assert_same_as_floats(X.astype(bool), y)
     assert_same_as_floats(pd.DataFrame(X).astype({0: bool, 1: int}), y)
+
+
+def test_a_missing_value_in_an_absent_row_is_as_good_as_nan():
+    for table in (pd.DataFrame(X).convert_dtypes(), pl.DataFrame(X, schema=list("abc"))):
+        if isinstance(table, pd.DataFrame):
+            table.iloc[3, 1] = pd.NA
+        else:
+            table[3, "b"] = None
+        weights = np.arange(12) != 3
+        fit = jm.fit(table, y, jm.Gaussian(), sample_weight=weights)
+        assert_right(Case("gaussian", X, y, weights, scale=1.0, fit_intercept=False), fit)
+
+
+DAYS = np.arange(12).astype("m8[D]")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pd.DataFrame({"a": X[:, 0], "odd": pd.Categorical(np.arange(12) % 3)}),
+        pl.DataFrame({"a": X[:, 0], "odd": np.datetime64("2020-01-01") + DAYS}),
+    ],
+    ids=["numbered categories", "Polars dates"],
+)
+def test_a_column_that_only_looks_like_numbers_is_named(table):
+    with pytest.warns(UserWarning, match="Column 'odd' of X has dtype"):
+        jm.fit(table, y, jm.Gaussian())
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("column 0, 1, 2 of X", {"X": np.float64(X) * 1e-46}),
+        ("y", {"y": np.float64(y) * 1e-39}),
+        ("sample_weight", {"sample_weight": np.full(12, 1e-40, np.float32)}),
+    ],
+)
+def test_values_too_small_for_float32_give_a_warning(name, arguments):
+    with pytest.warns(jm.PrecisionWarning, match=f"lost {name},") as caught:
+        jm.fit(**{"X": X, "y": y, "prior": jm.Gaussian()} | arguments)
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_the_data_alone_decide_the_dtype(x64):
@@ -75,6 +120,8 @@ def test_a_column_lost_to_float32_gives_a_warning(prior):
         ({"y": y + 1j}, "complex"),
         ({"X": X.astype(str)}, "string"),
         ({"X": pd.DataFrame(X).astype({0: str})}, "string"),
+        ({"X": DAYS[:, None]}, "divide a duration"),
+        ({"X": pd.DataFrame({"a": X[:, 0], "wait": DAYS})}, "Column 'wait'"),
         ({"prior": "laplace"}, "prior"),
         ({"prior": jm.Laplace}, "prior"),
     ],

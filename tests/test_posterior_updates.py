@@ -92,7 +92,7 @@ def test_statuses_through_updates():
         case.with_entry("sample_weight", 10, 0).with_entry("y", 10, np.nan),
         flat.with_scales(1e7),
     ]
-    result, found, (status, std, log_evidence, mean) = stream(cases)
+    _, found, (status, std, log_evidence, mean) = stream(cases)
     # The first row settles the intercept and leaves every column untouched; P more settle the rest.
     assert_array_equal(status[:, 0], [0] + [jm.Status.ILL_CONDITIONED] * (P - 1) + [0] * (N - P))
     assert np.isinf(std[:P, 0]).all()

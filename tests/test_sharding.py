@@ -135,3 +135,12 @@ def test_the_other_entry_points_stay_on_their_devices_too(answer):
     assert collectives(compiled) == []
     assert result.sharding.is_equivalent_to(sharding, result.ndim)
     np.testing.assert_allclose(result, answer(X[8:], y[8:]), rtol=1e-3, atol=1e-5)
+
+
+def test_a_mesh_of_one_device():
+    mesh = jax.make_mesh((1,), ("batch",), devices=jax.devices()[:1])
+    sharding, X = jax.NamedSharding(mesh, jax.P("batch")), np.eye(3, dtype=np.float32)
+    y = jax.device_put(np.ones((8, 3), np.float32), sharding)
+    for coef in (jm.fit(X, y, jm.Gaussian()).coef, jm.posterior(X, y, jm.Gaussian()).mean):
+        assert coef.sharding.is_equivalent_to(sharding, 2)
+        np.testing.assert_allclose(coef, 0.5, rtol=1e-6)

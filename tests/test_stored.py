@@ -118,3 +118,12 @@ def test_estimators(name):
     if kind == "gaussian":
         assert (model.predict(X, return_std=True)[1] > model.noise_scale_).all()
     assert_allclose(model.coef_.copy(), model.fit(X, y.T).coef_, atol=1e-3)
+
+
+def test_a_float64_summary_is_refused_with_x64_off():
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        stored("summary_float64")
+    with jax.enable_x64(True):
+        on_host = jax.device_get(stored("summary_float64"))
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        on_host.fit(jm.Gaussian())

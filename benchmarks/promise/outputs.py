@@ -1,4 +1,4 @@
-"""For each output: call jaxmap on a batch, and measure each dataset's error over what is allowed."""
+"""For each output, call jaxmap on a batch and measure each dataset's error."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,14 +14,14 @@ from benchmarks.promise.problems import SPARSE, Batch, Setting
 from benchmarks.promise.truth import Lasso, Ridge
 
 FOLDS = 4
-LASSO_FACTORS = np.float32([0.1, 1, 10, 100])
+LASSO_FACTORS = np.array([0.1, 1, 10, 100], np.float32)
 # A tuned noise is at least this share of y's RMS.
 NOISE_FLOOR = 2.0**-18
 
 
 class Verdict(NamedTuple):
     output: str
-    index: tuple[int, ...]
+    dataset: tuple[int, ...]
     flagged: bool
     excess: float  # the error over what the promise allows
 
@@ -45,8 +45,8 @@ def _ridge(data: Batch) -> Ridge:
     return truth
 
 
-def _relative(found: np.ndarray, exact: np.ndarray, least: float = 1e-300) -> float:
-    return float(norm(found - exact) / max(norm(exact), least))
+def _relative(found: np.ndarray, exact: np.ndarray) -> float:
+    return float(norm(found - exact) / max(norm(exact), 1e-300))
 
 
 def _coefficients(data: Batch, coef: np.ndarray) -> float:
@@ -115,6 +115,8 @@ def gradients(batch: Batch, method: str) -> Iterator[Verdict]:
         whitened = root.T @ probe / data.noise**2
         in_y, residual = truth.roots * (truth.Z @ root @ whitened), truth.b - truth.Z @ coef
         in_X = np.outer(truth.roots * residual, root @ whitened) - np.outer(in_y, coef)
+        if norm(whitened) * data.noise**2 < 1e-6 * norm(root):
+            return {}  # the prior pins this combination
         errors = _relative(found[1], in_y), _relative(found[2], in_X) if own_X else 0
         return {"gradients": max(errors) / 0.01}
 
@@ -125,7 +127,7 @@ def gradients(batch: Batch, method: str) -> Iterator[Verdict]:
 def _held_out(data: Batch, labels: np.ndarray, errors: Callable) -> np.ndarray:
     folds = (data.weights * (labels == fold) for fold in range(FOLDS))
     total = sum(errors(data._replace(weights=data.weights - held), held) for held in folds)
-    return total / np.count_nonzero(data.weights)
+    return np.asarray(total) / np.count_nonzero(data.weights)
 
 
 def _lasso_path(data: Batch, factors: np.ndarray) -> tuple[Lasso, np.ndarray]:
@@ -159,7 +161,7 @@ def _factor(batch: Batch, tuned: jm.Tuned) -> np.ndarray:
     """What `tune` has multiplied the prior's scale by."""
     kind, prior = batch.setting.prior, tuned.prior
     name = kind if kind in ("cov", "precision") else "laplace_scale" * (kind == "elastic net")
-    found, given = (np.float64(getattr(x, name or "scale")) for x in (prior, batch.prior))
+    found, given = (np.asarray(getattr(x, name or "scale"), float) for x in (prior, batch.prior))
     found, given = (x.reshape(*x.shape[:2], -1).max(-1) for x in (found, given))
     return (found / given) ** {"cov": 0.5, "precision": -0.5}.get(kind, 1)
 
@@ -169,10 +171,9 @@ def grid_search(criterion: str, batch: Batch, _: str) -> Iterator[Verdict]:
 
     def judge(data: Batch, found: Any) -> dict[str, float]:
         score, factor, grid = found
-        scores = _scores(criterion, data, grid)
-        exact = scores[np.abs(np.log(grid / factor)).argmin()] if factor else scores.min()
+        *scores, exact = _scores(criterion, data, np.append(grid, factor or grid[0]))
         allowed = max(0.01 * abs(exact), 0.05 * (criterion == "bic"))
-        return {f"tuning by {criterion}": max(abs(score - exact), exact - scores.min()) / allowed}
+        return {f"tuning by {criterion}": max(abs(score - exact), exact - min(scores)) / allowed}
 
     scales = LASSO_FACTORS if batch.setting.prior in SPARSE else None
     folds = {"folds": np.arange(batch.setting.n) % FOLDS} if criterion == "cv" else {}

@@ -99,7 +99,7 @@ def _matrix(rng: Generator, kind: str, p: int) -> np.ndarray:
         case 1:
             return np.exp(-((lags / rng.uniform(0.5, 4)) ** 2)) + 1e-4 * np.eye(p)
     if kind == "precision":
-        differences = np.diff(np.eye(p), rng.integers(1, 3), axis=0)
+        differences = np.diff(np.eye(p), int(rng.integers(1, 3)), axis=0)
         return differences.T @ differences
     factor = rng.integers(-3, 4, (p, p // 2))
     return factor @ factor.T

@@ -54,7 +54,7 @@ class Ridge(Rows):
         kept, power = values > NULL * values[-1], -0.5 if kind == "precision" else 0.5
         proper = vectors[:, kept] * values[kept] ** power
         flat = vectors[:, ~kept & (kind == "precision")]
-        self.prior_rows = data.noise * linalg.pinv(proper)
+        self.proper, self.prior_rows = proper, data.noise * linalg.pinv(proper)
 
         present, ones = data.weights > 0, self.roots[:, None][:, : data.setting.fit_intercept]
         q, r = linalg.qr(np.c_[ones, self.Z @ flat][present])
@@ -99,7 +99,7 @@ class Ridge(Rows):
 
     def condition(self) -> float:
         """κ of the system in the coefficients, or in the prior's own directions if that is more."""
-        in_range = self.Z @ self.right
+        in_range = self.Z @ self.proper
         whitened = np.r_[in_range, self.data.noise * np.eye(in_range.shape[1])]
         own = condition_number(whitened) if self.data.setting.prior == "cov" else 1.0
         full_rank = self.right.shape[1] + self.flat_root.shape[1] == self.data.setting.p
@@ -121,13 +121,13 @@ class Lasso(Rows):
 
     def coef(self, start: np.ndarray) -> np.ndarray:
         """The minimiser that a descent from `start` reaches, which matters if there are many."""
-        system, z = self.system.astype(np.longdouble), np.longdouble(start / self.units)
+        system, z = self.system.astype(np.longdouble), (start / self.units).astype(np.longdouble)
         signs, rounding = np.sign(z), 3e-16 * norm(self.side)
         for _ in range(30 * len(z)):
             active, descent = np.flatnonzero(signs), (self.side - system @ z) @ system
             _, values, axes = np.linalg.svd(self.system[:, active])
             values = np.pad(values, (0, len(active) - len(values)))
-            slope, seen = axes @ np.float64(descent - self.l1 * signs)[active], values > 1e-12
+            slope, seen = axes @ (descent - self.l1 * signs).astype(float)[active], values > 1e-12
             step, reach = (slope[seen] / values[seen] ** 2) @ axes[seen], 1.0
             if norm(slope[~seen]) > 1e-14 * norm(self.side):
                 step, reach = slope[~seen] @ axes[~seen], np.inf
@@ -136,12 +136,12 @@ class Lasso(Rows):
             z[active] += min(room.min(initial=np.inf), reach) * step
             if room.min(initial=np.inf) <= reach:
                 z[active[room.argmin()]] = signs[active[room.argmin()]] = 0
-            elif norm(step) <= 1e-6 * norm(np.float64(z)):
+            elif norm(step) <= 1e-6 * norm(z.astype(float)):
                 descent = (self.side - system @ z) @ system
                 excess = (descent if self.positive else np.abs(descent)) - self.l1
                 excess[active] = 0
                 if excess.max() <= rounding:
-                    return np.float64(z) * self.units
+                    return z.astype(float) * self.units
                 signs[excess.argmax()] = np.sign(descent[excess.argmax()])
         raise ArithmeticError("float64 cannot settle this problem")
 

@@ -8,7 +8,8 @@ from jax import lax
 
 from jaxmap._batching.chunks import chunking_for
 from jaxmap._data.problem import Aligned, Options
-from jaxmap._model.arrays import as_array, broadcast_batches, working_dtype
+from jaxmap._model.arrays import as_array, broadcast_batches, warn_of_lost_data, working_dtype
+from jaxmap._model.labels import Axis, agreed_labels
 from jaxmap._model.priors.base import Family, Prior
 
 # The axes that follow each argument's batch axes.
@@ -39,9 +40,15 @@ def given(prior: Prior, arguments: dict[str, Any]) -> dict[str, Any]:
     return present
 
 
-def collect(prior: Prior, **arguments: Any) -> dict[str, Any]:
-    """What is `given`, as arrays."""
-    return {name: as_array(name, value) for name, value in given(prior, arguments).items()}
+def collect(
+    prior: Prior, beside: Any = None, **arguments: Any
+) -> tuple[dict[str, Any], list[Axis]]:
+    """What is `given`, as arrays, and the labels that they share with those `beside` them."""
+    present = given(prior, arguments)
+    labels = agreed_labels(present | (beside or {}))
+    arrays = {name: as_array(name, value) for name, value in present.items()}
+    warn_of_lost_data(arrays, stacklevel=3)
+    return arrays, labels
 
 
 def options_for(

@@ -7,7 +7,8 @@ from jax.typing import ArrayLike
 
 from jaxmap._api.arguments import align, collect, options_for, whole_number
 from jaxmap._data.problem import Problem, build_problem
-from jaxmap._model.arrays import is_concrete, warn_of_lost_data
+from jaxmap._model.arrays import is_concrete
+from jaxmap._model.labels import labelled
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.results import Fit
 from jaxmap._model.status import warn_of_failures
@@ -58,7 +59,7 @@ def fit(
         >>> result.coef.round(3).tolist()
         [[2.0, 0.0], [0.0, -1.0]]
     """
-    arguments = collect(
+    arguments, labels = collect(
         prior, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight, init=init, tol=tol
     )
     family = Family.of(prior)
@@ -67,11 +68,10 @@ def fit(
         max_steps = min(whole_number("max_steps", max_steps, 0), np.iinfo(np.int32).max)
     if isinstance(tol, float | int) and not tol >= 0:
         raise ValueError(f"tol must be 0 or more, or None, but is {tol}.")
-    warn_of_lost_data(arguments)
 
     result = cascade.solve(FIT, pose, options, family, (arguments, max_steps))
     warn_of_failures(result.status)
-    return result.fit
+    return labelled(result.fit, labels)
 
 
 def pose(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:

@@ -59,7 +59,7 @@ def _over_batch(function: _Measure, family: Family, arguments: dict[str, Any]) -
 
 
 def _evaluate(function: _Measure, prior: Prior, **data: Any) -> Array:
-    return _over_batch(function, Family.of(prior), collect(prior, **data))
+    return _over_batch(function, Family.of(prior), collect(prior, **data)[0])
 
 
 def neg_log_posterior(

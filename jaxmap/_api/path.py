@@ -12,12 +12,12 @@ from jaxmap._api.tuning_arguments import as_scales, fit_all, pose, settings_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Options
-from jaxmap._model.arrays import warn_of_lost_data
+from jaxmap._model.labels import features_of, labelled
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.results import Fit
 from jaxmap._model.status import is_valid, warn_of_failures
 from jaxmap._model.tuning_results import Path
-from jaxmap._solvers.cascade import blank
+from jaxmap._solvers.cascade import blank, on_lowering
 from jaxmap._tuning.grids import GRID_POINTS, default_grid
 from jaxmap._tuning.request import Settings
 
@@ -56,15 +56,17 @@ def path(
         >>> result.fit.coef.round(3).tolist()
         [[0.0, 0.0], [1.0, 0.0], [2.0, 0.5]]
     """
-    arguments = collect(prior, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight)
+    arguments, labels = collect(
+        prior, {"scales": scales}, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight
+    )
     family, options, settings = settings_for(prior, arguments, fit_intercept, chunk_size)
     given = as_scales(scales)
-    warn_of_lost_data(arguments)
 
     factors = _default_factors(family, options, settings, arguments) if given is None else given
     fit = fit_all(family, options, arguments, factors)
     warn_of_failures(fit.status)
-    return Path(_reported(given is None, factors, fit), fit)
+    fit = labelled(fit, features_of(labels))
+    return labelled(Path(_reported(given is None, factors, fit), fit), labels)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -74,7 +76,10 @@ def _default_factors(
     problem = pose(family, (arguments, None, None))
     batch, p = batch_shape(problem, problem.rank), problem.X.shape[-1]
     require_memory(blank(problem.X.dtype, *batch, GRID_POINTS, p))
-    return default_grid(settings, options, problem)
+    if not problem.penalty.is_sparse:
+        problem = problem._replace(target=None)  # type: ignore[arg-type]
+    grid, shape = partial(default_grid, settings.maybe_flat), blank(problem.X.dtype, GRID_POINTS)
+    return on_lowering(grid, options, lax.stop_gradient(problem), problem.rank, shape)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -12,7 +12,7 @@ from jaxmap._api.arguments import collect, options_for
 from jaxmap._api.fit import pose
 from jaxmap._api.posterior_result import GAUSSIAN, Choices, Posterior, assembled
 from jaxmap._data.problem import Options, Problem
-from jaxmap._model.arrays import warn_of_lost_data
+from jaxmap._model.labels import labelled
 from jaxmap._model.priors.base import Family
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.status import warn_of_failures
@@ -55,19 +55,20 @@ def posterior(
         >>> belief.mean.round(3).tolist(), belief.std.round(3).tolist()
         ([2.0], [0.5])
     """
-    arguments = collect(prior, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight)
+    arguments, labels = collect(
+        prior, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight
+    )
     if Family.of(prior) != GAUSSIAN:
         raise TypeError(
             f"posterior needs a jaxmap.Gaussian prior, but got {type(prior).__name__}, whose "
             "posterior has no closed form. jaxmap.fit finds its mode."
         )
     options = options_for(GAUSSIAN, arguments, fit_intercept, chunk_size)
-    warn_of_lost_data(arguments)
     design, prior, noise = _kept(options, arguments)
     found = cascade.solve(CONDITION, _pose, options, GAUSSIAN, (arguments, design))
     warn_of_failures(found.status)
     settings = Choices(options.fit_intercept, options.chunking.chunk_size)
-    return assembled(found, design, prior, noise, settings)
+    return labelled(assembled(found, design, prior, noise, settings), labels)
 
 
 @partial(jax.jit, static_argnums=0)

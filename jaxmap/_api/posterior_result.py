@@ -16,7 +16,8 @@ from jaxmap._api.arguments import align, collect
 from jaxmap._batching.chunks import chunking_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._data.problem import Options, build_problem
-from jaxmap._model.arrays import as_array, broadcast_batches, warn_of_lost_data
+from jaxmap._model.arrays import broadcast_batches, new_rows
+from jaxmap._model.labels import agreed_labels, labelled, labels_of
 from jaxmap._model.priors.base import Family
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Result
@@ -115,8 +116,7 @@ class Posterior(Result):
             noise: Whether to count the noise of a row of weight 1. Without it, the spread is that
                 of the regression function. The intercept's uncertainty always counts.
         """
-        X = jnp.asarray(as_array("X_new", X_new), self.mean.dtype)
-        self._check_rows("X_new", X.shape)
+        X = new_rows("X_new", X_new, self.mean, self)
         broadcast_batches({"the posterior": self.status.shape, "X_new": X.shape[:-2]})
         return queries.predictive(self._options, bool(noise), self._belief, X)
 
@@ -143,12 +143,13 @@ class Posterior(Result):
             y: `(..., m)`.
             sample_weight: `(..., m)`. A row of weight 0 is absent, whatever stands in it.
         """
-        arguments = collect(Gaussian(), X=X, y=y, noise_scale=1.0, sample_weight=sample_weight)
-        self._check_rows("X", np.shape(arguments["X"]))
-        warn_of_lost_data(arguments)
+        rows = {"X": X, "y": y, "sample_weight": sample_weight}
+        labels = agreed_labels(rows, labels_of(self))
+        arguments = collect(Gaussian(), noise_scale=1.0, **rows)[0]
+        arguments["X"] = new_rows("X", arguments["X"], self.mean, None)
         result = _update(self._settings.options((self.mean, arguments)), self, arguments)
         warn_of_failures(result.status)
-        return result
+        return labelled(result, labels)
 
     def online(self, batch_shape: int | Sequence[int] | None = None) -> "Posterior":
         """The same posterior with a structure that `update` keeps, so that `scan` can carry it.
@@ -168,15 +169,7 @@ class Posterior(Result):
                 f"The posterior's batch shape {own} does not broadcast to batch_shape {batch}. "
                 "Give the whole batch shape that the updates will have."
             )
-        return _online(self._options, batch, self)
-
-    def _check_rows(self, name: str, shape: tuple[int, ...]) -> None:
-        p = self.mean.shape[-1]
-        if len(shape) < 2 or shape[-1] != p:
-            raise ValueError(
-                f"{name} must have shape (..., m, {p}), but has shape {shape}. "
-                f"For a single row, pass {name}[..., None, :]."
-            )
+        return labelled(_online(self._options, batch, self), labels_of(self))
 
 
 def assembled(

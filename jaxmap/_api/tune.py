@@ -16,7 +16,7 @@ from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Problem
 from jaxmap._linalg.elementwise import over
-from jaxmap._model.arrays import warn_of_lost_data
+from jaxmap._model.labels import labelled
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
@@ -74,17 +74,23 @@ def tune(
         (4.0, 3.0)
     """
     noise = 1.0 if noise_scale is None else noise_scale
-    arguments = collect(prior, X=X, y=y, noise_scale=noise, sample_weight=sample_weight)
+    arguments, labels = collect(
+        prior,
+        {"scales": scales, "folds": folds},
+        X=X,
+        y=y,
+        noise_scale=noise,
+        sample_weight=sample_weight,
+    )
     family, options, settings = settings_for(prior, arguments, fit_intercept, chunk_size)
     criterion = _checked_criterion(prior, criterion, per_feature, scales)
-    count, labels = _checked_folds(criterion, folds)
+    count, held_out = _checked_folds(criterion, folds)
     settings = Settings(
         settings.maybe_flat, criterion, noise_scale is None, bool(per_feature), count
     )
     given = as_scales(scales)
-    warn_of_lost_data(arguments)
 
-    choice = cascade.solve(search(settings), _pose, options, family, (arguments, given, labels))
+    choice = cascade.solve(search(settings), _pose, options, family, (arguments, given, held_out))
     tuned, fitted = _apply(
         family, settings, family.pick(arguments) | {"noise_scale": arguments["noise_scale"]}, choice
     )
@@ -93,7 +99,7 @@ def tune(
     warn_of_failures(status)
     noise = tuned.pop("noise_scale")
     prior = replace(prior, loc=arguments["loc"], **tuned)
-    return Tuned(prior, noise, score, status, at_edge, fit)
+    return Tuned(prior, noise, score, status, at_edge, labelled(fit, labels))
 
 
 def _checked_criterion(prior: Prior, criterion: str | None, per_feature: bool, scales: Any) -> str:

@@ -120,7 +120,7 @@ class Solution(NamedTuple):
 def decomposed(penalty: Penalty, options: Options) -> Penalty:
     """With the spectrum of the prior's matrix, found once for all the datasets that share it."""
     name = "precision" if penalty.cov is None else "cov"
-    if (matrix := getattr(penalty, name)) is None:
+    if (matrix := getattr(penalty, name)) is None or penalty.spectrum is not None:
         return penalty
     given = lax.stop_gradient(widest(matrix, options.platform))
     stage = Stage(lambda _, one: spectrum(one), given, 4 * matrix.shape[-1] ** 2)

@@ -85,6 +85,7 @@ class Shrinkage(NamedTuple):
     precision: Array | None
     cov: Array | None  # p × p: the intercept has no part in it
     matrix_root: Array | None  # of whichever matrix is given
+    inverse_root: Array | None  # of a covariance's, transposed
     valid: Array
 
 
@@ -104,7 +105,7 @@ def _standardise_prior(columns: Columns, penalty: Penalty, positive: bool) -> Sh
     root_ridge, l1 = per_column(penalty.gaussian_scale), per_column(penalty.laplace_scale) * noise
     # A prior so tight that its square overflows moves nothing by a representable amount.
     pinned = jnp.pad(penalty.pinned(p), (0, q - p)) | ~jnp.isfinite(root_ridge**2 + l1)
-    precision = cov = root = None
+    precision = cov = root = inverse = None
     informed = columns.seen
     if penalty.spectrum is not None:
         spectrum = penalty.spectrum
@@ -118,12 +119,14 @@ def _standardise_prior(columns: Columns, penalty: Penalty, positive: bool) -> Sh
             root = jnp.pad(stiffness[:, None] * root, ((0, q - p), (0, 0)))
         elif penalty.cov is not None:
             cov = jnp.where(valid, penalty.cov, 0) / stiffness[:, None] / stiffness[None]
-            root = root / stiffness[:, None]
+            root, inverse = root / stiffness[:, None], spectrum.whole_axes * stiffness[:, None]
     # With a ridge, a column without data stays at `loc` by itself, and keeps its derivatives.
     movable = (informed | (root_ridge > 0)) & ~pinned
     root_ridge, l1 = jnp.where(movable, root_ridge, 0), jnp.where(movable, l1, 0)
     one_sided = (jnp.arange(q) < p) & positive
-    return Shrinkage(columns, root_ridge, l1, movable, one_sided, precision, cov, root, valid)
+    return Shrinkage(
+        columns, root_ridge, l1, movable, one_sided, precision, cov, root, inverse, valid
+    )
 
 
 class Standard(NamedTuple):

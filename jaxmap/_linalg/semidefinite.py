@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxmap._batching.control import keeping_its_rule, when
 from jaxmap._linalg import lapack
+from jaxmap._linalg.elementwise import reciprocal
 from jaxmap._linalg.products import dot, roundoff
 
 # Rounding a singular matrix gives it eigenvalues up to this many roundings of its largest.
@@ -54,13 +55,18 @@ class Spectrum(NamedTuple):
         return self._root(self.positive)
 
     @property
+    def whole_axes(self) -> Array:
+        """The transposed inverse of `whole_root`, where that has one."""
+        return self.vectors / self.scale[:, None] * reciprocal(jnp.sqrt(self.positive))[None]
+
+    @property
     def error_root(self) -> Array:
         """A root of what `whole_root` may miss."""
-        return self._root(jnp.maximum(-self.values, 0) + self._noise / _ROUNDINGS)
+        return self._root(jnp.maximum(-self.values, 0) + self._noise / 2)
 
     @property
     def _noise(self) -> Array:
-        return _ROUNDINGS * roundoff(self.values) * self.values[-1]
+        return (2 + len(self.values) ** 0.5) * roundoff(self.values) * self.values[-1]
 
     @property
     def axes(self) -> Array:

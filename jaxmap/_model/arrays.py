@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import jax
@@ -9,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxmap._model.labels import agreed_labels, labels_of
+
 # A column is lost when rounding moves a value by more than this share of the column's range.
 _LOST_SHARE = 0.01
 # A relative range below this is float64's own noise on a constant column.
 _CONSTANT_RANGE = 1e-13
+_SMALL = 2**16  # entries, which take no time to check
 
 
 class PrecisionWarning(UserWarning):
@@ -38,9 +42,8 @@ def as_array(name: str, value: Any) -> Any:
                 f"{name} is a masked array. Pass {name}.filled(0), and give the masked rows "
                 "sample_weight 0."
             )
-        value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
-        if value.dtype == object and not any(isinstance(v, str | bytes) for v in value.flat):
-            value = _from_objects(name, value)
+        check_columns(name, value)
+        value = _on_host(name, value) if is_concrete(value) else jnp.asarray(value)
     if jnp.issubdtype(value.dtype, jnp.complexfloating):
         raise TypeError(f"{name} is complex ({value.dtype}); only real numbers can be fitted.")
     if not (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
@@ -53,12 +56,69 @@ def as_array(name: str, value: Any) -> Any:
     return value
 
 
-def _from_objects(name: str, value: np.ndarray) -> np.ndarray:
-    """Convert what pandas makes of a table whose columns differ in type."""
-    try:
-        return value.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must hold real numbers: {error}") from error
+def check_columns(name: str, table: Any, *, refuse: bool = True) -> None:
+    """Name each column of a table, or a whole array, that holds no plain numbers.
+
+    Some of those have numbers inside, which NumPy would take in silence. They get a warning,
+    and so do the rest unless they are refused.
+    """
+    if hasattr(table, "columns") and hasattr(table, "dtypes"):
+        columns = {
+            f"Column {k!r} of {name}": x for k, x in zip(table.columns, table.dtypes, strict=True)
+        }
+    else:
+        columns = {name: table.dtype} if hasattr(table, "dtype") else {}
+    for column, dtype in columns.items():
+        kind = str(dtype).lower()
+        if kind.startswith(("categor", "enum", "str", "large_str")):
+            mend = "Give each level a column of its own, as get_dummies does, or cast it to float."
+        elif kind.startswith(("date", "time", "duration", "period")):
+            mend = "Subtract an origin from a date, and divide a duration by a unit, such as a day."
+        else:
+            continue
+        message = (
+            f"{column} has dtype {dtype}, which holds labels, strings or times, not numbers. {mend}"
+        )
+        if refuse and not all(
+            isinstance(v, Real | np.bool_) and not isinstance(v, np.timedelta64)
+            for v in np.ravel(np.asarray(table[:1]))
+        ):
+            raise TypeError(message)
+        warnings.warn(message, UserWarning, stacklevel=5)
+
+
+def _on_host(name: str, value: Any) -> np.ndarray:
+    """In the machine's byte order, with NaN for whatever is missing."""
+    array = np.asarray(value)
+    if array.dtype == object and not any(isinstance(v, str | bytes) for v in array.flat):
+        # pandas makes this of nullable columns, and of a table whose columns differ in type.
+        missing = np.frompyfunc(lambda v: type(v).__name__ == "NAType", 1, 1)(array)
+        try:
+            return np.where(np.asarray(missing, bool), np.nan, array).astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must hold real numbers: {error}") from error
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def new_rows(name: str, value: Any, coef: Array, owner: Any) -> Array:
+    """`(..., m, p)` rows for a result with these coefficients, in their dtype."""
+    agreed_labels({name: value}, labels_of(owner))
+    X, p = jnp.asarray(as_array(name, value), coef.dtype), coef.shape[-1]
+    if X.ndim < 2 or X.shape[-1] != p:
+        raise ValueError(
+            f"{name} must have shape (..., m, {p}), but has shape {X.shape}. "
+            f"For a single row, pass {name}[..., None, :]."
+        )
+    return X
+
+
+def needs_x64(dtype: Any) -> None:
+    """Raise if JAX would now narrow a stored result of this dtype."""
+    if np.dtype(dtype) == np.float64 and not jax.config.jax_enable_x64:
+        raise ValueError(
+            "This was made in float64, and would lose its digits. First set "
+            'jax.config.update("jax_enable_x64", True).'
+        )
 
 
 def working_dtype(*data: Array) -> np.dtype:
@@ -69,39 +129,54 @@ def working_dtype(*data: Array) -> np.dtype:
     return np.dtype(np.float64 if np.float64 in floats else np.float32)
 
 
-def warn_of_lost_data(arguments: Mapping[str, Any]) -> None:
-    """Warn if float32 cannot hold the X or the y that was given."""
-    warn_if_rounding_loses("X", arguments["X"])
-    if isinstance(arguments["y"], np.ndarray):
-        warn_if_rounding_loses("y", arguments["y"][..., None])
+def warn_of_lost_data(arguments: Mapping[str, Any], stacklevel: int = 2) -> None:
+    """Warn if floats cannot hold the X, the y or the weights that were given on the host."""
+    for name in ("X", "y", "sample_weight"):
+        if not isinstance(array := arguments.get(name), np.ndarray) or array.dtype.kind != "f":
+            continue
+        columns = array if name == "X" else array[..., None]
+        is_double = array.dtype == np.float64
+        if columns.ndim < 2 or columns.size == 0 or (is_double and jax.config.jax_enable_x64):
+            continue
+        with np.errstate(invalid="ignore", over="ignore"):
+            lost = _vanished(columns)
+            if is_double and name != "sample_weight":
+                lost |= _merged(columns)
+        if lost.any():
+            indices = np.unique(np.nonzero(lost)[-1]).tolist()
+            what = f"column {', '.join(map(str, indices))} of X" if name == "X" else name
+            warnings.warn(
+                f"Rounding to float32 has lost {what}, whose values are too small, or differ too "
+                "little for their size. Rescale it or subtract a typical value first, or use "
+                'float64 and set jax.config.update("jax_enable_x64", True).',
+                PrecisionWarning,
+                stacklevel=stacklevel + 1,
+            )
 
 
-def warn_if_rounding_loses(name: str, columns: Any) -> None:
-    """Warn if float32 cannot tell the values in a column of `(..., n, p)` host data apart."""
-    if not isinstance(columns, np.ndarray) or columns.dtype != np.float64:
-        return
-    if jax.config.jax_enable_x64 or columns.ndim < 2 or columns.size == 0:
-        return
-    with np.errstate(invalid="ignore", over="ignore"):
-        # Two rows that differ enough clear a column, which spares ordinary data a full pass.
-        first, last = columns[..., 0, :], columns[..., -1, :]
-        cleared = np.abs(first - last) * _LOST_SHARE > np.abs(first) * np.finfo(np.float32).eps
-        if cleared.all():
-            return
-        suspects = np.swapaxes(columns, -1, -2)[~cleared]
-        highest = np.fmax.reduce(suspects, -1)
-        extent = highest - np.fmin.reduce(suspects, -1)
-        error = np.fmax.reduce(np.abs(suspects - suspects.astype(np.float32)), -1)
-        lost = (error > _LOST_SHARE * extent) & (extent > _CONSTANT_RANGE * np.abs(highest))
-    if lost.any():
-        indices = np.unique(np.nonzero(~cleared)[-1][lost]).tolist()
-        what = f"column {', '.join(map(str, indices))} of X" if name == "X" else name
-        warnings.warn(
-            f"Rounding to float32 has lost {what}, whose values differ too little for their size. "
-            'Subtract a typical value first, or set jax.config.update("jax_enable_x64", True).',
-            PrecisionWarning,
-            stacklevel=4,
-        )
+def _vanished(columns: np.ndarray) -> np.ndarray:
+    """The columns so small that XLA, which has no subnormal numbers, takes much of them for 0."""
+    least = np.finfo(np.float32).tiny / _LOST_SHARE
+    # A large array is judged by its first and last rows, which spares ordinary data a full pass.
+    sample = np.abs(
+        columns if columns.size < _SMALL else columns[..., :: max(columns.shape[-2] - 1, 1), :]
+    )
+    lost = ((sample > 0) & (sample < least)).any(-2)
+    peaks = np.fmax.reduce(np.abs(np.swapaxes(columns, -1, -2)[lost]), -1)
+    lost[lost] = (peaks > 0) & (peaks < least)
+    return lost
+
+
+def _merged(columns: np.ndarray) -> np.ndarray:
+    """The columns whose values float32 cannot tell apart."""
+    first, last = columns[..., 0, :], columns[..., -1, :]
+    lost = ~(np.abs(first - last) * _LOST_SHARE > np.abs(first) * np.finfo(np.float32).eps)
+    suspects = np.swapaxes(columns, -1, -2)[lost]
+    highest = np.fmax.reduce(suspects, -1)
+    extent = highest - np.fmin.reduce(suspects, -1)
+    error = np.fmax.reduce(np.abs(suspects - suspects.astype(np.float32)), -1)
+    lost[lost] = (error > _LOST_SHARE * extent) & (extent > _CONSTANT_RANGE * np.abs(highest))
+    return lost
 
 
 def broadcast_batches(batches: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
+from jaxmap._model.arrays import broadcast_batches, is_concrete, new_rows
 from jaxmap._model.status import Failures, FitError, Status, gather_status, is_valid
 
 _WIDTH = 88  # fits a notebook cell
@@ -95,13 +95,7 @@ class Fit(Result):
 
     def predict(self, X_new: ArrayLike) -> Array:
         """Predict `(..., m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""
-        X = jnp.asarray(as_array("X_new", X_new), self.coef.dtype)
-        p = self.coef.shape[-1]
-        if X.ndim < 2 or X.shape[-1] != p:
-            raise ValueError(
-                f"X_new must have shape (..., m, {p}), but has shape {X.shape}. "
-                "For a single row, pass X_new[None]."
-            )
+        X = new_rows("X_new", X_new, self.coef, self)
         batch = broadcast_batches({"the fit": self.coef.shape[:-1], "X_new": X.shape[:-2]})
         # The NaN of an invalid dataset must not reach the gradient of a shared X_new.
         invalid = (~is_valid(self.status))[..., None]

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
+from jaxmap._model.arrays import broadcast_batches, is_concrete, new_rows
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.results import Fit, Result
 from jaxmap._model.status import Status
@@ -45,9 +44,7 @@ class Path(Result):
 
     def predict(self, X_new: ArrayLike) -> Array:
         """Predict `(..., k, m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""
-        X = jnp.asarray(as_array("X_new", X_new))
-        if X.ndim < 2 or X.shape[-1] != self.fit.coef.shape[-1]:
-            return self.fit.predict(X)  # raises, with the shape that the caller gave
+        X = new_rows("X_new", X_new, self.fit.coef, self)
         broadcast_batches({"the path": self.scales.shape[:-1], "X_new": X.shape[:-2]})
         return self.fit.predict(X[..., None, :, :])
 

@@ -28,6 +28,7 @@ class Dense(NamedTuple):
     inverse: Inverse
     untouched: Array  # the flat coefficients of which no row has said anything
     log_volume: Array  # of `∫ exp(-δᵀA δ / 2) dδ`, times the prior's density at `loc`
+    whitened: Array | None = None  # under a covariance, F in the units of the prior's root
 
     @property
     def resolved(self) -> Array:
@@ -76,7 +77,9 @@ def _independent(rows: Array, gram: Array, scale: Array, unit: Array, model: Mod
     untouched = flat & ~rows.any(0)
     ridge = jnp.where((unit == 0) | untouched, 1, over_scale(unit, scale))
     rows, gram = jnp.concatenate([rows, jnp.diag(ridge)]), gram + jnp.diag(ridge * ridge)
-    inverse = invert(rows, gram, model.dtype, ~flat.any(), untouched)
+    inverse = invert(
+        rows, gram, model.dtype, ~flat.any(), untouched, flat=(flat | (scale == 0)).all()
+    )
     # A flat prior has density 1, and an untouched coefficient is not integrated at all.
     heights = jnp.log(jnp.where(flat, unit, ridge)) + jnp.where(flat, LOG_ROOT_2PI, 0)
     log_volume = jnp.where(untouched, 0, heights).sum() - inverse.log_determinant / 2
@@ -109,8 +112,9 @@ def _under_covariance(scatter: Scatter, model: Model, prior: Covariance) -> Dens
     identity = jnp.eye(len(rows), dtype=rows.dtype)
     gram = dot(prior.root.T, dot(gram, prior.root)) + identity
     inverse = invert(jnp.concatenate([dot(rows, prior.root), identity]), gram, model.dtype)
-    inverse = inverse._replace(columns=dot(prior.root, inverse.columns))
-    return Dense(inverse, jnp.zeros_like(inverse.weak), -inverse.log_determinant / 2)
+    coloured = inverse._replace(columns=dot(prior.root, inverse.columns))
+    log_volume = -inverse.log_determinant / 2
+    return Dense(coloured, jnp.zeros_like(inverse.weak), log_volume, inverse.resolved_root)
 
 
 class Wide(NamedTuple):

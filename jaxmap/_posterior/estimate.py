@@ -19,9 +19,16 @@ from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.elementwise import length
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR, EVIDENCE_SHARE, NEAR_ZERO
+from jaxmap._model.accuracy import (
+    ACCEPTED_ERROR,
+    EVIDENCE_ERROR,
+    EVIDENCE_SHARE,
+    NEAR_ZERO,
+    promised_error,
+)
 from jaxmap._model.status import blanked, is_valid, status_of
 from jaxmap._posterior.design import Scatter, pool
+from jaxmap._posterior.model import Covariance
 from jaxmap._posterior.rules import with_derivative
 from jaxmap._posterior.system import System
 
@@ -57,8 +64,12 @@ def _is_accurate(system: System, found: Estimate, step: Array, y_length: Array) 
     # The residual's rounding is spread over all the rows, so little of it lies along the residual.
     moved = 2 * u * (y_length + size)
     evidence_error = moved * (moved + 4 * residual * lax.rsqrt(system.scatter.row_count.value))
-    if system.gains is not None:
-        evidence_error += u * gain * jnp.abs(found.sums.slope * found.mean).sum()
+    if system.gains is not None and isinstance(prior := system.model.prior, Covariance):
+        # The error E of the prior's root moves the energy by αᵀE α, and the mean by K E α.
+        along = norm(row_dot(found.sums.slope, prior.error_root))
+        reach = norm(lengths[:, None] * dot(system.gains[0].retained, prior.error_root))
+        evidence_error += along**2
+        error += reach * along * ACCEPTED_ERROR / promised_error(jnp.float32) / 3
     allowed = jnp.maximum(EVIDENCE_ERROR, EVIDENCE_SHARE * jnp.abs(found.log_evidence)) / 2
     accurate = error <= ACCEPTED_ERROR / 3 * jnp.maximum(size, NEAR_ZERO * residual)
     return accurate & (evidence_error <= allowed) & system.resolved
@@ -97,25 +108,23 @@ def estimate(
     def improve(_: int, mean: Array) -> Array:
         return lax.stop_gradient(mean + system.newton(sums_at(mean).slope, mean - loc)[0])
 
-    mean = rounded(
-        fori_loop(_NEWTON_STEPS, improve, alike(start, y, system.std)), system.model.dtype
-    )
-    finite = jnp.isfinite(mean.astype(system.model.dtype)).all()
+    mean, dtype = fori_loop(_NEWTON_STEPS, improve, alike(start, y, system.std)), system.model.dtype
+    finite = jnp.isfinite(mean.astype(dtype)).all()
     mean = with_derivative(jnp.where(present.any() & finite, mean, start), loc)
-    sums = sums_at(mean)
+    sums, stored_sums = sums_at(mean), sums_at(rounded(mean, dtype))
     step, energy = system.newton(sums.slope, lax.stop_gradient(mean - loc))
     mean = with_derivative(mean, mean + step)
     log_evidence = system.log_normaliser(fit_intercept) - (sums.misfit.value + energy) / 2
     intercept = level.value - dot(system.scatter.mean.value, mean)
     found = Estimate(mean, intercept, jnp.int32(0), log_evidence, system.std, sums)
 
-    trusted = finite & jnp.isfinite(log_evidence.astype(system.model.dtype))
+    trusted = finite & jnp.isfinite(log_evidence.astype(dtype))
     trusted &= _is_accurate(system, found, step, length(y, 0) / noise)
     status = status_of(trusted | ~system.scatter.has_rows, valid)
     status = status if old is None else jnp.where(valid & ~present.any(), old.status, status)
     log_evidence = jnp.where(system.spread.diverges, jnp.inf, log_evidence)
     log_evidence = jnp.where(system.scatter.has_rows, log_evidence, 0)
-    return settled(found._replace(status=status, log_evidence=log_evidence))
+    return settled(found._replace(status=status, log_evidence=log_evidence, sums=stored_sums))
 
 
 def settled(found: Estimate) -> Estimate:

@@ -48,14 +48,14 @@ def _largest_gain(matrix: Array) -> Array:
     return norm(row_dot(ratio(image, norm(image)), matrix))
 
 
-def _invert(rows: Array, dtype: Any, proper: Array, unseen: Array) -> Inverse:
+def _invert(rows: Array, dtype: Any, proper: Array, flat: Array, unseen: Array) -> Inverse:
     lengths = length(rows, 0)
     upper, columns = triangle_and_inverse(rows / lengths[None])
     # Rows are stored in two of the caller's floats, and with no prior, what the inputs' own
     # rounding has made is no direction.
     given = roundoff(dtype)
     resolved = max(roundoff(rows), given**2) / _RESOLVED_SHARE
-    least = jnp.where(proper, resolved, max(resolved, given)).astype(rows.dtype)
+    least = jnp.where(flat, max(resolved, given), resolved).astype(rows.dtype)
 
     def reveal_rank(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, values, directions = _svd(upper)
@@ -108,13 +108,15 @@ def invert(
     proper: Array | bool = True,
     unseen: Array | bool = False,
     remainder: Array | None = None,
+    flat: Array | bool = False,
 ) -> Inverse:
     """Invert `gram`, which gives the derivatives, by way of `rows`, which give the values.
 
-    `proper` says that it is known to be positive definite. Each `unseen` coefficient is left out,
-    and must have a row of its own that holds a single 1. `remainder` is `gram - rowsᵀ rows`.
+    `proper` says that it is known to be positive definite, and `flat` that it has no prior. Each
+    `unseen` coefficient is left out, and must have a row of its own that holds a single 1.
+    `remainder` is `gram - rowsᵀ rows`.
     """
-    inverse = _invert(lax.stop_gradient(rows), dtype, jnp.asarray(proper), jnp.asarray(unseen))
+    inverse = _invert(lax.stop_gradient(rows), dtype, *map(jnp.asarray, (proper, flat, unseen)))
     if remainder is not None:
         inverse = _corrected(inverse, lax.stop_gradient(remainder))
     return _following(inverse, gram)

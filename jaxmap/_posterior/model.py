@@ -50,6 +50,7 @@ class Covariance(NamedTuple):
 
     matrix: Array
     root: Array
+    inverse_root: Array  # on the range
     error_root: Array
 
 
@@ -99,9 +100,9 @@ def _covariance(matrix: Array, spectrum: Spectrum) -> Covariance:
     """Use the symmetric root of the correlations, so that draws move smoothly with the matrix."""
     size = with_derivative(spectrum.scale, square_root(jnp.maximum(jnp.diag(matrix), 0)))[:, None]
     root = _symmetric_root(matrix / size / size.T, spectrum.vectors, jnp.sqrt(spectrum.positive))
-    return Covariance(
-        matrix, jnp.where(spectrum.seen[:, None], size * root, 0), spectrum.error_root
-    )
+    inverse_root = dot(spectrum.vectors, spectrum.whole_axes.T)
+    root = jnp.where(spectrum.seen[:, None], size * root, 0)
+    return Covariance(matrix, root, inverse_root, spectrum.error_root)
 
 
 def model_stage(penalty: Penalty, options: Options, use: Callable, floats: int) -> Stage:

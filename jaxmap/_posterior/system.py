@@ -37,14 +37,15 @@ class System(NamedTuple):
             gradient, energy = prior.gradient(offset)
             whitened = spread.project((slope - gradient)[None])
             return spread.colour(whitened)[0], energy - jnp.sum(whitened * whitened)
-        assert self.gains is not None
-        (cov, retained, hessian, _), hessian_root = self.gains
-        rows = self.scatter.rows / self.model.noise
-        whitened = spread.project(slope[None])
-        explained = spread.colour(row_dot(dot(rows, offset), spread.project(rows))[None])[0]
-        step = spread.colour(whitened)[0] - (offset - explained)
-        energy = norm(dot(hessian_root, offset)) ** 2 - norm(whitened) ** 2
-        energy += 2 * dot(slope, offset - explained)
+        assert self.gains is not None and isinstance(spread, Dense) and spread.whitened is not None
+        # What rounding has put outside the prior's range is taken back first.
+        standard = dot(prior.inverse_root, offset)
+        stray, rows = offset - dot(prior.root, standard), self.scatter.rows / self.model.noise
+        bend = row_dot(dot(rows, stray), rows)
+        whitened = spread.project((slope + bend)[None]) - row_dot(standard, spread.whitened)[None]
+        step = spread.colour(whitened)[0] - stray
+        energy = dot(standard, standard) - jnp.sum(whitened**2) + dot(stray, 2 * slope + bend)
+        cov, retained, hessian, _ = self.gains[0]
         smooth_step = dot(cov, slope) - dot(retained, offset)
         smooth_energy = dot(offset, dot(hessian, offset))
         smooth_energy += dot(slope, dot(retained, offset) - smooth_step)

@@ -7,7 +7,7 @@ from jaxmap._data.moments import Moments, Response
 from jaxmap._data.problem import Solution, Target
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import norm
-from jaxmap._model.accuracy import NEAR_ZERO, promised_error
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, promised_error
 from jaxmap._model.status import UNFINISHED, blanked, is_valid, status_of
 
 
@@ -49,8 +49,13 @@ def quick_solution(
     optimality = optimality_of(violations, response.size(moments, target.loc))
     trusted &= response.in_range & jnp.isfinite(coef).all() & target.accepts(optimality)
     valid &= moments.valid & target.valid() & ~jnp.isnan(response.energy)
+    residual = None
+    if target.tilt is not None:
+        # A derivative is made of weighted residuals, and a heavy row's is a small difference.
+        residual = moments.design.weigh(response.residual(moments, blanked(coef, valid)))
+        moved = 4 * moments.rounding * (response.length + norm(coef * moments.lengths))
+        heaviest = jnp.sqrt(moments.design.row_weights.max())
+        trusted &= moved * heaviest <= ACCEPTED_ERROR / 3 * norm(residual)
     status = status_of(trusted, valid, UNFINISHED)
     found = solution(coef, response.intercept(moments, coef), status, steps, optimality)
-    if target.tilt is None:
-        return found
-    return found._replace(residual=moments.design.weigh(response.residual(moments, found.coef)))
+    return found._replace(residual=residual)

@@ -15,9 +15,12 @@ class FistaState(NamedTuple):
 
     iterate: Any
     t: Array
+    steps: Array | None = None  # taken, if there is a schedule
 
 
-def fista(prox: Callable[[Any, Any], Any], step_size: ArrayLike) -> optax.GradientTransformation:
+def fista(
+    prox: Callable[[Any, Any], Any], step_size: ArrayLike | optax.Schedule
+) -> optax.GradientTransformation:
     """Minimise `f + g`, given gradients of the smooth `f` and the proximal operator of `g`.
 
     From the look-ahead point `z`, a step finds `x = prox(z - step_size * grad f(z), step_size)`,
@@ -27,7 +30,8 @@ def fista(prox: Callable[[Any, Any], Any], step_size: ArrayLike) -> optax.Gradie
 
     Args:
         prox: `prox(params, step_size) -> params`, on any pytree. Each prior's `prox` is one.
-        step_size: At most `1 / L`, where L is the Lipschitz constant of the gradient of `f`.
+        step_size: At most `1 / L`, where L is the Lipschitz constant of the gradient of `f`; or
+            an optax schedule.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax, jaxmap as jm
@@ -43,15 +47,20 @@ def fista(prox: Callable[[Any, Any], Any], step_size: ArrayLike) -> optax.Gradie
     """
 
     def init(params: Any) -> FistaState:
-        return FistaState(jax.tree.map(jnp.asarray, params), jnp.ones((), jnp.float32))
+        steps = jnp.zeros((), jnp.int32) if callable(step_size) else None
+        # With a copy, the parameters and the state can both be donated.
+        return FistaState(jax.tree.map(jnp.array, params), jnp.ones((), jnp.float32), steps)
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, FistaState]:
         if params is None:
             raise ValueError("fista needs the parameters: call update(grads, state, params).")
+        size, steps = step_size, state.steps
+        if callable(step_size):
+            size, steps = step_size(steps), optax.safe_increment(steps)
         descended = jax.tree.map(
-            lambda z, g: z - jnp.asarray(step_size, jnp.result_type(z)) * g, params, updates
+            lambda z, g: z - jnp.asarray(size, jnp.result_type(z)) * g, params, updates
         )
-        iterate = prox(descended, step_size)
+        iterate = prox(descended, size)
         step = jax.tree.map(jnp.subtract, iterate, params)
         move = jax.tree.map(jnp.subtract, iterate, state.iterate)
         alignment = jax.tree.map(lambda a, b: jnp.sum(a * b).astype(jnp.float32), step, move)
@@ -59,7 +68,7 @@ def fista(prox: Callable[[Any, Any], Any], step_size: ArrayLike) -> optax.Gradie
         next_t = (1 + jnp.sqrt(1 + 4 * t * t)) / 2
         momentum = (t - 1) / next_t
         updates = jax.tree.map(lambda s, m: s + momentum.astype(m.dtype) * m, step, move)
-        return updates, FistaState(iterate, next_t)
+        return updates, FistaState(iterate, next_t, steps)
 
     return optax.GradientTransformation(init, update)
 

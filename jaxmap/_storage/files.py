@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmap._model.arrays import is_concrete
+from jaxmap._model.arrays import is_concrete, needs_x64
 from jaxmap._storage.schema import INPUTS, PUBLIC
-from jaxmap._storage.state import describe, needs_x64, restore
+from jaxmap._storage.state import describe, restore
 
 _DESCRIPTION = "jaxmap"
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmap._linalg.pairs import Pair
 from jaxmap._model import status
-from jaxmap._model.arrays import PrecisionWarning
+from jaxmap._model.arrays import PrecisionWarning, needs_x64
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._storage.schema import RECORDS
 
@@ -38,6 +38,15 @@ def _state(sums: Any, factors: tuple, loc: Any) -> Any:
     return _CLASSES["posterior state"](None, sums, design, Gaussian(loc, **prior), noise)
 
 
+def _sums(*fields: Any) -> Any:
+    """JAX narrows float64 arrays as they are unpickled, and leaves low parts far too small."""
+    sums = _CLASSES["sums of products"](*fields)
+    lows = [np.abs(pair.low).max(initial=0) for pair in (sums.xx, sums.xy, sums.yy)]
+    if sums.xx.high.dtype == np.float32 and 0 < max(lows) < 1e-14:
+        needs_x64(np.float64)
+    return sums
+
+
 _AS_IT_IS = _tuple(lambda *fields: fields)
 # What each old name stands for: a class, or the record whose fields it has.
 _NAMES: dict[str, dict[str, Any]] = {
@@ -50,7 +59,7 @@ _NAMES: dict[str, dict[str, Any]] = {
     "_scale": {},
     "_scale.ragged": {"Padded": "Padded"},
     "_scale.summary": {"RowSummary": "RowSummary"},
-    "_scale.scatter": {"Scatter": "sums of products", "Columns": "column means"},
+    "_scale.scatter": {"Scatter": _tuple(_sums), "Columns": "column means"},
     "_scale.pairs": {"Pair": Pair},
     "_posterior.arithmetic": {"Total": _tuple(Pair)},
     "_posterior.result": {

@@ -35,7 +35,7 @@ PUBLIC = INPUTS | {
     "Tuned": (Tuned, "prior noise_scale score status at_edge fit"),
     "Posterior": (Posterior, "mean intercept status log_evidence state options"),
     "RowSummary": (RowSummary, "sums"),
-    "fista state": (FistaState, "iterate momentum"),
+    "fista state": (FistaState, "iterate momentum steps"),
 }
 RECORDS = PUBLIC | {
     "two floats": (Pair, "high low"),

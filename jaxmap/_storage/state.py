@@ -5,8 +5,9 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
+from jaxmap._model.arrays import needs_x64
+from jaxmap._model.labels import Axis, labelled, labels_of
 from jaxmap._model.status import Status
 from jaxmap._storage.schema import PUBLIC, RECORDS, VERSION
 
@@ -30,20 +31,12 @@ def describe(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
             name = _NAMES[type(value)]
             pairs = zip(RECORDS[name][1].split(), _attributes(type(value)), strict=True)
             parts = {key: node(getattr(value, own), (*path, key)) for key, own in pairs}
-            return {"record": name, "fields": parts}
+            labels = [[x.role, x.dimension, list(map(str, x.labels))] for x in labels_of(value)]
+            return {"record": name, "fields": parts} | ({"labels": labels} if labels else {})
         arrays[key := ".".join(path)] = value
         return {"array": key} | ({"jax": value.dtype.name} if isinstance(value, jax.Array) else {})
 
     return {"format": "jaxmap", "version": VERSION, "value": node(value, ())}, arrays
-
-
-def needs_x64(dtype: Any) -> None:
-    """Raise if JAX would now narrow this dtype."""
-    if np.dtype(dtype) == np.float64 and not jax.config.jax_enable_x64:
-        raise ValueError(
-            "This was stored in float64, and would lose its digits. First set "
-            'jax.config.update("jax_enable_x64", True).'
-        )
 
 
 def restore(description: dict[str, Any], arrays: dict[str, Any]) -> Any:
@@ -66,7 +59,8 @@ def restore(description: dict[str, Any], arrays: dict[str, Any]) -> Any:
             return arrays[node["array"]]
         cls, keys = RECORDS[node["record"]]
         parts = zip(_attributes(cls), keys.split(), strict=True)
-        return cls(**{own: build(node["fields"][key]) for own, key in parts})
+        record = cls(**{own: build(node["fields"][key]) for own, key in parts})
+        return labelled(record, [Axis("the stored data", *x) for x in node.get("labels", ())])
 
     return build(description["value"])
 

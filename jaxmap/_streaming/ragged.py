@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmap._model.arrays import as_array, warn_if_rounding_loses
+from jaxmap._model.arrays import as_array, warn_of_lost_data
+from jaxmap._model.labels import agreed_labels
 
 # By default padding may take this much memory, or this many times what the rows themselves take.
 _ALWAYS_ALLOWED_BYTES = 2**30
@@ -43,8 +44,7 @@ class _Table(NamedTuple):
         rows = self.order[starts + np.minimum(places, lengths - 1)]
         X, y, weights = self.X[rows], self.y[..., rows], self.weights[..., rows]
         # The padding still repeats each dataset's last row. Zeros would hide a lost column.
-        warn_if_rounding_loses("X", X)
-        warn_if_rounding_loses("y", y[..., None])
+        warn_of_lost_data({"X": X, "y": y}, stacklevel=3)
         absent = places >= lengths
         X[absent] = y[..., absent] = weights[..., absent] = 0
         return Padded(X, y, weights, self.labels[members])
@@ -56,8 +56,8 @@ def pad_datasets(
     """Pad datasets of different lengths to the longest, with rows of weight 0.
 
     Args:
-        X: A list of `(rows, p)` arrays, or with `groups`, one long `(rows, p)` table. pandas and
-            Polars objects are taken by position.
+        X: A list of `(rows, p)` arrays, or with `groups`, one long `(rows, p)` table. Labelled
+            rows and columns must come in one order.
         y: Likewise, a list of `(..., rows)` arrays or a single one.
         groups: `(rows,)`, the label of each row's dataset. Rows may come in any order.
         sample_weight: Shaped like `y`. The default is 1 for every row.
@@ -107,6 +107,7 @@ def _in_units(size: float) -> str:
 def _read(X: Any, y: Any, groups: Any, sample_weight: Any) -> _Table:
     if groups is None:
         return _from_list(X, y, sample_weight)
+    agreed_labels({"X": X, "y": y, "sample_weight": sample_weight, "groups": groups})
     X, y, weights = _rows(X, y, sample_weight)
     labels, members = _factorise(groups, len(X))
     lengths = np.bincount(members, minlength=len(labels))
@@ -145,7 +146,10 @@ def _from_list(X: Any, y: Any, sample_weight: Any) -> _Table:
     for name, values in {"y": y, "sample_weight": weights}.items():
         if len(values) != len(X):
             raise ValueError(f"X lists {len(X)} datasets, but {name} lists {len(values)}.")
-    tables = [_rows(*one, f"[{k}]") for k, one in enumerate(zip(X, y, weights, strict=True))]
+    tables, labels = [], agreed_labels({})
+    for k, one in enumerate(zip(X, y, weights, strict=True)):
+        labels = agreed_labels(dict(zip(Padded._fields, one, strict=False)), labels)
+        tables.append(_rows(*one, f"[{k}]"))
     designs, responses, weights = zip(*tables, strict=True)
     for k, design in enumerate(designs):
         if design.shape[1] != designs[0].shape[1]:
@@ -183,6 +187,11 @@ def _factorise(groups: Any, rows: int) -> tuple[np.ndarray, np.ndarray]:
         missing = np.ma.is_masked(groups) or (distinct != distinct).any()
     except TypeError as error:
         raise ValueError(problem) from error
-    if missing or any(label is None for label in distinct[:1]):
+    keys = (key for label in distinct for key in (label if isinstance(label, tuple) else [label]))
+    if missing or (labels.dtype == object and any(map(_is_missing, keys))):
         raise ValueError(problem)
     return distinct, places[members]
+
+
+def _is_missing(key: Any) -> bool:
+    return key is None or type(key).__name__ == "NAType" or key != key

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxmap._api.arguments import given as given_arguments
 from jaxmap._api.arguments import whole_number
 from jaxmap._model.arrays import as_array
+from jaxmap._model.labels import agreed_labels, features_of
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._streaming.stored import (
@@ -21,6 +22,7 @@ from jaxmap._streaming.stored import (
     checked,
     fetch_pages,
     loaded_bytes,
+    read_slice,
     unread,
 )
 from jaxmap._streaming.stream import Batch, FitStream
@@ -84,7 +86,7 @@ def fit_stream(
         stored = {k: jax.device_get(arrays[k]) for k in varying if isinstance(arrays[k], jax.Array)}
         for first in range(start, total, size):
             where = slice(first, min(first + size, total))
-            parts = {name: stored.get(name, arrays[name])[where] for name in varying}
+            parts = {k: read_slice(k, stored.get(k, arrays[k]), 0, where) for k in varying}
             for part in parts.values():
                 fetch_pages(part)
             sent = {name: _send(name, part, size) for name, part in parts.items()}
@@ -137,8 +139,9 @@ def fit_batches(
     def padded_batches() -> Iterator[Batch]:
         shared = {name: _send(name, value) for name, value in common.items()}
         end = size = 0
+        known = given_arguments(prior or Gaussian(), given)
         for item in source:
-            batch_prior, own, inherited = _unpack(item, prior, shared)
+            batch_prior, own, inherited = _unpack(item, prior, shared, known)
             (length, *_), varying = _layout(inherited | own)
             if not varying & own.keys() or (length != 1 and varying - own.keys()):
                 raise ValueError(
@@ -175,7 +178,8 @@ def _options(
 
 def _unread_arrays(prior: Any, given: dict[str, Any]) -> dict[str, Any]:
     """What `collect` gives, and the same errors, with nothing read."""
-    return {name: unread(name, value) for name, value in given_arguments(prior, given).items()}
+    agreed_labels(present := given_arguments(prior, given))
+    return {name: unread(name, value) for name, value in present.items()}
 
 
 def _layout(arrays: dict[str, Any]) -> tuple[Shape, set[str]]:
@@ -217,9 +221,12 @@ def _fit_arguments(prior: Any, arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unpack(
-    item: Any, prior: Prior | None, shared: dict[str, Any]
+    item: Any, prior: Prior | None, shared: dict[str, Any], known: dict[str, Any]
 ) -> tuple[Any, dict[str, np.ndarray], dict[str, Any]]:
-    """A batch's prior, its own arrays, and the shared arrays that it does not replace."""
+    """A batch's prior, its own arrays, and the shared arrays that it does not replace.
+
+    Its labels must agree with the `known` arguments', which gain the first batch's columns.
+    """
     if isinstance(item, tuple | list) and len(item) in (2, 3):
         item = dict(zip(_TUPLE_ORDER, item, strict=False))
     if not isinstance(item, Mapping) or not item.keys() <= set(_BATCH_KEYS):
@@ -233,7 +240,9 @@ def _unpack(
         shared = {name: array for name, array in shared.items() if name in (*_BATCH_KEYS, "tol")}
     if "prior" in given or prior is None:
         prior = given.pop("prior", None)
-        given = _unread_arrays(prior, given)
+        given = given_arguments(prior, given)
+    labels = agreed_labels({name: known[name] for name in shared} | given, known.get("columns", ()))
+    known["columns"] = features_of(labels)
     for name in ("X", "y"):
         if name not in given and name not in shared:
             raise TypeError(f"A batch has no {name}, and none is shared.")

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from jaxmap._api.arguments import align
-from jaxmap._model.arrays import as_array, warn_if_rounding_loses
+from jaxmap._model.arrays import as_array, warn_of_lost_data
 
 # Large enough that the work in Python for each slice does not show, and small enough that the two
 # or three slices in flight are no burden to any machine.
@@ -47,9 +47,21 @@ def loaded_bytes(array: Any) -> int:
 def checked(name: str, value: Any) -> Any:
     """Read an argument, with the errors and the warning that `fit` has for host data."""
     array = as_array(name, value)
-    if isinstance(array, np.ndarray) and name in ("X", "y"):
-        warn_if_rounding_loses(name, array if name == "X" else array[..., None])
+    warn_of_lost_data({name: array})
     return array
+
+
+def read_slice(name: str, array: Any, axis: int, where: slice) -> Any:
+    """A part of a stored array, which must be all that was asked for."""
+    wanted = list(np.shape(array))
+    wanted[axis] = len(range(wanted[axis])[where])
+    part = array[(*[slice(None)] * (axis % len(wanted)), where) if axis else where]
+    if np.shape(part) != tuple(wanted):
+        raise OSError(
+            f"Reading {name} from index {where.start} gave shape {np.shape(part)}, not "
+            f"{tuple(wanted)}. Has the store been cut short, or changed?"
+        )
+    return part
 
 
 def _shared_mapping(array: Any) -> mmap.mmap | None:

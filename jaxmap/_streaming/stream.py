@@ -118,6 +118,9 @@ class FitStream:
                         array[where] = getattr(result, name)
                         if isinstance(array, np.ndarray):
                             release_pages(array[where])
+                        elif hasattr(array, "flush"):
+                            # HDF5 holds back compressed chunks, and the file's own index.
+                            getattr(array, "file", array).flush()
 
     def _run(self, stacklevel: int) -> Generator[tuple[slice, Fit], None, None]:
         if self._started:
@@ -173,10 +176,12 @@ class FitStream:
 
 def _check_outputs(outputs: dict[str, Any], coef_shape: Shape | None) -> None:
     for name, array in outputs.items():
-        if isinstance(array, jax.Array) or not hasattr(array, "dtype"):
+        # Assigning to a Dask array only plans a write.
+        is_lazy = hasattr(array, "__dask_graph__") and array.__dask_graph__() is not None
+        if isinstance(array, jax.Array) or is_lazy or not hasattr(array, "dtype"):
             raise TypeError(
                 f"{name} must be an array that can be assigned to, such as a NumPy, Zarr or HDF5 "
-                f"array, but is a {type(array).__name__}."
+                f"array, but is a {type(array).__module__}.{type(array).__name__}."
             )
         kinds = "iuf" if name in ("status", "num_steps") else "f"
         if np.dtype(array.dtype).kind not in kinds:

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jaxmap._api.arguments import align, collect
+from jaxmap._api.arguments import align, collect, given
 from jaxmap._api.fit import fit, pose
 from jaxmap._api.posterior import posterior
 from jaxmap._batching.chunks import Chunking, Stage, chunking_for
@@ -21,7 +21,8 @@ from jaxmap._batching.stages import map_stages
 from jaxmap._data import summary
 from jaxmap._data.equivalent_rows import Rows, equivalent_rows, intercept, is_steady
 from jaxmap._data.summary import BLOCK_ROWS, Sums
-from jaxmap._model.arrays import broadcast_batches, is_concrete
+from jaxmap._model.arrays import broadcast_batches, is_concrete, needs_x64
+from jaxmap._model.labels import agreed_labels, features_of, labelled, labels_of
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
@@ -31,6 +32,7 @@ from jaxmap._streaming.stored import (
     aligned_shapes,
     checked,
     loaded_bytes,
+    read_slice,
     release_pages,
     unread,
 )
@@ -53,6 +55,11 @@ class RowSummary:
     """
 
     _scatter: Sums
+
+    @property
+    def _sums(self) -> Sums:
+        needs_x64(self._scatter.total.high.dtype)
+        return self._scatter
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -78,11 +85,13 @@ class RowSummary:
                 f"{ours.dtype} and the other {theirs.shape[-1]} of {theirs.dtype}."
             )
         broadcast_batches({"this summary": self.batch_shape, "the other": other.batch_shape})
-        return RowSummary(_merge(self._scatter, other._scatter))
+        labels = agreed_labels({}, [*labels_of(self), *labels_of(other)])
+        return labelled(RowSummary(_merge(self._sums, other._sums)), labels)
 
     def pool(self, axis: int = 0) -> "RowSummary":
         """Merge the datasets along one batch axis, as when each device has summarised its rows."""
-        return RowSummary(_pool(self._scatter, normalize_axis_index(axis, len(self.batch_shape))))
+        pooled = _pool(self._sums, normalize_axis_index(axis, len(self.batch_shape)))
+        return labelled(RowSummary(pooled), features_of(labels_of(self)))
 
     def fit(
         self,
@@ -100,17 +109,20 @@ class RowSummary:
 
         A dataset whose answer depends on the summary's own rounding is `ILL_CONDITIONED`.
         """
-        rows = equivalent_rows(self._scatter, bool(fit_intercept))
+        labels = agreed_labels(
+            given(prior, {"noise_scale": noise_scale, "init": init}), labels_of(self)
+        )
+        rows = equivalent_rows(self._sums, bool(fit_intercept))
         options = {"method": method, "init": init, "tol": tol, "max_steps": max_steps}
         model = {"noise_scale": noise_scale, "chunk_size": chunk_size}
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             result = fit(rows.X, rows.y, prior, **options, **model)  # type: ignore[arg-type]
-            arguments = collect(prior, X=rows.X, y=rows.y, noise_scale=noise_scale)
+            arguments = collect(prior, X=rows.X, y=rows.y, noise_scale=noise_scale)[0]
             active, noise = _on_active_set(Family.of(prior), arguments, result.coef)
             belief = posterior(*lax.stop_gradient((rows.X, rows.y)), active, noise_scale=noise)
         result = _judged(bool(fit_intercept), self._scatter, rows, result, belief.std, noise)
         warn_of_failures(result.status)
-        return result
+        return labelled(result, labels)
 
     def __repr__(self) -> str:
         means = self._scatter.x.anchor
@@ -156,23 +168,25 @@ def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
         >>> result.coef.round(3).tolist(), result.intercept.round(3).tolist()
         ([2.0], 1.0)
     """
-    given = {"X": X, "y": y} | ({} if sample_weight is None else {"sample_weight": sample_weight})
-    arrays = {name: unread(name, value) for name, value in given.items()}
+    rows = {"X": X, "y": y} | ({} if sample_weight is None else {"sample_weight": sample_weight})
+    labels = agreed_labels(rows)
+    return labelled(RowSummary(_read({name: unread(name, x) for name, x in rows.items()})), labels)
+
+
+def _read(arrays: dict[str, Any]) -> Sums:
     n, p = aligned_shapes(arrays)["X"][-2:]
     chunking = chunking_for(arrays, None)
     on_host = sum(loaded_bytes(a) for a in arrays.values() if not isinstance(a, Array))
     # A slice with fewer rows than columns would be smaller than its own summary.
     step = BLOCK_ROWS * (max(n * SLICE_BYTES // max(on_host, 1), p) // BLOCK_ROWS + 1)
     if step >= n or not is_concrete(arrays):
-        return RowSummary(
-            _summarize({k: checked(k, array) for k, array in arrays.items()}, chunking)
-        )
+        return _summarize({k: checked(k, array) for k, array in arrays.items()}, chunking)
 
     merged = None
     borrowed: dict[str, Any] = {}
     for first in range(0, n, step):
         rows = slice(first, first + step)
-        parts = {k: a[..., rows, :] if k == "X" else a[..., rows] for k, a in arrays.items()}
+        parts = {k: read_slice(k, a, -2 if k == "X" else -1, rows) for k, a in arrays.items()}
         latest = _summarize({name: checked(name, part) for name, part in parts.items()}, chunking)
         # Reading may run one slice ahead of the device, and no more.
         jax.block_until_ready(merged)
@@ -180,7 +194,7 @@ def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
             release_pages(part)
         merged, borrowed = latest if merged is None else _merge(merged, latest), parts
     assert merged is not None
-    return RowSummary(merged)
+    return merged
 
 
 @partial(jax.jit, static_argnums=1)

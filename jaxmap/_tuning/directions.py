@@ -18,12 +18,17 @@ from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import typical_row
 from jaxmap._data.standard_form import Columns, standard_stages
 from jaxmap._linalg.products import apply, dot, norm, power_of_two, row_dot
+from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._tuning.choice import noise_floor
-from jaxmap._tuning.singular import left_singular, rounding, svd
+from jaxmap._tuning.singular import left_singular, orthonormalised, rounding, svd
 
 # A column this close to the decomposition's error has lost all that it had to say.
 _FAINTEST_COLUMN = 8
+# A singular value counts if it is this many times its error.
+_CLEAR_VALUE = 4
+# Its vector is orthogonal to the flat directions if that error is under this many roundings.
+_STRAIGHT = 100
 
 
 class Directions(NamedTuple):
@@ -59,13 +64,24 @@ class Directions(NamedTuple):
         """The least spread that is not 0."""
         return jnp.where(self.spread > 0, self.spread, 1).min()
 
+    @property
+    def whole_basis(self) -> Array:
+        """With the intercept's column."""
+        return self.basis if self.level is None else jnp.column_stack([self.basis, self.level])
+
+    @property
+    def doubtful(self) -> Array:
+        """The directions whose s has under three right digits."""
+        return self.singular_errors > ACCEPTED_ERROR / 10 * jnp.sqrt(self.spread)
+
     def error(self, tau: Array) -> Array:
         """The relative error that those errors cause at this τ."""
         errors = self.singular_errors * lax.rsqrt(self.spread + 1 / tau)
         return jnp.where(self.singular_errors > 0, errors, 0).max()
 
 
-def _project_out(basis: Array, matrix: Array) -> Array:
+def project_out(basis: Array, matrix: Array) -> Array:
+    """What is orthogonal to these orthonormal columns."""
     # The second pass removes what the first one's rounding left.
     return fori_loop(2, lambda _, rest: rest - dot(basis, row_dot(basis, rest)), matrix)
 
@@ -96,7 +112,7 @@ def _decompose(
         if free_of_units:
             lengths = norm(Z, 0)
             scale = jnp.where(flat | (scale == 0), scale, unit / jnp.where(lengths > 0, lengths, 1))
-        sizes = jnp.where(flat, 1, scale) / unit
+        sizes, terms = jnp.where(flat, 1, scale) / unit, norm(Z, 0)
     else:
         axes, flat = spectrum.whole_root, jnp.zeros(p, bool)
         if shape.precision is not None:
@@ -104,19 +120,21 @@ def _decompose(
             log_volume -= 2 * jnp.log(jnp.abs(jnp.diag(spectrum.null_root))).sum().astype(dtype)
         axes = jnp.where(columns.seen[:p, None], axes.astype(dtype) / unit[:, None], 0)
         sizes = jnp.abs(axes).max(0)
-        Z = dot(Z, axes / jnp.where(sizes > 0, sizes, 1)[None])
+        axes /= jnp.where(sizes > 0, sizes, 1)[None]
+        # A column that cancels still has the rounding of its terms.
+        Z, terms = dot(Z, axes), norm(norm(Z, 0)[:, None] * axes, 0)
     sound &= jnp.isfinite(sizes).all()
     used = jnp.isfinite(Z).all(0) & Z.any(0) & (sizes > 0) & jnp.isfinite(sizes)
     flat, shrunk = flat & used, ~flat & used
     largest = jnp.where(shrunk.any(), jnp.where(shrunk, sizes, 0).max(), 1)
     penalised = jnp.where(shrunk[None], Z * (sizes / largest)[None], 0)
-    lengths = norm(penalised, 0)
+    lengths = jnp.where(shrunk, terms * (sizes / largest), 0)
 
     def remove_flat(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         basis, singular, _ = svd(jnp.where(flat[None], Z, 0))
         kept = singular > rounding(Z) * jnp.maximum(singular[0], 1)
         basis = jnp.where(kept[None], basis, 0)
-        return basis, jnp.where(kept, singular, 0), _project_out(basis, penalised)
+        return basis, jnp.where(kept, singular, 0), project_out(basis, penalised)
 
     rank = min(n, p)
     flat_basis, flat_singular, penalised = when(
@@ -129,20 +147,31 @@ def _decompose(
     log_volume += 2 * jnp.log(jnp.where(is_flat, flat_singular, 1)).sum()
     log_volume += 2 * jnp.where(flat, jnp.log(sizes) + log_weight_root, 0).sum()
 
-    flat_condition = jnp.where(is_flat, flat_singular[0] / flat_singular, 1).max()
+    flat_condition = jnp.where(is_flat, norm(jnp.where(flat, terms, 0)) / flat_singular, 1).max()
     left, singular, singular_errors = left_singular(
         penalised, rounding(Z) * flat_condition * lengths
     )
     possible = jnp.arange(rank, dtype=dtype) < jnp.minimum(freedom, jnp.sum(shrunk, dtype=dtype))
     kept, singular_errors = (
-        possible & (singular > singular_errors),
+        possible & (singular > _CLEAR_VALUE * singular_errors),
         jnp.where(possible, singular_errors, 0),
     )
     lost = shrunk & (lengths < _FAINTEST_COLUMN * jnp.where(kept, 0, singular_errors).max())
     top = jnp.where(kept[0], singular[0], 1)
     spread = jnp.where(kept, (singular / top) ** 2, 0)
     left = jnp.where(kept[None] & present[:, None], left, 0)
-    return Directions(
+
+    def straighten(left: Array) -> Array:
+        """The rounding in a weak direction also lies along what was projected out."""
+        left = project_out(
+            flat_basis if level is None else jnp.column_stack([flat_basis, level]), left
+        )
+        return orthonormalised(orthonormalised(left))
+
+    left = when(
+        jnp.any(kept & (singular_errors > _STRAIGHT * rounding(Z) * singular)), straighten, left
+    )
+    found = Directions(
         columns,
         level,
         flat_basis + jnp.roll(left, flats, 1),
@@ -158,6 +187,9 @@ def _decompose(
         scale,
         options.dtype,
     )
+    # The best scale may lie where only more digits can see.
+    can_widen = dtype == jnp.float32 and options.platform.has_float64
+    return found._replace(sound=sound & ~(can_widen & found.doubtful.any()))
 
 
 def _stretch(directions: Directions, scale: Array | None) -> Directions:
@@ -208,8 +240,16 @@ class Projected(NamedTuple):
     along: Array  # its coordinates in the basis
     energy: Array
     size: Array
-    floor: Array  # the least noise that rounding lets one see
+    floor: Array  # the least noise that the caller's floats let one see
+    rounding: Array  # the length of the residual's own error
     valid: Array
+
+    def error(self, directions: Directions, tau: Array) -> Array:
+        """The length by which rounding may have moved the fit's residual, at each τ."""
+        spread = directions.spread[None]
+        gains = jnp.sqrt(spread) / (spread + 1 / tau[:, None])  # from `along` to the coefficients
+        moved = apply((gains * directions.singular_errors[None]) ** 2, self.along**2)
+        return jnp.sqrt(moved + self.rounding**2)
 
     def outside(self, directions: Directions) -> Array:
         """The part of the residual that no coefficients can fit."""
@@ -239,5 +279,6 @@ def project(directions: Directions, target: Target) -> Projected:
         energy,
         size * columns.weight_root,
         noise_floor(directions.dtype) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1)),
+        rounding(y) * jnp.sqrt(mean_square * directions.rows),
         columns.valid & target.valid() & ~jnp.isnan(energy),
     )

@@ -15,13 +15,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import fori_loop, when
 from jaxmap._data.problem import Options, Problem, Target
-from jaxmap._linalg.products import dot
-from jaxmap._model.accuracy import ACCEPTED_ERROR
+from jaxmap._linalg.products import dot, roundoff
+from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import status_of
 from jaxmap._tuning import directions
@@ -49,6 +49,7 @@ class Fitted(NamedTuple):
     rest: Array
     freedom: Array
     least_variance: Array
+    rest_error: Array  # from taking it as a difference
 
     def variance(self, unexplained: Array) -> Array:
         """The best σ², given `Q - rest`."""
@@ -63,7 +64,9 @@ def summarise(design: Directions, response: Projected) -> Fitted:
     cancels = ~design.saturated & (rest < _LEAST_DIFFERENCE * response.energy)
     rest = when(cancels, lambda _: jnp.sum(response.outside(design) ** 2), rest)
     rest = jnp.where(design.saturated, 0, rest)
-    return Fitted(jnp.where(design.flat, 0, squares), rest, design.freedom, response.floor**2)
+    error = jnp.where(cancels | design.saturated, 0, 4 * roundoff(rest) * response.energy)
+    squares = jnp.where(design.flat, 0, squares)
+    return Fitted(squares, rest, design.freedom, response.floor**2, error)
 
 
 def neg_log_evidence(
@@ -193,16 +196,28 @@ def _search_range(tunes_noise: bool, scan: Scan, arguments: tuple[Penalty, Targe
     score = neg_log_evidence(design, noise, log_determinant, (fitted.rest + unexplained) / variance)
     informed = design.spread.any()
     factor = jnp.where(informed, noise / design.gain * jnp.exp(log_tau / 2), 1)
-    trusted = design.sound & ~design.loses_column & jnp.isfinite(score)
-    trusted &= (design.error(jnp.exp(log_tau)) <= ACCEPTED_ERROR) & resolves(fitted, variance)
+    trusted = is_accurate(design, response, jnp.exp(log_tau), variance, fitted, score)
+    trusted &= ~design.loses_column
     status = status_of(trusted, response.valid & penalty.valid())
     return Choice(factor, noise, score, status, at_edge | ~informed)
 
 
-def resolves(fitted: Fitted, variance: Array) -> Array:
-    """Whether the rounding in `rest` is small beside the noise, or beside `rest` itself."""
-    seen = jnp.maximum(variance, fitted.rest / jnp.maximum(fitted.freedom, 1))
-    return (seen >= fitted.least_variance) | (fitted.rest == 0)
+def is_accurate(
+    design: Directions,
+    response: Projected,
+    tau: Array,
+    variance: Array,
+    fitted: Fitted,
+    score: Array,
+) -> Array:
+    """Whether rounding leaves the score at this τ and σ² within the promise."""
+    moved = response.error(design, tau[None])[0] * lax.rsqrt(variance)
+    misfit = (fitted.rest + jnp.sum(fitted.squares / (1 + tau * design.spread))) / variance
+    # The residual's error is spread over all the rows, so little of it lies along the residual.
+    error = moved * (moved + 2 * jnp.sqrt(misfit / jnp.maximum(design.freedom, 1)))
+    error += design.error(tau) * (1 + jnp.sqrt(misfit)) + fitted.rest_error / variance
+    allowed = jnp.maximum(EVIDENCE_ERROR, ACCEPTED_ERROR / 3 * jnp.abs(score))
+    return design.sound & jnp.isfinite(score) & (error <= allowed)
 
 
 def _search_grid(
@@ -236,10 +251,8 @@ def _search_grid(
             vanishing = jnp.exp(log_tau) * design.weakest * LEAST_SATURATED_LOSS > 1
             floored = (log_variance <= noise_grid[0]) | (design.saturated & vanishing)
         score = cost(log_variance)
-        trusted = design.error(jnp.exp(log_signal - log_variance)) <= ACCEPTED_ERROR
-        if not tunes_noise:
-            trusted &= resolves(fitted, jnp.exp(log_variance))
-        return score, noise, trusted & design.sound & jnp.isfinite(score), floored
+        tau, variance = jnp.exp(log_signal - log_variance), jnp.exp(log_variance)
+        return score, noise, is_accurate(design, response, tau, variance, fitted, score), floored
 
     scores, noises, trusted, floored = jax.vmap(evaluate)(scales)
     valid = response.valid & penalty.valid() & (scales > 0) & jnp.isfinite(scales)

@@ -4,19 +4,21 @@ from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.stages import absorbing_vmap, map_stages
+from jaxmap._batching.stages import map_stages
 from jaxmap._data.moments import moment_stages
 from jaxmap._data.problem import Options, Problem, Target, decomposed
+from jaxmap._linalg.digits import widened
+from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._solvers import cascade
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._solvers.sparse.form import Hessian, pose, scale_columns
 from jaxmap._tuning import directions
 from jaxmap._tuning.directions import Directions
-from jaxmap._tuning.request import Settings
+from jaxmap._tuning.singular import rounding
 
 # Neighbouring penalties then differ by 15% (Laplace) or about 50% (Gaussian), over which a
 # held-out error barely moves.
@@ -33,13 +35,13 @@ LEAST_SATURATED_LOSS = 1e-3
 
 def gaussian_taus(design: Directions) -> Array:
     """The default grid, as values of τ. It does not depend on y, so many responses share it."""
-    last = 1 / (jnp.where(design.saturated, LEAST_SATURATED_LOSS, _LEAST_LOSS) * design.weakest)
-    # Stop well before rounding passes for a weak direction.
-    allowed = ACCEPTED_ERROR / 10
-    doubtful = design.singular_errors > allowed * jnp.sqrt(design.spread)
-    last = jnp.minimum(
-        last, jnp.where(doubtful, (allowed / design.singular_errors) ** 2, jnp.inf).min()
-    )
+    # A direction that the rounding of the inputs alone could have made is not waited for.
+    made = design.singular_errors * (roundoff(design.dtype) / rounding(design.spread))
+    weakest = jnp.where(design.spread > made**2, design.spread, 1).min()
+    last = 1 / (jnp.where(design.saturated, LEAST_SATURATED_LOSS, _LEAST_LOSS) * weakest)
+    # Stop well before the decomposition's own rounding passes for a weak direction.
+    limits = (ACCEPTED_ERROR / 10 / design.singular_errors) ** 2
+    last = jnp.minimum(last, jnp.where(design.doubtful, limits, jnp.inf).min())
     ends = jnp.log(jnp.stack([jnp.full_like(last, _LEAST_SHARE), jnp.maximum(last, 1)]))
     return jnp.exp(jnp.linspace(ends[0], ends[1], GRID_POINTS))
 
@@ -68,13 +70,15 @@ def _usable(factor: Array) -> Array:
     return jnp.where((factor > 0) & jnp.isfinite(factor), factor, 1)
 
 
-def _default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
+def default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
+    """`(..., GRID_POINTS)`, of length 1 along the batch axes that share it, once lowered."""
     (n, p), penalty, target = problem.X.shape[-2:], problem.penalty, problem.target
     if penalty.laplace_scale is None:
         problem = problem._replace(penalty=decomposed(penalty, options))
         stages = directions.stages(problem, options)
-        last = Stage(_gaussian_factors, penalty.noise, GRID_POINTS)
-        return map_stages([*stages, last], problem.rank, options.chunking)
+        stages.append(Stage(_gaussian_factors, penalty.noise, GRID_POINTS))
+        stages = widened(stages, options.platform, problem.X.dtype)
+        return map_stages(stages, problem.rank, options.chunking)
     if maybe_flat:
         # Coefficients with no penalty are fitted before any other leaves `loc`.
         only_flat = jnp.where(jnp.isposinf(penalty.laplace_scale), penalty.laplace_scale, 0)
@@ -86,15 +90,3 @@ def _default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array
         Stage(partial(_laplace_factors, options.positive), target, n + 4 * p + GRID_POINTS),
     ]
     return map_stages(stages, problem.rank, options.chunking)
-
-
-def default_grid(settings: Settings, options: Options, problem: Problem) -> Array:
-    """`(..., GRID_POINTS)`, of length 1 along the batch axes that share it; a constant."""
-    function = partial(_default_grid, settings.maybe_flat)
-    shape = cascade.blank(problem.X.dtype, GRID_POINTS)
-    if not problem.penalty.is_sparse:
-        problem = problem._replace(target=None)  # type: ignore[arg-type]
-    grid = absorbing_vmap(
-        lambda tree: cascade.on_lowering(function, options, tree, tree.rank, shape)
-    )
-    return grid(lax.stop_gradient(problem))

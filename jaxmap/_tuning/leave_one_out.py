@@ -18,14 +18,11 @@ from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import status_of
 from jaxmap._tuning import directions
-from jaxmap._tuning.choice import Choice, pick
-from jaxmap._tuning.directions import Directions, project
+from jaxmap._tuning.choice import Choice, negligible, pick
+from jaxmap._tuning.directions import Directions, project, project_out
 from jaxmap._tuning.grids import GRID_POINTS, gaussian_taus
 from jaxmap._tuning.request import Settings
 from jaxmap._tuning.singular import rounding
-
-# The row whose leverage is nearest 1 may have a held-out residual this many times the typical one.
-_OUTLYING = 3
 
 
 class _Table(NamedTuple):
@@ -35,9 +32,22 @@ class _Table(NamedTuple):
     scales: Array
     left: Array  # the share of each direction that stays in the residual
     inflation: Array  # 1 / (1 - leverage)
-    amplification: Array  # the RMS error of the held-out residuals, for a response of RMS 1
-    relative_error: Array  # their relative error from the singular values
+    taus: Array
+    amplification: Array  # the most by which a held-out residual magnifies an error of the fit
+    relative_error: Array  # of the inflation
     valid: Array
+
+
+def _outside_shares(design: Directions, refined: bool) -> Array:
+    """One minus each row's leverage in least squares. Where that cancels, it may be `refined`."""
+    basis = design.whole_basis
+    shares = jnp.maximum(1 - jnp.sum(basis**2, 1), 0)
+    if not refined:
+        return shares
+    # Leverages sum to the rank, so only so many can be above a half.
+    sharp = lax.top_k(-shares, min(2 * basis.shape[1], len(basis)))[1]
+    rests = project_out(basis, jax.nn.one_hot(sharp, len(basis), dtype=basis.dtype).T)
+    return shares.at[sharp].set(jnp.sum(rests**2, 0))
 
 
 def _tabulate(design: Directions, arguments: tuple[Penalty, Array | None]) -> _Table:
@@ -51,18 +61,20 @@ def _tabulate(design: Directions, arguments: tuple[Penalty, Array | None]) -> _T
     signal = jnp.where(design.spread[None] > 0, taus[:, None] * design.spread[None], 0)
     left = jnp.where(used[None], 1 / (1 + signal), 0)
     squares = design.basis**2
-    outside = 1 - squares.sum(1) - (0 if design.level is None else design.level**2)
-    outside = jnp.where(design.saturated, 0, jnp.maximum(outside, 0))
+    refined = left.dtype == jnp.float64
+    outside = jnp.where(design.saturated, 0, _outside_shares(design, refined))
     # Rounding is relative to the largest term in `1 - leverage`.
     largest = jnp.where(design.saturated & used.any(), left.max(1, keepdims=True), 1)
-    slack = jnp.maximum(outside[None] + dot(left, squares.T), roundoff(left) * largest)
-    inflation = jnp.where(design.columns.row_scale[None] > 0, 1 / slack, 0)
-    mean_square = jnp.sum((inflation * largest) ** 2, 1) / jnp.maximum(design.rows, 1)
-    valid = penalty.valid() & (scales > 0) & jnp.isfinite(scales)
-    amplification = rounding(left) * jnp.sqrt(mean_square)
-    return _Table(
-        design, scales, left, inflation, amplification, jax.vmap(design.error)(taus), valid
+    slack = jnp.maximum(
+        outside[None] + dot(left, squares.T), roundoff(left) ** (1 + refined) * largest
     )
+    inflation = jnp.where(design.columns.row_scale[None] > 0, 1 / slack, 0)
+    worst = (inflation * largest).max(1)
+    amplification = 2 * jnp.sqrt(worst) if refined else worst
+    turned = jax.vmap(design.error)(taus) * (4 if refined else jnp.sqrt(worst))
+    error = rounding(left) * amplification + turned
+    valid = penalty.valid() & (scales > 0) & jnp.isfinite(scales)
+    return _Table(design, scales, left, inflation, taus, amplification, error, valid)
 
 
 def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
@@ -71,22 +83,23 @@ def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
     unfitted = jnp.tensordot(
         table.left * response.along[None], design.basis, (1, 1), precision=lax.Precision.HIGHEST
     )
-    held_out = (unfitted + response.outside(design)[None]) * table.inflation
+    outside = response.outside(design)
+    if outside.dtype == jnp.float64:
+        outside = project_out(design.whole_basis, outside)
+    held_out = (unfitted + outside[None]) * table.inflation
     rows = jnp.maximum(design.rows, 1)
     mean_squares = jnp.sum(held_out * held_out, 1) / rows
 
     rms = jnp.sqrt(mean_squares)
-    error = table.amplification * (jnp.sqrt(response.energy / rows) + _OUTLYING * rms)
+    error = table.amplification * response.error(design, table.taus) * lax.rsqrt(rows)
     error += table.relative_error * rms
-    trusted = error <= ACCEPTED_ERROR / 2 * rms + response.floor
-    if own_grid:
-        trusted &= ~design.loses_column
-    else:
-        trusted |= rms - error > rms.min()  # inexact, but certainly not the best
+    trusted = error <= ACCEPTED_ERROR / 3 * rms + negligible(response.floor, design.dtype)
+    trusted |= (rms - error > rms.min()) & (table.relative_error < 1)  # certainly not the best
+    trusted &= ~(design.loses_column & own_grid)
     # If flat coefficients fit every row, a refit cannot predict the one that it lacks.
     trusted &= (design.freedom > 0) | (design.rows == 0)
     status = status_of(trusted & design.sound, table.valid & response.valid)
-    best, status, at_edge = pick(table.scales, mean_squares, status, own_grid)
+    best, status, at_edge = pick(table.scales, mean_squares, status, own_grid=False)
     noise = jnp.maximum(rms[best], response.floor) * response.size
     return Choice(table.scales[best], noise, (rms[best] * response.size) ** 2, status, at_edge)
 

@@ -13,9 +13,12 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import while_loop
+from jaxmap._batching.stages import absorbing_vmap
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.rows import typical_row
-from jaxmap._linalg.products import dot, power_of_two
+from jaxmap._linalg.elementwise import length
+from jaxmap._linalg.products import dot, power_of_two, roundoff
+from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, worst
 from jaxmap._solvers import cascade
@@ -28,6 +31,8 @@ from jaxmap._tuning.request import Settings
 # With the noise unknown, BIC runs to -inf as the support grows to fit every row. Supports beyond
 # this share of the rows are left out.
 _LARGEST_SUPPORT = 0.5
+# A quick fit's predictions are off by up to about this many roundings of their terms.
+_FIT_ROUNDINGS = 128
 
 
 class _Dataset(NamedTuple):
@@ -41,10 +46,21 @@ class _Dataset(NamedTuple):
     floor: Array
 
     def squared_errors(self, fits: Solution, weights: Array) -> Array:
-        """The weighted sum of squared residuals at each factor."""
+        """At each factor, the weighted sums of the squared residuals, and of their errors."""
         X, y = self.problem.X, self.problem.target.y
         residuals = (y[None] - dot(fits.coef, X.T) - fits.intercept[:, None]) / self.size
-        return jnp.sum(jnp.where(weights[None] > 0, weights[None] * residuals**2, 0), 1)
+        squares = jnp.where(weights[None] > 0, weights[None] * residuals**2, 0).sum(1)
+        terms = jnp.where(weights[:, None] > 0, jnp.column_stack([X, y]), 0)
+        lengths = length(terms * jnp.sqrt(weights)[:, None], 0) / self.size
+        sizes = jnp.sum((fits.coef * lengths[None, :-1]) ** 2, 1) + lengths[-1] ** 2
+        return jnp.stack([squares, (_FIT_ROUNDINGS * roundoff(y)) ** 2 * sizes])
+
+    def judged(self, status: Array, errors: Array) -> Array:
+        """The fits' status, but flagged where float32 has lost their residuals."""
+        lost = (errors[1] > (ACCEPTED_ERROR / 3) ** 2 * errors[0]) & (errors.dtype == jnp.float32)
+        return jnp.where(
+            lost & (status == Status.CONVERGED.value), Status.ILL_CONDITIONED.value, status
+        )
 
 
 def _prepare(settings: Settings, options: Options, turn: int | None, problem: Problem) -> _Dataset:
@@ -61,7 +77,10 @@ def _prepare(settings: Settings, options: Options, turn: int | None, problem: Pr
     floor = noise_floor(options.dtype) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1))
     problem = problem._replace(target=problem.target._replace(y=y))
     scales, problem = problem.extra, problem._replace(extra=None)
-    scales = default_grid(settings, options, problem) if scales is None else scales
+    if scales is None:
+        scales = absorbing_vmap(partial(default_grid, settings.maybe_flat, options=options))(
+            problem
+        )
 
     def solve(problem: Problem) -> Solution:
         return cascade.run(SOLVE, options, spread_out(problem, scales), turn)
@@ -72,8 +91,8 @@ def _prepare(settings: Settings, options: Options, turn: int | None, problem: Pr
 def _contiguous_labels(present: Array, folds: int) -> Array:
     """Runs of the rows that are present, with any longer runs first."""
     place = jnp.cumsum(present, dtype=jnp.int32) - 1
-    length, longer = jnp.divmod(place[-1] + 1, folds)
-    return jnp.maximum(place // (length + 1), (place - longer) // jnp.maximum(length, 1))
+    run, longer = jnp.divmod(place[-1] + 1, folds)
+    return jnp.maximum(place // (run + 1), (place - longer) // jnp.maximum(run, 1))
 
 
 def _cross_validate(
@@ -97,8 +116,9 @@ def _cross_validate(
 
     # With no rows there is still one fit, which judges the prior and the factors.
     zeros = jnp.zeros_like(data.scales)
-    first = (tested, zeros, zeros.astype(jnp.int32), jnp.bool_(True))
+    first = (tested, jnp.stack([zeros] * 2), zeros.astype(jnp.int32), jnp.bool_(True))
     _, errors, status, _ = while_loop(lambda state: state[3], next_fold, first)
+    status, errors = data.judged(status, errors), errors[0]
     valid = jnp.isfinite(errors) | (status != Status.CONVERGED.value)
     valid &= (tested.any() | ~present.any()) & (data.weights >= 0).all()
     status = jnp.where(valid, status, Status.INVALID_INPUT.value)
@@ -110,6 +130,7 @@ def _information(settings: Settings, data: _Dataset) -> tuple[Array, Array, Arra
     problem, present = data.problem, data.weights > 0
     fits = data.solve(problem)
     errors = data.squared_errors(fits, data.weights)
+    status, errors = data.judged(fits.status, errors), errors[0]
     rows = present.sum(dtype=errors.dtype)
     support = jnp.sum(fits.coef != problem.target.loc[None], 1, dtype=errors.dtype)
     mean_squares = errors / jnp.maximum(rows, 1)
@@ -122,7 +143,7 @@ def _information(settings: Settings, data: _Dataset) -> tuple[Array, Array, Arra
     if settings.tunes_noise:
         largest = jnp.maximum(_LARGEST_SUPPORT * rows, support.min())
         scores = jnp.where(support > largest, jnp.inf, scores)
-    return scores, mean_squares, fits.status
+    return scores, mean_squares, status
 
 
 def _search(

@@ -157,8 +157,8 @@ def _search(
     # The data say nothing of a column that is empty, so it keeps the prior that it was given.
     unseen = ~design.columns.seen[:p] | jnp.isposinf(design.scale) | (design.freedom == 0)
     scale = jnp.where(unseen, penalty.gaussian_scale, scale)
-    trusted = design.sound & (error(found.tau) <= ACCEPTED_ERROR) & jnp.isfinite(score)
-    status = status_of(trusted & evidence.resolves(fitted, variance), valid)
+    trusted = evidence.is_accurate(design, response, found.tau.max(), variance, fitted, score)
+    status = status_of(trusted & (error(found.tau) <= ACCEPTED_ERROR), valid)
     status = jnp.maximum(status, status_of(found.done, otherwise=Status.MAX_STEPS))
     return Choice(scale, noise, score, status, at_edge)
 

@@ -22,16 +22,27 @@ def rounding(like: Array) -> float:
     return _DECOMPOSITION_ROUNDINGS * roundoff(like)
 
 
-def _thin_svd(algorithm: lax.linalg.SvdAlgorithm | None, matrix: Array) -> tuple[Array, ...]:
-    return tuple(lax.linalg.svd(matrix, full_matrices=False, algorithm=algorithm))
+def _svd_on_cpu(matrix: Array) -> tuple[Array, ...]:
+    # LAPACK's default, divide and conquer, rounds small singular values against the largest.
+    return tuple(lax.linalg.svd(matrix, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR))
 
 
-# LAPACK's default, divide and conquer, rounds small singular values against the largest.
-svd = partial(
-    lax.platform_dependent,
-    cpu=lapack.looping_on_cpu(partial(_thin_svd, lax.linalg.SvdAlgorithm.QR)),
-    default=partial(_thin_svd, None),
-)
+def _svd_by_qr(matrix: Array) -> tuple[Array, ...]:
+    # On a GPU a thin SVD of few columns makes all n × n of U, so it gets only a square.
+    if matrix.shape[0] < matrix.shape[1]:
+        right, singular, left = _svd_by_qr(matrix.T)
+        return left.T, singular, right.T
+    orthonormal, upper = jnp.linalg.qr(matrix)
+    left, singular, right = lax.linalg.svd(upper)
+    return dot(orthonormal, left), singular, right
+
+
+svd = partial(lax.platform_dependent, cpu=lapack.looping_on_cpu(_svd_on_cpu), default=_svd_by_qr)
+
+
+def orthonormalised(columns: Array) -> Array:
+    """One Newton step, which squares the distance of nonzero columns from being orthonormal."""
+    return 1.5 * columns - dot(columns, row_dot(columns, columns)) / 2
 
 
 def _tall_svd(matrix: Array) -> tuple[Array, Array, Array]:
@@ -45,9 +56,7 @@ def _tall_svd(matrix: Array) -> tuple[Array, Array, Array]:
 
     values, vectors = lapack.eigh(row_dot(matrix, matrix))
     singular, right = jnp.sqrt(jnp.abs(values[::-1])), vectors[:, ::-1]
-    left = dot(matrix, right / singular[None])
-    # One Newton step makes the columns orthonormal to working precision.
-    left -= dot(left, row_dot(left, left) - jnp.eye(len(right), dtype=left.dtype)) / 2
+    left = orthonormalised(dot(matrix, right / singular[None]))
     inexact = ~(values[0] * _WORST_GRAM_CONDITION > values[-1])
     return when(inexact, by_svd, (left, singular, right))
 

@@ -70,9 +70,17 @@ class FormedPrior(Prior):
         """`-log p(coef)` with every constant, `(..., p)` to `(...)`; inf off the support."""
         return self._form().neg_log_density(coef)
 
-    def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
-        """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`."""
-        return self._form().prox(params, step_size)
+    def prox(self, params: Any, step_size: ArrayLike) -> Any:
+        """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`, for each leaf."""
+
+        def is_array(node: Any) -> bool:
+            return isinstance(node, list | tuple) and not any(
+                isinstance(x, Array) for x in jax.tree.leaves(node)
+            )
+
+        return jax.tree.map(
+            lambda leaf: self._form().prox(leaf, step_size), params, is_leaf=is_array
+        )
 
     def _gradient(self, coef: ArrayLike) -> tuple[Array, Array]:
         return self._form().gradient(coef)

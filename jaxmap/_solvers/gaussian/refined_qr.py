@@ -5,7 +5,8 @@ The unknowns are the weighted residual u, the coefficients x and, for a covarian
     u + √ω Z x = √ω y,      Zᵀ√ω u + tilt = P d  (or α),      Σ α = d.
 
 The user's matrix is only ever multiplied. Its root serves the factorisation, whose error the
-refinement removes, so the last correction measures what error is left.
+refinement removes, so the last correction measures what error is left. α is kept in the range of
+Σ: what lies outside can be huge, and would drown the rest.
 """
 
 import math
@@ -59,13 +60,13 @@ class Factorised(NamedTuple):
         """The correction that removes this misfit, as far as the factor is exact."""
         f, g, h = misfit
         n, q = self.prior.columns.Z.shape
-        if self.basis is None or h is None:
+        if self.basis is None or h is None or self.prior.inverse_root is None:
             extra_rows = 0 if self.prior.matrix_root is None else self.prior.matrix_root.shape[1]
             u, x = self.factor.solve(jnp.pad(f, (0, extra_rows)), g)
             return Point(u[:n], x, None)
         weighted, jump = self.prior.columns.weighted, jnp.pad(h, (0, q - len(h)))
         u, v = self.factor.solve(f - dot(weighted, jump), dot(g, self.basis))
-        return Point(u, jump + dot(self.basis, v), (g + row_dot(u, weighted))[: len(h)])
+        return Point(u, jump + dot(self.basis, v), dot(self.prior.inverse_root, v[: len(h)]))
 
 
 def _factorise(prior: Shrinkage, _: None) -> Factorised:
@@ -174,6 +175,7 @@ def _solve(options: Options, system: Factorised, target: Target) -> Solution:
         return found
     weight = blanked(standard.y_scale * columns.weight_root**2, standard.valid)
     if (alpha := state.point.alpha) is not None:
+        alpha += _misfit(standard, state.point).x[: len(coef)]  # the part outside the range
         alpha *= weight / columns.unit[: len(coef)]
     residual = state.point.u * jnp.sqrt(columns.omega) * columns.row_scale * weight
     return found._replace(residual=residual, alpha=alpha)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxmap._data.moments import Moments, Response, in_range, respond
 from jaxmap._data.problem import Solution, Target
 from jaxmap._linalg.products import norm
-from jaxmap._model.accuracy import promised_gap
+from jaxmap._model.accuracy import NEAR_ZERO, promised_error, promised_gap
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import violations
 from jaxmap._solvers.certify import quick_solution
@@ -17,8 +17,8 @@ from jaxmap._solvers.certify import quick_solution
 SMALLEST_PIVOT = 50
 # The tableau stands for the inverse of the support's matrix while its relative error is below this.
 _LARGEST_DRIFT = 0.02
-# A violation of more than this many times its own rounding means that the method stopped short.
-_LARGEST_VIOLATION = 4
+# The trace and the rounding each allow for the worst. Together they overstate an error this much.
+_PESSIMISM = 1.5
 
 
 class Hessian(NamedTuple):
@@ -86,27 +86,31 @@ class Lasso(NamedTuple):
         """How far each optimality condition fails, where `descent = b - A v`."""
         return violations(v, descent, self.l1, self.positive)
 
-    def gap(self, v: Array, descent: Array, diagonal: Array) -> Array:
-        """Bound how far the objective is above its minimum, by the Gram matrix itself.
+    def certifies(self, v: Array, descent: Array, diagonal: Array) -> Array:
+        """Whether the objective and the coefficients are within the promise, by the Gram matrix.
 
         A tableau lends only its diagonal: minus that of the inverse on the support, and the Schur
-        complements elsewhere. A gradient g in a direction of curvature c can gain `g² / 2c`.
+        complements elsewhere. A gradient g along a curvature c moves `g / c` and gains `g² / 2c`.
         """
         rounding, noise, support = self.system.moments.rounding, self.noise(v), diagonal < 0
         trace, failing = jnp.maximum(-diagonal, 0).sum(), self.violations(v, descent)
-        doubt = jnp.where(support, 0, excess(descent, self.l1, self.positive) + noise)
-        curvature = jnp.maximum(diagonal - SMALLEST_PIVOT * rounding, 0)
-        gap = trace * (jnp.where(support, failing**2, 0).sum() + noise**2)
-        gap += jnp.where(doubt > 0, doubt**2 / curvature, 0).sum()
-        sound = jnp.all((support | (v == 0)) & (jnp.abs(failing) <= _LARGEST_VIOLATION * noise))
-        return jnp.where(sound & (rounding * trace < _LARGEST_DRIFT), gap / 2, jnp.inf)
+        error = norm(jnp.where(support, failing, 0)) + noise
+        # An inactive column is doubtful if the active ones' errors could hide its violation.
+        doubt = excess(descent, self.l1, self.positive) + noise + jnp.sqrt(trace) * error
+        doubt = jnp.where(support, 0, jnp.maximum(doubt, 0))
+        curvature = jnp.maximum(diagonal - (SMALLEST_PIVOT + trace) * rounding, 0)
+        moves = jnp.where(doubt > 0, doubt / curvature, 0)
+        gap = (trace * error**2 + jnp.sum(doubt * moves)) / 2
+        distance = trace * error / _PESSIMISM + moves.sum() * jnp.sqrt(1 + trace)
+        sound = jnp.all(support | (v == 0)) & (rounding * trace < _LARGEST_DRIFT)
+        sound &= (jnp.count_nonzero(doubt) <= 1) & (gap <= promised_gap(v) * self.baseline / 8)
+        return sound & (distance <= promised_error(jnp.float32) * jnp.maximum(norm(v), NEAR_ZERO))
 
     def finish(self, v: Array, diagonal: Array, steps: Array) -> Solution:
         """The answer, trusted if it is well within the promise."""
         loc, descent = self.target.loc, self.correlations - self.system.multiply(v)
         coef = jnp.where(v == 0, loc, loc + self.size * self.system.unit * v)
-        trusted = self.gap(v, descent, diagonal) <= promised_gap(v) * self.baseline / 8
-        trusted |= self.size == 0
+        trusted = self.certifies(v, descent, diagonal) | (self.size == 0)
         failing, trusted = self.size * self.violations(v, descent), trusted & self.usable
         moments, response, target = self.system.moments, self.response, self.target
         return quick_solution(moments, response, target, coef, failing, trusted, self.valid, steps)

@@ -17,11 +17,11 @@ from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import while_loop
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
-from jaxmap._linalg import augmented
+from jaxmap._linalg import augmented, roots
 from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._model.accuracy import promised_gap
+from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, promised_gap
 from jaxmap._model.status import Status, status_of
 from jaxmap._solvers.certify import solution
 from jaxmap._solvers.sparse import proximal
@@ -150,6 +150,35 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
     )
 
 
+def _repeats(Z: Array, active: Array) -> Array:
+    """The columns that are an active one again, or its negative, in light rows as in heavy ones."""
+    rows = Z / power_of_two(jnp.abs(Z).max(1, keepdims=True))
+    keys = jnp.abs(row_dot(roots.probe(Z[:, 0]), rows))
+    order = jnp.argsort(keys)
+    close = jnp.diff(keys[order]) <= _SETTLED_ROUNDINGS * roundoff(Z) * norm(rows, 0)[order][1:]
+    found = jnp.pad(close & active[order][1:], (0, 1)) | jnp.pad(close & active[order][:-1], (1, 0))
+    return found[jnp.argsort(order)]
+
+
+def _pins_coefficients(standard: Standard, state: _State, length: Array) -> Array:
+    """Whether they are within the promise. With twice the digits, the objective's test says so."""
+    prior, l1, u = standard.prior, standard.l1, roundoff(state.x)
+    offset, size = state.x - standard.centre, norm(jnp.where(prior.columns.seen, state.x, 0))
+    signs = jnp.sign(
+        jnp.where((offset != 0) | prior.one_sided, offset + prior.one_sided, state.descent.value)
+    )
+    gradient = (state.descent.high - l1 * signs) + state.descent.low
+    # Rounding x has moved every gradient, so a column that nearly violates may be in the support.
+    near = prior.movable & (
+        (offset != 0) | (signs * gradient > -_SETTLED_ROUNDINGS * u * (size + length))
+    )
+    near &= (offset != 0) | ~_repeats(prior.columns.Z, offset != 0)
+    factor = augmented.factorise(prior.columns.weighted, prior.root_ridge, near)
+    step = factor.solve(jnp.zeros_like(state.residual), jnp.where(near, gradient, 0))[1]
+    error = norm(step) + u * jnp.sqrt(factor.inverse_norm) * (size + norm(state.residual))
+    return ~factor.singular & (error <= ACCEPTED_ERROR / 3 * jnp.maximum(size, NEAR_ZERO * length))
+
+
 def _start(standard: Standard, baseline: Array, init: Array | None) -> Array:
     """`init` in standard units, moved into the prior's support, with the best intercept."""
     if init is None:
@@ -215,7 +244,10 @@ def _solve(
     coef, intercept = standard.to_user(x)
     solved = state.done & (state.decrement + lost <= promised_gap(options.dtype) * length**2 / 2)
     # With nothing violated at all there is no need of a solve to certify the point.
-    solved = (solved | (optimality(state) == 0)) if target.tol is None else within_tol(state)
+    solved |= optimality(state) == 0
+    if x.dtype == jnp.float32:
+        solved &= _pins_coefficients(standard, state, length)
+    solved = solved if target.tol is None else within_tol(state)
     solved &= ~state.singular & jnp.isfinite(coef.astype(options.dtype)).all()
     failure = jnp.where(
         state.done | state.singular, Status.ILL_CONDITIONED.value, Status.MAX_STEPS.value

@@ -89,6 +89,15 @@ struct ActiveSet : Shaped {
     return outcome;
   }
 
+  // After `minimise`: about the largest eigenvalue of the active columns' inverse, by one step of
+  // power iteration from the column with the largest diagonal entry.
+  OUTLINE double largest_gain() {
+    const int k = best_column(0, [&](int j) { return -rough(diagonal(j)); });
+    tableau_row(driven, k);
+    driven.put(k, diagonal[k]);
+    return (growth_of_rounding() - 1) / -rough(diagonal[k]);
+  }
+
  private:
   Row<Number> active;  // 1 or 0
   Row<Number> bar;     // l1 for the columns that may be driven, and huge for the others

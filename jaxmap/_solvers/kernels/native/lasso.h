@@ -20,8 +20,11 @@ struct Lasso : Shaped {
   static constexpr double kSlackRoundings = kLast ? 64 : 4;
   // A fresh tableau is a step of refinement. In floats, the next rung is a better one.
   static constexpr int kMostAttempts = kSingle ? 1 : 3;
-  // Each coefficient's error, scaled by its column's length, is held to this share of them all.
-  static constexpr double kCoefficientError = 3e-3;
+  // The coefficients' errors, scaled by their columns' lengths, are held to this share of them all:
+  // the first if roundings are independent, and the second even if they all fall the same way.
+  static constexpr double kLikelyError = kLast ? 3e-3 : 7e-5, kWorstError = 3e-3;
+  // Columns tie if their gradients agree to this share of the penalty, and either may be active.
+  static constexpr double kTie = 1e-10;
   // A column this much closer to the others' span than the inputs' rounding counts as in it: no
   // coefficients that can be written down would make use of the difference.
   static constexpr double kResolution = Digits<In>::kRoundoff / 1024;
@@ -166,18 +169,19 @@ struct Lasso : Shaped {
     return largest(worst);
   }
 
-  // Bounds how far the objective is above its minimum, in units of size², or is huge.
+  // Bounds how far the objective is above its minimum, in units of size². It is huge unless the
+  // coefficients are within the promise too.
   //
   // The tableau lends only its diagonal: minus that of the inverse in the active columns, and the
   // curvature that is left in the others. A gradient g along a curvature c can gain g² / 2c.
-  INLINE double certified_gap(double size) const {
+  INLINE double certified_gap(double size) {
     const Number shrink = 1 / size;
-    Rough traces = 0, failings = 0, squares = 0;
+    Rough traces = 0, failings = 0, squares = 0, counts = 0;
     bool stray = false;
     for (int j : parts<Real>(p)) {
       const Rough diagonal = rough(method.diagonal(j)), point = rough(method.point(j)) * shrink;
       const Rough failing = where(diagonal < 0, violation(j) * shrink, 0);
-      traces = traces + maximum(-diagonal, 0);
+      traces = traces + maximum(-diagonal, 0), counts = counts + where(diagonal < 0, Rough(1), 0);
       failings = multiply_add(failing, failing, failings);
       squares = multiply_add(point, point, squares);
       stray |= any((diagonal >= 0) & (point != 0));
@@ -185,14 +189,20 @@ struct Lasso : Shaped {
     const double trace = sum(traces), length = square_root(double(sum(squares)));
     const double noise = design.rounding * (1 + length) / 2;
     const double error = square_root(double(sum(failings))) + noise;  // of the active gradients
+    const double likely_error = square_root(sum(failings) / greater<double>(sum(counts), 1)) +
+                                likely_product_error<Real>(shape.n) * (1 + length) / 2;
+    const double reference = greater(length, kNearZero);
     if (stray || !(design.rounding * trace < kLargestDrift) ||
-        !(trace * error <= kCoefficientError * greater(length, kNearZero)))
+        !(trace * error <= kWorstError * reference))
       return Digits<double>::kHuge;
+    // Independent errors grow by the inverse's Frobenius norm, which is seldom near its trace.
+    const double gain = kLikelyError * reference / likely_error;
+    if (trace > gain && trace * method.largest_gain() > gain * gain) return Digits<double>::kHuge;
 
     // An inactive column is doubtful if those errors could hide a violation.
     const Number hidden = noise + square_root(trace) * error;
     const Number pivot_error = design.rounding * (kSmallestPivot + trace);
-    Rough gains = 0, doubtful = 0;
+    Rough gains = 0, moves = 0, doubtful = 0;
     for (int j : parts<Real>(p)) {
       const Rough diagonal = rough(method.diagonal(j)), point = rough(method.point(j)) * shrink;
       const Rough doubt = method.excess(method.descent(j), method.l1(j)) * shrink + hidden;
@@ -202,21 +212,18 @@ struct Lasso : Shaped {
           (method.signs(j) != 0) & (point * point < -diagonal * Number(trace * error * error));
       if (!any(open | faint)) continue;
       const Rough curvature = maximum(diagonal - pivot_error, kResolution * kResolution);
-      Rough gain = doubt * (doubt / curvature) / 2;
-      if constexpr (kSingle) {
-        // Floats vouch for the support and the coefficients too, with one doubtful column at most.
-        const Number reach =
-            kCoefficientError * greater(length, kNearZero) / square_root(1 + trace);
-        doubtful = doubtful + where(faint | (open & (doubt > reach * curvature)), Rough(2),
-                                    where(open, Rough(1), 0));
-      } else {
-        // With no curvature, a column can still gain no more than its share of all the penalties.
-        const Rough share = doubt / (method.l1(j) * shrink) / 2;
-        gain = where(share < gain, share, gain);
-      }
-      gains = gains + where(open, gain, 0);
+      const Rough l1 = method.l1(j) * shrink, reach = doubt / curvature;
+      // With no curvature, a column can still gain no more than its share of all the penalties.
+      const Rough share = doubt / l1, by_curvature = doubt * reach;
+      gains = gains + where(open, where(share < by_curvature, share, by_curvature), 0) / 2;
+      // If it entered, it would move this far, and the active ones would follow it.
+      moves = moves + where(open & !((share < Number(kTie)) & (penalty.ridge(j) == 0)), reach, 0);
+      // Floats vouch for the support too, with one doubtful column at most.
+      if constexpr (kSingle) doubtful = doubtful + where(faint, Rough(2), where(open, Rough(1), 0));
     }
-    if (kSingle && sum(doubtful) > 1) return Digits<double>::kHuge;
+    if (!kLast &&
+        (sum(doubtful) > 1 || !(sum(moves) * square_root(1 + trace) <= kLikelyError * reference)))
+      return Digits<double>::kHuge;
     return trace * error * error / 2 + sum(gains);
   }
 

@@ -15,6 +15,7 @@ struct Primal : Gaussian<In, Real> {
       Base::shape;
   using typename Base::One, typename Base::Rough;
   static constexpr int kMostRefinements = 3;
+  static constexpr double kResidualError = 3e-3;
 
   Inverse<Real> inverse;
   Row<Real> side, step;
@@ -74,7 +75,11 @@ struct Primal : Gaussian<In, Real> {
       allowed = this->allowed_error(one);
       if (unseen > allowed) break;
     }
-    if (has(shape, kResidual)) write_residuals(one);
+    if (has(shape, kResidual)) {
+      // A derivative is made of weighted residuals, and a heavy row's is a small difference.
+      const double moved = error / square_root(greater(inverse.norm, 1.0)) + rounding * one.size();
+      if (write_residuals(one, moved) > kResidualError && sizeof(Real) == 4) allowed = -1;
+    }
     const bool finite = responses.answer(one, offset);
     return this->verdict(one, sound && finite && error <= allowed, steps,
                          optimality(one, correlations, length));
@@ -136,9 +141,18 @@ struct Primal : Gaussian<In, Real> {
     return Base::optimality(one);
   }
 
-  OUTLINE void write_residuals(const One& one) {
-    responses.each_residual(one, offset,
-                            [&](Row<Real> residual) { responses.write_residual(one, residual); });
+  // Returns their relative error, if √W r may be off by `moved`.
+  OUTLINE double write_residuals(const One& one, double moved) {
+    Rough squares = 0, heaviest = 0;
+    responses.each_residual(one, offset, [&](Row<Real> residual) {
+      responses.write_residual(one, residual);
+      for (int i : parts<Real>(design.count)) {
+        const Rough weighted = rough(residual(i)) * design.roots(i);
+        squares = multiply_add(weighted, weighted, squares);
+        heaviest = maximum(heaviest, design.roots(i));
+      }
+    });
+    return moved * largest(heaviest) / square_root(double(sum(squares)));
   }
 };
 

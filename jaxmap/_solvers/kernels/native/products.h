@@ -13,6 +13,12 @@ template <class T>
 INLINE double product_error(Index terms, Index block = kBlock) {
   return Digits<T>::kRoundoff * (4 + double(lesser(terms, block) + terms / block) / 10);
 }
+// The same, if the roundings are independent.
+template <class T>
+INLINE double likely_product_error(Index terms) {
+  return Digits<T>::kRoundoff *
+         (2 + square_root(double(lesser<Index>(terms, kBlock) + terms / kBlock)) / 4);
+}
 
 // A left operand, whose entries are read singly: (i, k) is at `i · row_step + k · term_step`.
 template <class T>

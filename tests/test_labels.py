@@ -1,0 +1,88 @@
+"""The same labels in another order are an error, at every entry point."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import xarray as xr
+from numpy.testing import assert_array_equal
+
+import jaxmap as jm
+from jaxmap.estimators import GaussianRegressor
+
+rng = np.random.default_rng(0)
+X = pd.DataFrame(rng.normal(size=(12, 3)), pd.date_range("2020", periods=12), list("abc"))
+y, PRIOR = X @ [1.0, -2.0, 5.0], jm.Gaussian()
+SWAPPED, SHUFFLED, SCALES = X[["b", "a", "c"]], y.sort_values(), pd.Series([1.0, 2, 3], list("cab"))
+TARGETS = pd.DataFrame({"north": y, "south": -y}).T
+
+
+def reopened(result):
+    return pickle.loads(pickle.dumps(result))
+
+
+MISTAKES = {
+    "y": lambda: jm.fit(X, SHUFFLED, PRIOR),
+    "weights": lambda: jm.posterior(X, y, PRIOR, sample_weight=SHUFFLED.abs()),
+    "scales": lambda: jm.path(X, y, jm.Laplace(scale=SCALES)),
+    "cov": lambda: jm.fit(X, y, jm.Gaussian(cov=SWAPPED.cov())),
+    "noise": lambda: jm.fit(X, TARGETS, PRIOR, noise_scale=TARGETS.std(axis=1)[::-1]),
+    "folds": lambda: jm.tune(X, y, jm.Laplace(), folds=SHUFFLED > 0),
+    "coef": lambda: jm.neg_log_posterior(SCALES, X, y, PRIOR),
+    "predict": lambda: jm.fit(X, y, PRIOR).predict(SWAPPED),
+    "predict, stored": lambda: reopened(jm.fit(X, y, PRIOR)).predict(SWAPPED),
+    "predict, Polars": lambda: jm.fit(X, y, PRIOR).predict(pl.DataFrame(dict(SWAPPED))),
+    "a path's predict": lambda: jm.path(X, y, jm.Laplace(), [1.0]).predict(SWAPPED),
+    "predictive": lambda: jm.posterior(X, y, PRIOR).predictive(SWAPPED),
+    "update": lambda: jm.posterior(X, y, PRIOR).online().update(SWAPPED, y),
+    "update's targets": lambda: jm.posterior(X, TARGETS, PRIOR).update(X, TARGETS[::-1]),
+    "summarize": lambda: jm.summarize(X, SHUFFLED),
+    "merge": lambda: jm.summarize(X, y).merge(reopened(jm.summarize(SWAPPED, y))),
+    "a summary's fit": lambda: jm.summarize(X, y).fit(jm.Gaussian(scale=SCALES)),
+    "stream": lambda: jm.fit_stream(X, TARGETS[SHUFFLED.index], PRIOR),
+    "batches": lambda: list(jm.fit_batches([(X, TARGETS), (SWAPPED, TARGETS)], PRIOR)),
+    "a list of tables": lambda: jm.pad_datasets([X, SWAPPED], [y, y]),
+    "groups": lambda: jm.bucket_datasets(X, y, groups=SHUFFLED > 0),
+    "estimator": lambda: GaussianRegressor().fit(X, SHUFFLED),
+    "xarray": lambda: jm.fit(xr.DataArray(X), xr.DataArray(SHUFFLED), PRIOR),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_another_order_is_shown(name):
+    with pytest.raises(
+        ValueError, match=r"same labels in different orders: from position \d+, \[."
+    ):
+        MISTAKES[name]()
+
+
+def test_a_dimension_in_two_places_is_named():
+    design = xr.DataArray(X.to_numpy(), dims=("time", "feature"))
+    square = xr.DataArray(np.eye(12), dims=("time", "pixel"))
+    with pytest.raises(ValueError, match="'time' is the rows of X"):
+        jm.fit(design, square, PRIOR)
+    assert jm.fit(design, square.T, PRIOR).converged.all()
+
+
+@pytest.mark.parametrize(
+    "response", [y, y.reset_index(drop=True), y.shift(1, "D"), pl.Series(y.to_numpy())]
+)
+def test_labels_that_agree_or_plainly_differ_pair_by_position(response):
+    fit = jm.fit(X, response, PRIOR)
+    assert_array_equal(fit.coef, jm.fit(X.to_numpy(), y.to_numpy(), PRIOR).coef)
+    assert_array_equal(fit.predict(X.set_axis(list("xyz"), axis=1)), fit.predict(X[::-1])[::-1])
+
+
+def test_a_file_keeps_the_labels(tmp_path):
+    jm.save(tmp_path / "fit", jm.fit(X, y, PRIOR))
+    assert jm.load(tmp_path / "fit").predict(X).shape == (12,)
+    with pytest.raises(ValueError, match=r"\[a, b, c\] and \[b, a, c\]"):
+        jm.load(tmp_path / "fit").predict(SWAPPED)
+
+
+def test_a_missing_key_among_several_is_no_group():
+    keys = pd.MultiIndex.from_arrays([["a", "b"] * 6, [1.0, 2.0, np.nan] * 4])
+    with pytest.raises(ValueError, match="missing labels"):
+        jm.pad_datasets(X, y, groups=keys)

@@ -1,0 +1,130 @@
+"""`CONVERGED` covers every output: a seeded part of `benchmarks.promise`, and known faults."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import linalg
+
+import jaxmap as jm
+from benchmarks.promise import outputs
+from benchmarks.promise.__main__ import LAYOUTS, outcome, verdicts
+from benchmarks.promise.problems import Setting, generate
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
+TALL, MASKED, SHARED, WIDE, _ = LAYOUTS
+
+
+def outcomes(check, prior, layout, method="auto", groups=6):
+    found = [outcome(v) for v in verdicts(check, Setting(prior, *layout), method, groups, seed=1)]
+    assert len(found) > 10 * groups and "silently wrong" not in found
+    return found.count("flagged") / len(found)
+
+
+@pytest.mark.parametrize(
+    ("check", "prior", "layout", "method"),
+    [
+        *(("coefficients", prior, TALL, "auto") for prior in ("scale", "cov", "elastic net")),
+        *(("coefficients", "non-negative", WIDE, method) for method in ("auto", "jax")),
+        *(("coefficients", prior, MASKED, "jax") for prior in ("scale", "lasso")),
+        ("posterior", "scale", MASKED, "auto"),
+        ("posterior", "cov", TALL, "auto"),
+        ("posterior", "precision", WIDE, "auto"),
+        *(("gradients", "scale", TALL, method) for method in ("auto", "jax")),
+        ("evidence", "precision", TALL, "auto"),
+        ("loo", "scale", TALL, "auto"),
+        ("cv", "scale", SHARED, "auto"),
+        ("bic", "lasso", TALL, "auto"),
+    ],
+)
+def test_awkward_problems_are_right_and_seldom_flagged(check, prior, layout, method):
+    assert outcomes(check, prior, layout, method) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("check", "prior", "layout"),
+    [("coefficients", "non-negative", WIDE), ("posterior", "cov", TALL), ("loo", "scale", TALL)],
+)
+def test_with_no_wider_float_they_are_right_or_flagged(check, prior, layout, pretend_backend):
+    pretend_backend("tpu")
+    assert 0 < outcomes(check, prior, layout) < 0.7
+
+
+@pytest.mark.parametrize("prior", ["scale", "lasso"])
+def test_the_judge_notices_a_wrong_answer(prior, monkeypatch):
+    batch = generate(Setting(prior, *TALL), 1, np.random.default_rng(0))
+    right = batch.call(jm.fit)
+    monkeypatch.setattr(
+        jm, "fit", lambda *_, **__: jm.Fit(1.02 * right.coef, 0, right.status, 0, 0)
+    )
+    found = [outcome(verdict) for verdict in outputs.coefficients(batch, "auto")]
+    assert found.count("silently wrong") > 0.7 * len(found)
+
+
+@pytest.mark.parametrize("method", ["auto", "jax"])
+def test_a_heavy_row_of_ones_keeps_the_support(method):
+    rows = np.random.default_rng(0).random((20, 3))
+    X = np.float32([np.r_[rows, [[weight] * 3]] for weight in (1e2, 1e5, 1e8)])
+    fit = jm.fit(X[:, None], X.mT, jm.Laplace(scale=np.inf, positive=True), method=method)
+    assert fit.converged.all()
+    assert_allclose(fit.coef, np.broadcast_to(np.eye(3), (3, 3, 3)), atol=1e-5)
+
+
+@pytest.mark.parametrize("strength", [1.0, 0.3])
+def test_a_second_difference_precision_has_one_rank(strength):
+    rng, p = np.random.default_rng(0), 90
+    differences = np.diff(np.eye(p), 2, axis=0)
+    precision = np.float32(strength * differences.T @ differences)
+    X, y = np.float32(rng.normal(size=(120, p))), np.float32(rng.normal(size=120))
+    prior, system = jm.Gaussian(precision=precision), np.float64(X).T @ X + precision
+    mean, log_determinant = linalg.solve(system, np.float64(X).T @ y), np.linalg.slogdet(system)[1]
+    energy = np.sum((y - X @ mean) ** 2) + mean @ precision @ mean
+    height = np.log(linalg.eigvalsh(np.float64(precision))[2:] / (2 * np.pi)).sum()
+    at_mean = (height - energy - 120 * np.log(2 * np.pi)) / 2
+    evidence = at_mean + (p * np.log(2 * np.pi) - log_determinant) / 2
+
+    belief, tuned = jm.posterior(X, y, prior), jm.tune(X, y, prior, scales=[1.0], noise_scale=1.0)
+    assert belief.converged and tuned.converged
+    assert_allclose([belief.log_evidence, -tuned.score], evidence, atol=0.05)
+    assert_allclose(-jm.neg_log_posterior(belief.mean, X, y, prior), at_mean, atol=0.05)
+
+
+def test_the_density_of_a_smooth_covariance_is_finite_at_the_fit():
+    rng, places = np.random.default_rng(0), np.linspace(0, 1, 64)
+    prior = jm.Gaussian(cov=np.float32(np.exp(-(((places[:, None] - places) / 0.2) ** 2))))
+    X = np.float32(rng.normal(size=(100, 64)))
+    y, noise = X @ np.float32(rng.normal(size=64)), np.float32([1, 1e-2, 1e-3])
+    fit = jm.fit(X, y, prior, noise_scale=noise)
+    assert fit.converged.all()
+    assert np.isfinite(jm.neg_log_posterior(fit.coef, X, y, prior, noise_scale=noise)).all()
+
+
+def test_a_posterior_keeps_no_matrix_for_each_noise_level_and_refuses_to_make_them():
+    X, y, noise = (jax.ShapeDtypeStruct(s, "f4") for s in ((600, 600), (10**6, 600), (10**6,)))
+    belief = jax.eval_shape(
+        lambda *a: jm.posterior(*a[:2], jm.Gaussian(), noise_scale=a[2]), X, y, noise
+    )
+    assert max(leaf.size for leaf in jax.tree.leaves(belief)) == y.size
+    for read in (lambda belief: belief.cov, jm.Posterior.online):
+        with pytest.raises(MemoryError, match="GiB"):
+            jax.eval_shape(read, belief)
+
+
+def lowered(function, platform, *shapes):
+    arrays = (jax.ShapeDtypeStruct(shape, "f4") for shape in shapes)
+    return jax.jit(function).trace(*arrays).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_tuning_tall_designs_for_cuda_makes_no_square_of_the_rows():
+    text = lowered(lambda *a: jm.tune(*a, jm.Gaussian()), "cuda", (20_000, 1000, 4), (20_000, 1000))
+    assert "cusolver" in text and "x1000x1000x" not in text
+
+
+def test_a_tpu_gets_no_float64():
+    def everything(X, y):
+        belief = jm.posterior(X, y, jm.Gaussian(cov=np.eye(3, dtype="f4")))
+        return belief.log_evidence, jm.tune(X, y, jm.Laplace()).score
+
+    assert not re.search(r"[<x]f64>", lowered(everything, "tpu", (9, 3), (2, 9)))
