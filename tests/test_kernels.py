@@ -36,7 +36,7 @@ WAYS = {
     "lasso": ("laplace", own(5), 37, 9),
     "lasso, rows on demand": ("elastic", own(3), 101, 35),
     "lasso, in slabs": ("laplace", own(2), 4099, 3),
-    "lasso, wide panels": ("positive", {"y": (51,)}, 11, 67),
+    "lasso, wide panels": ("positive", {"y": (51,)}, 23, 67),
 }
 
 

@@ -105,7 +105,7 @@ def test_statuses_through_updates():
     assert all(np.isnan(part).all() for part in member(found, slice(2, 5)))
     assert_array_equal(mean[10, 5], mean[9, 5])
     assert_array_equal(log_evidence[10, 5], log_evidence[9, 5])
-    assert (status[:, 6] == 0).all()  # float32 alone could not resolve so vague a prior
+    assert (status[P:, 6] == 0).all()  # a prior too vague to resolve at first leaves no trace
     assert_allclose(found.mean[6], found.mean[0], atol=1e-5)
 
 

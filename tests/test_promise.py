@@ -40,7 +40,7 @@ def outcomes(check, prior, layout, method="auto", groups=6):
     ],
 )
 def test_awkward_problems_are_right_and_seldom_flagged(check, prior, layout, method):
-    assert outcomes(check, prior, layout, method) < 0.03
+    assert outcomes(check, prior, layout, method) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ MEANT_FOR = {
     "spectral": (staged(spectral.stages), "gaussian", {"noise_scale": (9,)}, 40, 6),
     "refined QR": (staged(refined_qr.stages, wide=True), "cov", OWN, 40, 6),
     "pivoting": (pivoting.solve, "elastic", OWN, 40, 6),
-    "pivoting, wide": (pivoting.solve, "laplace", OWN, 20, 90),
+    "pivoting, wide": (pivoting.solve, "laplace", OWN, 30, 130),
     "support Newton": (staged(support_newton.stages), "laplace", OWN, 40, 6),
 }
 

@@ -117,7 +117,10 @@ def gradients(batch: Batch, method: str) -> Iterator[Verdict]:
         in_X = np.outer(truth.roots * residual, root @ whitened) - np.outer(in_y, coef)
         if norm(whitened) * data.noise**2 < 1e-6 * norm(root):
             return {}  # the prior pins this combination
-        errors = _relative(found[1], in_y), _relative(found[2], in_X) if own_X else 0
+        errors = (
+            _relative(found[1], in_y),
+            _relative(found[2] * truth.lengths, in_X * truth.lengths) if own_X else 0,
+        )
         return {"gradients": max(errors) / 0.01}
 
     (in_X, in_y), fit = _gradients(batch.setting, method, probe, *batch[1:])

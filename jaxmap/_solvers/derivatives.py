@@ -24,7 +24,7 @@ from jaxmap._batching.control import linear_solve
 from jaxmap._batching.stages import map_stages
 from jaxmap._data.moments import Design, centred
 from jaxmap._data.problem import Options, Problem, Solution, Target
-from jaxmap._data.rows import finite_rows, typical_row
+from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.products import dot
 from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.priors.penalty import Penalty
@@ -122,9 +122,8 @@ def _newton_step(
 
     # This first solve is dropped from the program unless X, the weights or a covariance move.
     zero, design = jnp.zeros_like(coef[0]), standing.design
-    level = zero if design.shift is None else typical_row(standing_y, design.weights)
     no_spread = None if moving.cov is None else jnp.zeros_like(coef)
-    target = standing_y - level - design.predict(standing_loc)
+    target = standing_y - design.predict(standing_loc)
     u, _, _, alpha = solve(equations, Unknowns(target, standing.slope * signs, zero, no_spread))
 
     # The terms that cannot move are left out.

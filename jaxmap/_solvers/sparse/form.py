@@ -7,8 +7,8 @@ from jax import Array, lax
 
 from jaxmap._data.moments import Moments, Response, in_range, respond
 from jaxmap._data.problem import Solution, Target
-from jaxmap._linalg.products import norm
-from jaxmap._model.accuracy import NEAR_ZERO, promised_error, promised_gap
+from jaxmap._linalg.products import likely_share, norm
+from jaxmap._model.accuracy import NEAR_ZERO, promised_gap
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import violations
 from jaxmap._solvers.certify import quick_solution
@@ -17,8 +17,9 @@ from jaxmap._solvers.certify import quick_solution
 SMALLEST_PIVOT = 50
 # The tableau stands for the inverse of the support's matrix while its relative error is below this.
 _LARGEST_DRIFT = 0.02
-# The trace and the rounding each allow for the worst. Together they overstate an error this much.
-_PESSIMISM = 1.5
+# The coefficients' errors are held to this share of them all: the first if roundings are
+# independent, and the second even if they all fall the same way.
+_LIKELY_ERROR, _WORST_ERROR = 7e-5, 3e-3
 
 
 class Hessian(NamedTuple):
@@ -86,11 +87,12 @@ class Lasso(NamedTuple):
         """How far each optimality condition fails, where `descent = b - A v`."""
         return violations(v, descent, self.l1, self.positive)
 
-    def certifies(self, v: Array, descent: Array, diagonal: Array) -> Array:
+    def certifies(self, v: Array, descent: Array, diagonal: Array, gain: Array) -> Array:
         """Whether the objective and the coefficients are within the promise, by the Gram matrix.
 
         A tableau lends only its diagonal: minus that of the inverse on the support, and the Schur
         complements elsewhere. A gradient g along a curvature c moves `g / c` and gains `g² / 2c`.
+        `gain` is about the inverse's largest eigenvalue, or inf.
         """
         rounding, noise, support = self.system.moments.rounding, self.noise(v), diagonal < 0
         trace, failing = jnp.maximum(-diagonal, 0).sum(), self.violations(v, descent)
@@ -101,16 +103,24 @@ class Lasso(NamedTuple):
         curvature = jnp.maximum(diagonal - (SMALLEST_PIVOT + trace) * rounding, 0)
         moves = jnp.where(doubt > 0, doubt / curvature, 0)
         gap = (trace * error**2 + jnp.sum(doubt * moves)) / 2
-        distance = trace * error / _PESSIMISM + moves.sum() * jnp.sqrt(1 + trace)
+        # Independent errors grow by the inverse's Frobenius norm, which is seldom near its trace.
+        likely = norm(jnp.where(support, failing, 0)) * lax.rsqrt(
+            jnp.maximum(support.sum(dtype=v.dtype), 1)
+        )
+        likely += noise * likely_share(self.system.moments.design.X)
+        distance = jnp.sqrt(trace * jnp.minimum(gain, trace)) * likely + moves.sum() * jnp.sqrt(
+            1 + trace
+        )
+        distance = jnp.maximum(distance / _LIKELY_ERROR, trace * error / _WORST_ERROR)
         sound = jnp.all(support | (v == 0)) & (rounding * trace < _LARGEST_DRIFT)
         sound &= (jnp.count_nonzero(doubt) <= 1) & (gap <= promised_gap(v) * self.baseline / 8)
-        return sound & (distance <= promised_error(jnp.float32) * jnp.maximum(norm(v), NEAR_ZERO))
+        return sound & (distance <= jnp.maximum(norm(v), NEAR_ZERO))
 
-    def finish(self, v: Array, diagonal: Array, steps: Array) -> Solution:
+    def finish(self, v: Array, diagonal: Array, gain: Array, steps: Array) -> Solution:
         """The answer, trusted if it is well within the promise."""
         loc, descent = self.target.loc, self.correlations - self.system.multiply(v)
         coef = jnp.where(v == 0, loc, loc + self.size * self.system.unit * v)
-        trusted = self.certifies(v, descent, diagonal) | (self.size == 0)
+        trusted = self.certifies(v, descent, diagonal, gain) | (self.size == 0)
         failing, trusted = self.size * self.violations(v, descent), trusted & self.usable
         moments, response, target = self.system.moments, self.response, self.target
         return quick_solution(moments, response, target, coef, failing, trusted, self.valid, steps)

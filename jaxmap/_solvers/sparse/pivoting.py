@@ -42,7 +42,7 @@ class _Progress(NamedTuple):
     point: Array
     steps: Array
     place: Array  # along the path; past its end once the dataset is done
-    found: tuple[Array, ...]  # at each place: the point, the diagonal and the steps
+    found: tuple[Array, ...]  # at each place: the arguments of `Lasso.finish`
 
 
 class _Tableau(NamedTuple):
@@ -66,7 +66,9 @@ def _step(lasso: Lasso, strengths: Array, state: tuple[_Progress, _Tableau]) -> 
     score = jnp.where(active & (signs * aim < 0), _LEAVING - point / (point - aim), score)
     score = jnp.where(forced, _FORCED, score)
     best = score.max()
-    index = jnp.where(score == best, columns, len(aim) - 1).min()
+    # With nothing left to do, the row to fetch is the one that shows the inverse's largest gain.
+    score = jnp.where(best > 0, score, -diagonal)
+    index = jnp.where(score == score.max(), columns, len(aim) - 1).min()
     leaving, forcing = (best > 1) & (best < _FORCED), best == _FORCED
 
     row = lasso.system.row(index) - jnp.sum((vectors.T[index] * weights)[:, None] * vectors, 0)
@@ -87,7 +89,9 @@ def _step(lasso: Lasso, strengths: Array, state: tuple[_Progress, _Tableau]) -> 
 
     # Rounding must not turn the sign that marks the support.
     marked = jnp.where(active, jnp.minimum(diagonal, -1), jnp.maximum(diagonal, 0))
-    here = zip(found, (point, marked, steps), strict=True)
+    gain = jnp.sum(jnp.where(active & (columns != index), row, 0) ** 2) / -pivot - pivot
+    gain = jnp.where((best <= 0) & (pivot < 0), gain, jnp.inf)
+    here = zip(found, (point, marked, gain, steps), strict=True)
     found = tuple(record.at[place].set(value, mode="drop") for record, value in here)
     place += (running & ~moving).astype(jnp.int32)
     vector = jnp.where(chosen, jnp.where(leaving, pivot + 1, pivot - 1), row)
@@ -125,7 +129,7 @@ def _pivot(lasso: Lasso, strengths: Array) -> tuple[Array, ...]:
         return progress, last[1] + 1
 
     unknown = jnp.zeros((places, p), zeros.dtype)
-    found = (unknown, unknown, jnp.zeros(places, jnp.int32))
+    found = (unknown, unknown, unknown[:, 0], jnp.zeros(places, jnp.int32))
     first = _Progress(lasso.start, none, jnp.where(lasso.usable, none, places), found)
     return while_loop(
         lambda last: (last[0].place < places) & (last[1] < _MOST_ATTEMPTS), attempt, (first, none)

@@ -164,9 +164,8 @@ def _pins_coefficients(standard: Standard, state: _State, length: Array) -> Arra
     """Whether they are within the promise. With twice the digits, the objective's test says so."""
     prior, l1, u = standard.prior, standard.l1, roundoff(state.x)
     offset, size = state.x - standard.centre, norm(jnp.where(prior.columns.seen, state.x, 0))
-    signs = jnp.sign(
-        jnp.where((offset != 0) | prior.one_sided, offset + prior.one_sided, state.descent.value)
-    )
+    signs = jnp.sign(jnp.where(offset != 0, offset, state.descent.value))
+    signs = jnp.where(prior.one_sided, 1, signs)
     gradient = (state.descent.high - l1 * signs) + state.descent.low
     # Rounding x has moved every gradient, so a column that nearly violates may be in the support.
     near = prior.movable & (
