@@ -3,14 +3,16 @@
 from jaxmap._api.fit import fit
 from jaxmap._api.objective import check_gradient, neg_log_posterior, neg_log_posterior_grad
 from jaxmap._api.path import path
-from jaxmap._api.posterior import posterior
+from jaxmap._api.posterior import pool_noise, posterior
 from jaxmap._api.posterior_result import Posterior
 from jaxmap._api.tune import tune
 from jaxmap._model.arrays import PrecisionWarning
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.results import Fit
+from jaxmap._model.significance import Significance
 from jaxmap._model.status import ConvergenceWarning, FitError, Status
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._solvers.fista import fista, fista_params
@@ -19,6 +21,7 @@ from jaxmap._storage.files import load, save
 from jaxmap._storage.state import restore as _restore  # noqa: F401 (pickles call it)
 from jaxmap._streaming.ragged import Padded, bucket_datasets, pad_datasets
 from jaxmap._streaming.sources import fit_batches, fit_stream
+from jaxmap._streaming.statistics import posterior_stream, tune_stream
 from jaxmap._streaming.stream import FitStream
 from jaxmap._streaming.summary import RowSummary, summarize
 
@@ -35,8 +38,10 @@ __all__ = [
     "Posterior",
     "PrecisionWarning",
     "RowSummary",
+    "Significance",
     "Status",
     "Tuned",
+    "UnknownNoise",
     "bucket_datasets",
     "check_gradient",
     "fista",
@@ -49,10 +54,13 @@ __all__ = [
     "neg_log_posterior_grad",
     "pad_datasets",
     "path",
+    "pool_noise",
     "posterior",
+    "posterior_stream",
     "save",
     "summarize",
     "tune",
+    "tune_stream",
 ]
 
 _format0.install()

@@ -19,7 +19,7 @@ MEANT_FOR = {
     "spectral": (staged(spectral.stages), "gaussian", {"noise_scale": (9,)}, 40, 6),
     "refined QR": (staged(refined_qr.stages, wide=True), "cov", OWN, 40, 6),
     "pivoting": (pivoting.solve, "elastic", OWN, 40, 6),
-    "pivoting, wide": (pivoting.solve, "laplace", OWN, 30, 130),
+    "pivoting, wide": (pivoting.solve, "laplace", OWN, 20, 90),
     "support Newton": (staged(support_newton.stages), "laplace", OWN, 40, 6),
 }
 
@@ -28,6 +28,7 @@ MEANT_FOR = {
 def test_a_solver_needs_no_other(name):
     solver, kind, batches, n, p = MEANT_FOR[name]
     case = broadcast_case(kind, batches, n=n, p=p, correlation=0.1)
+    case = case.but(scale=case.scale / 3) if p > n else case  # a support well short of the rows
     assert_right(case, first_turn(case, np.float32, solver=solver))
 
 

@@ -10,6 +10,7 @@ from jaxmap._batching.chunks import chunking_for
 from jaxmap._data.problem import Aligned, Options
 from jaxmap._model.arrays import as_array, broadcast_batches, warn_of_lost_data, working_dtype
 from jaxmap._model.labels import Axis, agreed_labels
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Prior
 
 # The axes that follow each argument's batch axes.
@@ -18,6 +19,9 @@ _CORE_AXES = {
     "y": ("n",),
     "sample_weight": ("n",),
     "noise_scale": (),
+    "unknown_scale": (),
+    "unknown_dof": (),
+    "autocorrelation": (),
     "intercept": (),
     "tol": (),
     "coef": ("p",),
@@ -27,12 +31,14 @@ _CORE_AXES = {
 }
 # Those of any other array of a prior: it is a scalar, or has one value, or one for each feature.
 _LIKE_LOC = ("1|p",)
-_OPTIONAL = ("sample_weight", "init", "tol")
+_OPTIONAL = ("sample_weight", "init", "tol", "autocorrelation")
 
 
 def given(prior: Prior, arguments: dict[str, Any]) -> dict[str, Any]:
     """The arguments that were given and the prior's arrays, by name, with nothing read."""
     present = {k: x for k, x in arguments.items() if x is not None or k not in _OPTIONAL}
+    if isinstance(noise := present.get("noise_scale"), UnknownNoise):
+        present |= {"noise_scale": 1.0, "unknown_scale": noise.scale, "unknown_dof": noise.dof}
     present |= Family.of(prior).arrays(prior)
     for name, value in present.items():
         if value is None:
@@ -49,6 +55,31 @@ def collect(
     arrays = {name: as_array(name, value) for name, value in present.items()}
     warn_of_lost_data(arrays, stacklevel=3)
     return arrays, labels
+
+
+def unknown_noise(arrays: dict[str, Any]) -> UnknownNoise | None:
+    """The one that `given` took apart, if any."""
+    if "unknown_dof" not in arrays:
+        return None
+    return UnknownNoise(arrays["unknown_scale"], arrays["unknown_dof"])
+
+
+def known_noise(noise_scale: Any, remedy: str) -> Any:
+    """For a call that cannot integrate the noise out."""
+    if isinstance(noise_scale, UnknownNoise):
+        raise TypeError(f"noise_scale cannot be an UnknownNoise here. {remedy}")
+    return noise_scale
+
+
+def split_autocorrelation(autocorrelation: Any) -> tuple[Any, bool]:
+    """The array that was given, if any, and whether one is to be estimated."""
+    if not isinstance(autocorrelation, str):
+        return autocorrelation, False
+    if autocorrelation != "estimate":
+        raise ValueError(
+            f"autocorrelation must be an array, 'estimate' or None, not {autocorrelation!r}."
+        )
+    return None, True
 
 
 def options_for(

@@ -1,18 +1,30 @@
 """The entry point: check, solve, wrap."""
 
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import align, collect, options_for, whole_number
-from jaxmap._data.problem import Problem, build_problem
+from jaxmap._api.arguments import (
+    align,
+    collect,
+    known_noise,
+    options_for,
+    split_autocorrelation,
+    whole_number,
+)
+from jaxmap._data.problem import Options, Problem, Solution, build_problem
 from jaxmap._model.arrays import is_concrete
 from jaxmap._model.labels import labelled
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._model.status import warn_of_failures
-from jaxmap._solvers import cascade
+from jaxmap._solvers import cascade, correlated
 from jaxmap._solvers.derivatives import FIT
 
 
@@ -21,7 +33,7 @@ def fit(
     y: ArrayLike,
     prior: Prior,
     *,
-    noise_scale: ArrayLike = 1.0,
+    noise_scale: ArrayLike | UnknownNoise = 1.0,
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     method: str = "auto",
@@ -29,6 +41,7 @@ def fit(
     tol: ArrayLike | None = None,
     max_steps: int | None = None,
     chunk_size: int | None = None,
+    autocorrelation: ArrayLike | str | None = None,
 ) -> Fit:
     """The MAP estimate of `w` in `y = X w + intercept + noise`, for each dataset of a batch.
 
@@ -39,7 +52,8 @@ def fit(
         X: `(..., n, p)`, one row an observation.
         y: `(..., n)`.
         prior: A `Gaussian`, `Laplace` or `ElasticNet`.
-        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1.
+        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1. Under a
+            Gaussian prior an `UnknownNoise` gives the same fit as 1 does.
         sample_weight: `(..., n)`. A row's noise variance is `noise_scale² / weight`. A row of
             weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
@@ -52,6 +66,8 @@ def fit(
         max_steps: The most steps that a Laplace or elastic net fit may take for one dataset.
         chunk_size: How many datasets JAX operations work on at a time. The default suits the
             device. The kernels hold a few for each thread, whatever this is.
+        autocorrelation: `(...)`, the ρ for which rows i and j correlate as `ρ^|i - j|`; or
+            `"estimate"`, for the lag-one autocorrelation of the residuals of a fit without it.
 
     Examples:
         >>> import jaxmap as jm
@@ -59,17 +75,24 @@ def fit(
         >>> result.coef.round(3).tolist()
         [[2.0, 0.0], [0.0, -1.0]]
     """
-    arguments, labels = collect(
-        prior, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight, init=init, tol=tol
-    )
-    family = Family.of(prior)
+    family, (rho, estimates) = Family.of(prior), split_autocorrelation(autocorrelation)
+    if family.cls is not Gaussian:
+        known_noise(noise_scale, "It needs a Gaussian prior; jaxmap.tune finds a noise for any.")
+    noise = 1.0 if isinstance(noise_scale, UnknownNoise) else noise_scale
+    model = {"noise_scale": noise, "sample_weight": sample_weight, "autocorrelation": rho}
+    arguments, labels = collect(prior, X=X, y=y, init=init, tol=tol, **model)
     options = options_for(family, arguments, fit_intercept, chunk_size, method)
     if is_concrete(max_steps) and max_steps is not None:
         max_steps = min(whole_number("max_steps", max_steps, 0), np.iinfo(np.int32).max)
     if isinstance(tol, float | int) and not tol >= 0:
         raise ValueError(f"tol must be 0 or more, or None, but is {tol}.")
 
-    result = cascade.solve(FIT, pose, options, family, (arguments, max_steps))
+    if estimates:
+        arguments["autocorrelation"] = estimated_autocorrelation(options, family, arguments)
+    if "autocorrelation" in arguments:
+        result = _correlated(options, family, arguments, max_steps)
+    else:
+        result = cascade.solve(FIT, pose, options, family, (arguments, max_steps))
     warn_of_failures(result.status)
     return labelled(result.fit, labels)
 
@@ -77,3 +100,20 @@ def fit(
 def pose(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:
     """The problem that collected arguments and `max_steps` describe."""
     return build_problem(align(inputs[0]), family, inputs[1])
+
+
+def estimated_autocorrelation(options: Options, family: Family, arguments: dict) -> Array:
+    """ρ for each dataset."""
+    plain = cascade.solve(FIT, pose, options, family, (arguments, None))
+    return _estimate(options, family, arguments, plain.fit)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _estimate(options: Options, family: Family, arguments: dict, plain: Fit) -> Array:
+    return correlated.estimate(options, pose(family, (arguments, None)), plain)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _correlated(options: Options, family: Family, arguments: dict, max_steps: Any) -> Solution:
+    problem, rho = pose(family, (arguments, max_steps)), align(arguments).arrays["autocorrelation"]
+    return correlated.solve(FIT, options, problem, rho)[0]

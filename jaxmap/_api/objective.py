@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import align, collect
+from jaxmap._api.arguments import align, collect, known_noise
 from jaxmap._batching.stages import vmap_batch_axes
 from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.elementwise import ratio
@@ -59,6 +59,7 @@ def _over_batch(function: _Measure, family: Family, arguments: dict[str, Any]) -
 
 
 def _evaluate(function: _Measure, prior: Prior, **data: Any) -> Array:
+    known_noise(data["noise_scale"], "Give its value, such as a posterior's noise_scale.")
     return _over_batch(function, Family.of(prior), collect(prior, **data)[0])
 
 

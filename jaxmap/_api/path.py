@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import collect
+from jaxmap._api.arguments import collect, known_noise
 from jaxmap._api.tuning_arguments import as_scales, fit_all, pose, settings_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
@@ -56,8 +56,9 @@ def path(
         >>> result.fit.coef.round(3).tolist()
         [[0.0, 0.0], [1.0, 0.0], [2.0, 0.5]]
     """
+    noise = known_noise(noise_scale, "Leave it at 1, which gives the same means.")
     arguments, labels = collect(
-        prior, {"scales": scales}, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight
+        prior, {"scales": scales}, X=X, y=y, noise_scale=noise, sample_weight=sample_weight
     )
     family, options, settings = settings_for(prior, arguments, fit_intercept, chunk_size)
     given = as_scales(scales)

@@ -5,20 +5,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import collect, options_for
-from jaxmap._api.fit import pose
-from jaxmap._api.posterior_result import GAUSSIAN, Choices, Posterior, assembled
-from jaxmap._data.problem import Options, Problem
+from jaxmap._api.arguments import align, collect, options_for, split_autocorrelation, unknown_noise
+from jaxmap._api.fit import estimated_autocorrelation
+from jaxmap._api.posterior_result import GAUSSIAN, Given, Posterior, assembled
+from jaxmap._data.problem import Aligned, Options, Problem, build_problem
 from jaxmap._model.labels import labelled
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family
 from jaxmap._model.priors.gaussian import Gaussian
-from jaxmap._model.status import warn_of_failures
-from jaxmap._posterior.design import Design
+from jaxmap._model.status import is_valid, warn_of_failures
+from jaxmap._posterior.design import Design, Rows
+from jaxmap._posterior.estimate import Arrival, Estimate
+from jaxmap._posterior.noise import pooled
 from jaxmap._posterior.tasks import CONDITION, History, design_of
-from jaxmap._solvers import cascade
+from jaxmap._solvers import cascade, correlated
 
 
 def posterior(
@@ -26,10 +28,11 @@ def posterior(
     y: ArrayLike,
     prior: Gaussian,
     *,
-    noise_scale: ArrayLike = 1.0,
+    noise_scale: ArrayLike | UnknownNoise = 1.0,
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     chunk_size: int | None = None,
+    autocorrelation: ArrayLike | str | None = None,
 ) -> Posterior:
     """The posterior of `w` in `y = X w + intercept + noise`, for each dataset of a batch.
 
@@ -42,12 +45,14 @@ def posterior(
         X: `(..., n, p)`, one row an observation. With n = 0 the result is the prior.
         y: `(..., n)`.
         prior: A `Gaussian`.
-        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1.
+        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1. The default
+            says that it is known to be 1. To learn it from the rows, pass `UnknownNoise()`.
         sample_weight: `(..., n)`. A row's noise variance is `noise_scale² / weight`. A row of
             weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
         chunk_size: How many datasets to work on at a time, here and in the result's methods. The
             default suits the device.
+        autocorrelation: As for `fit`. `noise_scale` is then that of each row on its own.
 
     Examples:
         >>> import jaxmap as jm
@@ -55,29 +60,71 @@ def posterior(
         >>> belief.mean.round(3).tolist(), belief.std.round(3).tolist()
         ([2.0], [0.5])
     """
-    arguments, labels = collect(
-        prior, X=X, y=y, noise_scale=noise_scale, sample_weight=sample_weight
-    )
+    rho, estimates = split_autocorrelation(autocorrelation)
+    model = {"noise_scale": noise_scale, "sample_weight": sample_weight, "autocorrelation": rho}
+    arguments, labels = collect(prior, X=X, y=y, **model)
+    options = gaussian_options(prior, arguments, fit_intercept, chunk_size)
+    if estimates:
+        arguments["autocorrelation"] = estimated_autocorrelation(options, GAUSSIAN, arguments)
+    design, model = _kept(options, arguments)
+    if "autocorrelation" in arguments:
+        found = _correlated(options, arguments)
+    else:
+        triangles = None if isinstance(design, Rows) else design
+        found = cascade.solve(CONDITION, _pose, options, GAUSSIAN, (arguments, triangles))
+    warn_of_failures(found.status)
+    return labelled(assembled(found, design, model, options), labels)
+
+
+def pool_noise(belief: Posterior) -> UnknownNoise:
+    """The prior on the noise that a batch's residual variances suggest (Smyth 2004).
+
+    Give it to `posterior` as `noise_scale`, and each dataset borrows strength from the others.
+    Datasets that are invalid, fit perfectly or have no degrees of freedom take no part.
+
+    Args:
+        belief: A posterior under an `UnknownNoise`, whose own scale and `dof` are ignored.
+    """
+    noise = belief._memory.noise if isinstance(belief, Posterior) else None
+    if noise is None or noise.freedom is None:
+        raise TypeError(
+            "pool_noise needs the result of posterior(..., noise_scale=UnknownNoise())."
+        )
+    return pooled(noise.residual_scale, noise.freedom, is_valid(belief.status))
+
+
+def gaussian_options(prior: Any, arguments: dict, fit_intercept: bool, chunk_size: Any) -> Options:
+    """Those of a posterior."""
     if Family.of(prior) != GAUSSIAN:
         raise TypeError(
             f"posterior needs a jaxmap.Gaussian prior, but got {type(prior).__name__}, whose "
             "posterior has no closed form. jaxmap.fit finds its mode."
         )
-    options = options_for(GAUSSIAN, arguments, fit_intercept, chunk_size)
-    design, prior, noise = _kept(options, arguments)
-    found = cascade.solve(CONDITION, _pose, options, GAUSSIAN, (arguments, design))
-    warn_of_failures(found.status)
-    settings = Choices(options.fit_intercept, options.chunking.chunk_size)
-    return labelled(assembled(found, design, prior, noise, settings), labels)
+    return options_for(GAUSSIAN, arguments, fit_intercept, chunk_size)
+
+
+def model_of(aligned: Aligned) -> Given:
+    """A posterior's own copy of its prior and noise, since the caller's arrays may change."""
+    penalty, loc = build_problem(aligned, GAUSSIAN).penalty, aligned.arrays["loc"]
+    prior = Gaussian(loc, penalty.gaussian_scale, cov=penalty.cov, precision=penalty.precision)
+    return jax.tree.map(jnp.copy, Given(prior, penalty.noise, unknown_noise(aligned.arrays)))
 
 
 @partial(jax.jit, static_argnums=0)
-def _kept(options: Options, arguments: dict[str, Any]) -> tuple[Design, Gaussian, Array]:
-    problem = pose(GAUSSIAN, (arguments, None))
-    penalty, loc = jax.tree.map(jnp.copy, (problem.penalty, problem.target.loc))
-    prior = Gaussian(loc, penalty.gaussian_scale, cov=penalty.cov, precision=penalty.precision)
-    return design_of(options, problem), prior, penalty.noise
+def _kept(options: Options, arguments: dict[str, Any]) -> tuple[Design, Given]:
+    aligned = align(arguments)
+    rows = Rows(*build_problem(aligned, GAUSSIAN).design, aligned.arrays.get("autocorrelation"))
+    return design_of(options, rows), model_of(aligned)
 
 
-def _pose(family: Family, inputs: tuple[dict[str, Any], Design]) -> Problem:
-    return pose(family, (inputs[0], None))._replace(extra=History(inputs[1]))
+def _pose(family: Family, inputs: tuple[dict[str, Any], Design | None]) -> Problem:
+    aligned = align(inputs[0])
+    history = History(Arrival(noise=unknown_noise(aligned.arrays)), inputs[1])
+    return build_problem(aligned, family)._replace(extra=history)
+
+
+@partial(jax.jit, static_argnums=0)
+def _correlated(options: Options, arguments: dict[str, Any]) -> Estimate:
+    problem, rho = _pose(GAUSSIAN, (arguments, None)), align(arguments).arrays["autocorrelation"]
+    found, log_jacobian = correlated.solve(CONDITION, options, problem, rho)
+    return found._replace(log_evidence=found.log_evidence + log_jacobian)

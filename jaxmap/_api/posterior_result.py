@@ -16,15 +16,18 @@ from jaxmap._api.arguments import align, collect
 from jaxmap._batching.chunks import chunking_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._data.problem import Options, build_problem
-from jaxmap._model.arrays import broadcast_batches, new_rows
+from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_rows
 from jaxmap._model.labels import agreed_labels, labelled, labels_of
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family
 from jaxmap._model.priors.gaussian import Gaussian
-from jaxmap._model.results import Result
-from jaxmap._model.status import warn_of_failures
-from jaxmap._posterior import queries
+from jaxmap._model.results import Fit, Result
+from jaxmap._model.significance import Significance
+from jaxmap._model.status import blanked, is_valid, warn_of_failures
+from jaxmap._posterior import inference, queries
 from jaxmap._posterior.design import Design, Rows
-from jaxmap._posterior.estimate import Estimate, ResidualSums
+from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums
+from jaxmap._posterior.noise import Noise
 from jaxmap._posterior.queries import Belief, with_rank
 from jaxmap._posterior.tasks import CONDITION, History, as_triangles
 from jaxmap._solvers import cascade
@@ -43,23 +46,32 @@ class Choices(NamedTuple):
         return Options(chunking_for(arguments, self.chunk_size), self.fit_intercept)
 
 
+class Given(NamedTuple):
+    """A posterior's model."""
+
+    prior: Gaussian
+    noise: Array  # 1 if it is unknown
+    unknown: UnknownNoise | None
+
+
 class Memory(NamedTuple):
     """What a posterior holds beyond its public fields."""
 
     std: Array | None
     sums: ResidualSums
+    noise: Noise
     design: Design
-    prior: Gaussian
-    noise: Array
+    model: Given
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Result):
-    """The Gaussian posteriors of a batch of datasets. `jaxmap.posterior` makes one.
+    """The posteriors of a batch of datasets. `jaxmap.posterior` makes one.
 
     Everything is NaN for a dataset whose input was invalid. A spread is `inf` where the prior is
-    flat and the rows have not settled the matter.
+    flat and the rows have not settled the matter. Under an `UnknownNoise` the posterior is
+    Student's t, and each spread is its scale.
 
     Attributes:
         mean: `(..., p)`, the coefficients' posterior mean, which is their MAP estimate.
@@ -78,9 +90,11 @@ class Posterior(Result):
 
     @property
     def _belief(self) -> Belief:
-        std, sums, design, prior, noise = self._memory
-        public = (self.mean, self.intercept, self.status, self.log_evidence)
-        return Belief(prior._penalty(noise), design, Estimate(*public, std, sums))
+        std, sums, noise, design, (prior, given, _) = self._memory
+        estimate = Estimate(
+            self.mean, self.intercept, self.status, self.log_evidence, std, sums, noise
+        )
+        return Belief(prior._penalty(given), design, estimate, prior.loc)
 
     @property
     def _options(self) -> Options:
@@ -107,6 +121,72 @@ class Posterior(Result):
     def intercept_std(self) -> Array:
         """`(...)`, the intercept's standard deviation; 0 unless `fit_intercept` was set."""
         return queries.intercept_std(self._options, self._belief)
+
+    @property
+    def noise_scale(self) -> Array:
+        """`(...)`, the noise as it was given, or the scale of its posterior."""
+        return self._memory.noise.scale
+
+    @property
+    def dof(self) -> Array:
+        """`(...)`, the noise prior's plus the rows less the flat directions; inf if known."""
+        return self._memory.noise.dof
+
+    @property
+    def num_rows(self) -> Array:
+        """`(...)`, the rows that were present, as a float."""
+        return self._memory.noise.rows
+
+    @property
+    def autocorrelation(self) -> Array:
+        """`(...)`, ρ as it was given or estimated; 0 if it was neither."""
+        rho = getattr(self._memory.design, "autocorrelation", None)
+        return blanked(
+            jnp.zeros_like(self.intercept) + (0 if rho is None else rho), is_valid(self.status)
+        )
+
+    def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
+        """The ends, each `(..., p)`, of the central interval with this probability, a scalar."""
+        if np.ndim(level) or (is_concrete(level) and not 0 < level < 1):  # type: ignore[operator]
+            raise ValueError(
+                f"level must be one number between 0 and 1, such as 0.95, but is {level}."
+            )
+        return inference.interval(self.mean, self.std, self.dof, self.status, level)
+
+    def t_test(self, contrast: ArrayLike | None = None) -> Significance:
+        """Test whether combinations of the coefficients are zero, each on its own.
+
+        Args:
+            contrast: None tests each coefficient, and gives `(..., p)`. `(p,)` gives `(...)`, and
+                `(..., m, p)` gives `(..., m)`; batch axes broadcast with the posterior's.
+        """
+        if contrast is None:
+            return inference.of_coefficients(self.mean, self.std, self._memory.noise)
+        found = inference.t_test(self._options, self._belief, self._contrasts(contrast))
+        return jax.tree.map(lambda x: x[..., 0], found) if np.ndim(contrast) == 1 else found
+
+    def f_test(self, contrasts: ArrayLike) -> Significance:
+        """Test whether all of `(..., q, p)` combinations are zero at once, which gives `(...)`."""
+        return inference.f_test(self._options, self._belief, self._contrasts(contrasts))
+
+    def _contrasts(self, given: Any) -> Array:
+        agreed_labels({"contrast": given}, labels_of(self))
+        contrasts, p = (
+            jnp.asarray(as_array("contrast", given), self.mean.dtype),
+            self.mean.shape[-1],
+        )
+        if contrasts.shape[-1:] != (p,) or 0 in contrasts.shape[-2:]:
+            raise ValueError(
+                f"A contrast has one weight for each of the {p} coefficients, and none for the "
+                f"intercept, so it has shape ({p},) or (..., m, {p}), not {contrasts.shape}."
+            )
+        broadcast_batches({"the posterior": self.status.shape, "contrast": contrasts.shape[:-2]})
+        return jnp.atleast_2d(contrasts)
+
+    def score(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Array:
+        """`(...)`, the R² of the mean's predictions; see `Fit.score`."""
+        fit = Fit(self.mean, self.intercept, self.status, self.status, self.intercept)
+        return labelled(fit, labels_of(self)).score(X, y, sample_weight=sample_weight)
 
     def predictive(self, X_new: ArrayLike, *, noise: bool = True) -> tuple[Array, Array]:
         """The mean and the standard deviation of y at new rows, each `(..., m)`.
@@ -143,6 +223,7 @@ class Posterior(Result):
             y: `(..., m)`.
             sample_weight: `(..., m)`. A row of weight 0 is absent, whatever stands in it.
         """
+        self._check_independent("update")
         rows = {"X": X, "y": y, "sample_weight": sample_weight}
         labels = agreed_labels(rows, labels_of(self))
         arguments = collect(Gaussian(), noise_scale=1.0, **rows)[0]
@@ -160,6 +241,7 @@ class Posterior(Result):
         Args:
             batch_shape: The batch that the updates will have. The default is the posterior's own.
         """
+        self._check_independent("online")
         own = self.status.shape
         batch = own if batch_shape is None else _as_shape("batch_shape", batch_shape)
         if len(batch) < len(own) or any(
@@ -171,12 +253,18 @@ class Posterior(Result):
             )
         return labelled(_online(self._options, batch, self), labels_of(self))
 
+    def _check_independent(self, method: str) -> None:
+        if getattr(self._memory.design, "autocorrelation", None) is not None:
+            raise ValueError(
+                f"{method} takes new rows as independent of the old, but this posterior has an "
+                "autocorrelation. Call jaxmap.posterior on all the rows instead."
+            )
 
-def assembled(
-    found: Estimate, design: Design, prior: Gaussian, noise: Array, settings: Choices
-) -> Posterior:
+
+def assembled(found: Estimate, design: Design, model: Given, options: Options) -> Posterior:
     """The public form of a posterior's parts."""
-    memory = Memory(found.std, found.sums, design, prior, noise)
+    memory = Memory(found.std, found.sums, found.noise, design, model)
+    settings = Choices(options.fit_intercept, options.chunking.chunk_size)
     return Posterior(
         found.mean, found.intercept, found.status, found.log_evidence, memory, settings
     )
@@ -199,12 +287,11 @@ def _update(options: Options, old: Posterior, arguments: dict[str, Any]) -> Post
     arrays = with_rank(aligned.arrays, len(aligned.batch), len(batch))
     rows = build_problem(aligned._replace(arrays=arrays, batch=batch), GAUSSIAN)
     old = with_rank(old, old.status.ndim, len(batch))
-    (penalty, before, estimate), prior = old._belief, old._memory.prior
+    (penalty, before, estimate, loc), model = old._belief, old._memory.model
     design = as_triangles(options, before, Rows(*rows.design))
-    target, history = rows.target._replace(loc=prior.loc), History(design, before, estimate)
-    problem = rows._replace(penalty=penalty, target=target, extra=history)
-    found = cascade.differentiable(CONDITION, options, problem)
-    return assembled(found, design, prior, penalty.noise, old._settings)
+    history = History(Arrival(estimate, model.unknown), design, before)
+    problem = rows._replace(penalty=penalty, target=rows.target._replace(loc=loc), extra=history)
+    return assembled(cascade.differentiable(CONDITION, options, problem), design, model, options)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

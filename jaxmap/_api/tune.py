@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import collect, whole_number
+from jaxmap._api.arguments import collect, known_noise, whole_number
 from jaxmap._api.tuning_arguments import as_labels, as_scales, fit_all, pose, settings_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
@@ -73,7 +73,7 @@ def tune(
         >>> round(float(tuned.prior.scale[0]), 3), round(float(tuned.noise_scale), 3)
         (4.0, 3.0)
     """
-    noise = 1.0 if noise_scale is None else noise_scale
+    noise = known_noise(1.0 if noise_scale is None else noise_scale, "None tunes the noise.")
     arguments, labels = collect(
         prior,
         {"scales": scales, "folds": folds},

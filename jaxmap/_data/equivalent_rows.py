@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._data.summary import Sums
-from jaxmap._linalg.elementwise import length
+from jaxmap._linalg.elementwise import length, square_root
 from jaxmap._linalg.pairs import Pair, outer
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
@@ -34,8 +34,8 @@ def _diagonal(matrix: Array) -> Array:
     return jnp.diagonal(matrix, axis1=-2, axis2=-1)
 
 
-def _factorise(sums: Sums) -> tuple[Array, Array]:
-    """R and z with `RᵀR = xx` and `Rᵀz = xy`, by Cholesky's method with the largest pivot first.
+def _factorise(sums: Sums) -> tuple[Array, Array, Pair]:
+    """R and z with `RᵀR = xx` and `Rᵀz = xy`, and `yy - zᵀz`, by pivoted Cholesky.
 
     Row k is the one whose pivot is in column k. Only the finished rows are rounded to one float.
     """
@@ -47,7 +47,7 @@ def _factorise(sums: Sums) -> tuple[Array, Array]:
         return jax.tree.map(lambda part: part.sum(axis), values.where(chosen))
 
     def eliminate(_: int, state: tuple) -> tuple:
-        xx, xy, root, side, waiting = state
+        xx, xy, root, side, yy, waiting = state
         left = jnp.where(waiting, lax.stop_gradient(_diagonal(xx.high)) / squares, -jnp.inf)
         chosen = index == lax.argmax(left, left.ndim - 1, jnp.int32)[..., None]
         row = pick(xx, chosen[..., None], -2).where(waiting)
@@ -65,23 +65,30 @@ def _factorise(sums: Sums) -> tuple[Array, Array]:
             xy - multipliers * target,
             jnp.where(chosen[..., None], finished[..., None, :], root),
             jnp.where(chosen, target.high / length, side),
+            yy - target / pivot * target,
             waiting & ~chosen,
         )
 
     xx, xy = sums.xx, sums.xy[..., 0]
-    first = (xx, xy, jnp.zeros_like(xx.high), jnp.zeros_like(xy.high), jnp.ones_like(squares, bool))
-    return lax.fori_loop(0, squares.shape[-1], eliminate, first)[2:4]
+    first = (
+        xx,
+        xy,
+        jnp.zeros_like(xx.high),
+        jnp.zeros_like(xy.high),
+        sums.yy[..., 0],
+        jnp.ones_like(squares, bool),
+    )
+    return lax.fori_loop(0, squares.shape[-1], eliminate, first)[2:5]
 
 
 @jax.jit
 def equivalent_rows(sums: Sums, fit_intercept: bool) -> Rows:
     """With an intercept the row of means is zero, since the intercept fits it exactly."""
     x, y, total = sums.x, sums.y, sums.total.high
-    root, side = _factorise(sums)
+    root, side, rest = _factorise(sums)
     # A constant column has no row, and no stand-in for one.
     root = jnp.where((x.size > 0)[..., None], root, 0) * x.unit[..., None, :]
-    explained = jnp.sum(side * side, -1, keepdims=True)
-    unexplained = jnp.sqrt(jnp.maximum(lax.stop_gradient(sums.yy.high[..., 0] - explained), 0))
+    unexplained = square_root(jnp.maximum(rest.high, 0))
     counted = (total > 0) & ~jnp.asarray(fit_intercept)
     reach = jnp.where(counted, jnp.sqrt(jnp.where(counted, total, 1)), 0)
     x_means, y_mean = (reach * (columns.anchor + columns.offset.high) for columns in (x, y))

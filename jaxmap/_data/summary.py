@@ -49,6 +49,8 @@ class Sums(NamedTuple):
     xy: Pair  # (..., p, 1)
     yy: Pair  # (..., 1, 1)
     merges: Array  # (..., 1), the most that any row has been through
+    rows: Pair  # (..., 1); NaN in a summary that was stored in format 0
+    log_weights: Pair  # (..., 1)
 
     @property
     def rounding(self) -> Array:
@@ -158,6 +160,8 @@ def of_block(X: Array, y: Array, weights: Array | None, fresh: Array) -> Sums:
         about_the_means(xs, ys),
         about_the_means(ys, ys),
         jnp.zeros_like(mass.high, jnp.int32),
+        Pair.of(present.sum(-1, dtype=X.dtype)),
+        Pair.of(jnp.log(jnp.where(present, masses, 1)).sum(-1)),
     )
 
 
@@ -202,6 +206,8 @@ def merge(a: Sums, b: Sums) -> Sums:
         combined(x, y, a.xy, b.xy),
         combined(y, y, a.yy, b.yy),
         jnp.maximum(a.merges, b.merges) + 1,
+        a.rows + b.rows,
+        a.log_weights + b.log_weights,
     )
 
 

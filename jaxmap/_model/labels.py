@@ -16,7 +16,9 @@ _ROWS, _FEATURES = "rows", "features"
 _ROLES = {
     **dict.fromkeys(("X", "X_new"), (_ROWS, _FEATURES)),
     **dict.fromkeys(("y", "sample_weight", "folds", "groups"), (_ROWS,)),
-    **dict.fromkeys(("noise_scale", "intercept", "tol"), ()),
+    **dict.fromkeys(("noise_scale", "intercept", "tol", "autocorrelation"), ()),
+    **dict.fromkeys(("unknown_scale", "unknown_dof"), ()),
+    "contrast": ("contrasts", _FEATURES),
     **dict.fromkeys(("cov", "precision"), (_FEATURES, _FEATURES)),
     "scales": ("factors",),
 }

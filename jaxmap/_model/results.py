@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._model.arrays import broadcast_batches, is_concrete, new_rows
-from jaxmap._model.status import Failures, FitError, Status, gather_status, is_valid
+from jaxmap._linalg.elementwise import length, ratio, square_root
+from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_rows
+from jaxmap._model.labels import agreed_labels, labels_of
+from jaxmap._model.status import Failures, FitError, Status, blanked, gather_status, is_valid
 
 _WIDTH = 88  # fits a notebook cell
 
@@ -104,3 +106,48 @@ class Fit(Result):
         coef = jax.lax.broadcast_to_rank(coef, len(batch) + 1)
         product = jnp.einsum("...mp,...p->...m", X, coef, precision=lax.Precision.HIGHEST)
         return product + lax.broadcast_to_rank(self.intercept[..., None], product.ndim)
+
+    def score(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Array:
+        """`(...)`, the share of the weighted variance of y that the predictions explain.
+
+        Rows of weight 0 are absent. As in scikit-learn, a constant y scores 1 if it is predicted
+        exactly and 0 if not. With no rows, or an invalid one, the score is NaN.
+        """
+        agreed_labels({"X": X, "y": y, "sample_weight": sample_weight}, labels_of(self))
+        X = new_rows("X", X, self.coef, self)
+        rows = {
+            "y": y,
+            "sample_weight": np.ones(X.shape[-2]) if sample_weight is None else sample_weight,
+        }
+        arrays = {name: jnp.asarray(as_array(name, x), X.dtype) for name, x in rows.items()}
+        for name, array in arrays.items():
+            if array.shape[-1:] != X.shape[-2:-1]:
+                raise ValueError(
+                    f"X has shape {X.shape}, so {name} must have shape (..., {X.shape[-2]}), but "
+                    f"has {array.shape}. Targets are a batch axis and come first."
+                )
+        batches = {name: array.shape[:-1] for name, array in arrays.items()}
+        broadcast_batches({"the fit": self.status.shape, "X": X.shape[:-2]} | batches)
+        return _r_squared(self, X, *arrays.values())
+
+
+@jax.jit
+def _r_squared(fit: Fit, X: Array, y: Array, weights: Array) -> Array:
+    finite = jnp.isfinite(X).all(-1)
+    parts = (fit.predict(jnp.where(finite[..., None], X, 0)), y, weights, finite)
+    rank = max(part.ndim for part in parts)
+    predicted, y, weights, finite = jnp.broadcast_arrays(
+        *(lax.broadcast_to_rank(x, rank) for x in parts)
+    )
+    present = finite & (weights > 0) & jnp.isfinite(predicted + y + weights)
+    valid = jnp.all(present | (weights == 0), -1) & present.any(-1)
+    predicted, y, weights = (jnp.where(present, x, 0) for x in (predicted, y, weights))
+    # About one of its own values, a constant y is exactly zero.
+    about = y - jnp.where(present, y, -jnp.inf).max(
+        -1, keepdims=True, initial=jnp.finfo(y.dtype).min
+    )
+    about = jnp.where(present, about, 0)
+    about -= ratio((weights * about).sum(-1, keepdims=True), weights.sum(-1, keepdims=True))
+    unexplained, total = (length(square_root(weights) * x, -1) for x in (y - predicted, about))
+    constant = (unexplained == 0).astype(y.dtype)
+    return blanked(jnp.where(total > 0, 1 - ratio(unexplained, total) ** 2, constant), valid)

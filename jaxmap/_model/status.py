@@ -41,8 +41,8 @@ _MESSAGES = {
     ),
     Status.INVALID_INPUT: (
         "Look for NaN or inf in `X` or `y` (give such rows `sample_weight` 0) or in `loc`, a "
-        "negative weight or scale, `noise_scale <= 0`, or a `cov` or `precision` that is not "
-        "symmetric positive semidefinite."
+        "negative weight, scale or `dof`, `noise_scale <= 0`, an `autocorrelation` outside "
+        "(-1, 1), or a `cov` or `precision` that is not symmetric positive semidefinite."
     ),
 }
 

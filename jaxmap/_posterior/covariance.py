@@ -27,6 +27,7 @@ class Dense(NamedTuple):
 
     inverse: Inverse
     untouched: Array  # the flat coefficients of which no row has said anything
+    flats: Array  # the flat directions that the rows settle
     log_volume: Array  # of `∫ exp(-δᵀA δ / 2) dδ`, times the prior's density at `loc`
     whitened: Array | None = None  # under a covariance, F in the units of the prior's root
 
@@ -71,6 +72,12 @@ class Dense(NamedTuple):
         return length(self.inverse.root, 1), self.null_space().any(1) | self.untouched
 
 
+def _settled(flats: Array, untouched: Array, inverse: Inverse) -> Array:
+    return jnp.maximum(
+        flats - untouched.sum(dtype=flats.dtype) - inverse.unbounded.sum(dtype=flats.dtype), 0
+    )
+
+
 def _independent(rows: Array, gram: Array, scale: Array, unit: Array, model: Model) -> Dense:
     """The spread under independent priors, from rows whose columns were multiplied by `unit`."""
     flat = jnp.isposinf(scale)
@@ -86,7 +93,9 @@ def _independent(rows: Array, gram: Array, scale: Array, unit: Array, model: Mod
     inverse = inverse._replace(
         columns=unit[:, None] * inverse.columns, unit=lax.stop_gradient(unit) * inverse.unit
     )
-    return Dense(inverse, untouched, log_volume)
+    return Dense(
+        inverse, untouched, _settled(flat.sum(dtype=unit.dtype), untouched, inverse), log_volume
+    )
 
 
 def _unit(scale: Array, lengths: Array) -> Array:
@@ -101,9 +110,10 @@ def _under_precision(scatter: Scatter, model: Model, prior: Precision) -> Dense:
     rows = jnp.concatenate([rows, prior.root.T])
     untouched = ~rows.any(0)
     rows = jnp.concatenate([rows, jnp.diag(untouched.astype(rows.dtype))])
-    inverse = invert(rows, gram, model.dtype, prior.proper, untouched, prior.remainder)
+    inverse = invert(rows, gram, model.dtype, prior.rank == len(gram), untouched, prior.remainder)
     constant = prior.log_density_at_loc + jnp.sum(~untouched, dtype=rows.dtype) * LOG_ROOT_2PI
-    return Dense(inverse, untouched, constant - inverse.log_determinant / 2)
+    flats = _settled(len(gram) - prior.rank, untouched, inverse)
+    return Dense(inverse, untouched, flats, constant - inverse.log_determinant / 2)
 
 
 def _under_covariance(scatter: Scatter, model: Model, prior: Covariance) -> Dense:
@@ -114,7 +124,13 @@ def _under_covariance(scatter: Scatter, model: Model, prior: Covariance) -> Dens
     inverse = invert(jnp.concatenate([dot(rows, prior.root), identity]), gram, model.dtype)
     coloured = inverse._replace(columns=dot(prior.root, inverse.columns))
     log_volume = -inverse.log_determinant / 2
-    return Dense(coloured, jnp.zeros_like(inverse.weak), log_volume, inverse.resolved_root)
+    return Dense(
+        coloured,
+        jnp.zeros_like(inverse.weak),
+        jnp.zeros_like(log_volume),
+        log_volume,
+        inverse.resolved_root,
+    )
 
 
 class Wide(NamedTuple):
@@ -133,6 +149,11 @@ class Wide(NamedTuple):
     log_volume: Array
     resolved: Array
     diverges: Array
+
+    @property
+    def flats(self) -> Array:
+        """The flat directions that the rows settle."""
+        return self.inner.flats
 
     def trimmed(self) -> "Wide":
         """Without the directions that rounding hides."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.control import alike, select
+from jaxmap._data.autocorrelation import whitened
 from jaxmap._data.rows import Block, block_of
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
@@ -23,6 +24,14 @@ class Rows(NamedTuple):
 
     X: Array
     weights: Array | None
+    autocorrelation: Array | None = None
+
+    def block(self, fit_intercept: bool) -> Block:
+        """One dataset's, as independent rows."""
+        if self.autocorrelation is None:
+            return block_of(self.X, self.weights, fit_intercept)
+        X, whitening = whitened(self.X, self.weights, self.autocorrelation, fit_intercept)
+        return block_of(X, whitening.weights, fit_intercept)
 
 
 class Scatter(NamedTuple):
@@ -77,7 +86,7 @@ def scatter_of(design: Design | Block, fit_intercept: bool) -> Scatter:
     """The summary of a design in any form. That of rows still holds them."""
     if isinstance(design, Scatter):
         return design
-    block = block_of(*design, fit_intercept) if isinstance(design, Rows) else design
+    block = design.block(fit_intercept) if isinstance(design, Rows) else design
     present = block.weights > 0
     sums = (block.weights, present, jnp.log(jnp.where(present, block.weights, 1)))
     weight, count, log_weights = (Pair.of(jnp.sum(x, dtype=block.rows.dtype)) for x in sums)

@@ -36,7 +36,7 @@ class Precision(NamedTuple):
     root: Array
     remainder: Array
     log_density_at_loc: Array
-    proper: Array
+    rank: Array
     clear: Array  # whether its rank is beyond doubt
 
     def gradient(self, offset: Array) -> tuple[Array, Array]:
@@ -73,7 +73,7 @@ def _precision(matrix: Array, spectrum: Spectrum) -> Precision:
     inverse = pseudo_inverse(matrix)
     height = inverse.log_determinant / 2 - inverse.rank * LOG_ROOT_2PI
     remainder = with_derivative(remainder * size * size.T, matrix)
-    return Precision(root, remainder, height, spectrum.kept.all(), spectrum.clear)
+    return Precision(root, remainder, height, inverse.rank, spectrum.clear)
 
 
 def _root_change(root: Array, arguments: tuple, tangents: tuple) -> Array:

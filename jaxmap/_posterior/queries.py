@@ -25,8 +25,7 @@ from jaxmap._posterior.design import Design
 from jaxmap._posterior.estimate import Estimate
 from jaxmap._posterior.rules import with_derivative
 from jaxmap._posterior.system import System, system_stages, width_of
-from jaxmap._posterior.tasks import map_widely
-from jaxmap._solvers.cascade import blank
+from jaxmap._solvers.cascade import blank, map_widely
 
 
 class Belief(NamedTuple):
@@ -35,6 +34,7 @@ class Belief(NamedTuple):
     penalty: Penalty
     design: Design
     estimate: Estimate
+    loc: Array
 
     @property
     def centre(self) -> tuple[Array, Pair]:
@@ -93,7 +93,9 @@ def _cov(system: System, _: None) -> Array:
 @partial(jax.jit, static_argnums=0)
 def cov(options: Options, belief: Belief) -> Array:
     """The coefficients' covariance."""
-    return belief.read(options, belief.blank(*belief.estimate.mean.shape[-1:] * 2), (_cov, None))
+    found = belief.read(options, belief.blank(*belief.estimate.mean.shape[-1:] * 2), (_cov, None))
+    spread = belief.estimate.noise.spread
+    return jnp.where(found < 0, -spread(spread(-found)), spread(spread(found)))
 
 
 def _level_std(system: System) -> Array:
@@ -121,7 +123,7 @@ def intercept_std(options: Options, belief: Belief) -> Array:
         zeros = jnp.zeros_like(system.scatter.rows[:1])
         return _at_rows(options.fit_intercept, False, system, zeros)[1][0]
 
-    return belief.read(options, belief.blank(), (at_zero, None))
+    return belief.estimate.noise.spread(belief.read(options, belief.blank(), (at_zero, None)))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -137,7 +139,9 @@ def predictive(options: Options, noisy: bool, belief: Belief, X: Array) -> tuple
     rows = partial(_at_rows, options.fit_intercept, noisy), jnp.where(finite[..., None], X, 0)
     means = (lambda rows, fit: (dot(rows[0], fit[0]) + fit[1].value, rows[1])), belief.centre
     mean, std = belief.read(options, (belief.blank(X.shape[-2]),) * 2, rows, means)
-    return jnp.where(finite, mean, jnp.nan), jnp.where(finite, std, jnp.nan)
+    return jnp.where(finite, mean, jnp.nan), jnp.where(
+        finite, belief.estimate.noise.spread(std), jnp.nan
+    )
 
 
 def _draw(fit_intercept: bool, system: System, arguments: tuple) -> tuple[Array, Array]:
@@ -160,6 +164,13 @@ def sample(options: Options, shape: tuple[int, ...], belief: Belief, key: Array)
     (*batch, p), draws = belief.estimate.mean.shape, math.prod(shape)
     width = width_of(belief.design, belief.penalty) + 1
     normals = jax.random.normal(key, (*batch, draws, width), belief.estimate.mean.dtype)
+    if (noise := belief.estimate.noise).freedom is not None:
+        # Each draw has a noise level of its own, which makes it Student's t.
+        finite = ((noise.dof > 0) & jnp.isfinite(noise.dof))[..., None]
+        half = jnp.where(finite, noise.dof[..., None], 2) / 2
+        gammas = jax.random.gamma(jax.random.fold_in(key, 1), half, (*batch, draws), half.dtype)
+        levels = noise.spread(jnp.where(finite, jnp.sqrt(half / gammas), 1))
+        normals *= jnp.where(jnp.isnan(levels), 0, levels)[..., None]
     step = partial(_draw, options.fit_intercept), (*belief.centre, normals)
     found = belief.read(options, (belief.blank(draws, p), belief.blank(draws)), step)
     coef, intercept = (jnp.moveaxis(part, len(batch), 0) for part in found)

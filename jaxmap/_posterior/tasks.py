@@ -1,40 +1,32 @@
 """Condition a batch of priors, or of posteriors, on rows. What datasets share is stored once."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.stages import count, map_stages
+from jaxmap._batching.stages import count
 from jaxmap._data.problem import Options, Problem, decomposed
-from jaxmap._data.rows import block_of
-from jaxmap._linalg.digits import widened
+from jaxmap._linalg.digits import narrowed, widest
 from jaxmap._linalg.pairs import Pair
+from jaxmap._model.status import UNFINISHED, Status
 from jaxmap._posterior.design import Design, Rows, Scatter, matrix_of, merge, scatter_of
-from jaxmap._posterior.estimate import Estimate, ResidualSums, estimate, settled
+from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums, completed, estimate
+from jaxmap._posterior.noise import Noise, Terms
 from jaxmap._posterior.system import System, system_stages
-from jaxmap._solvers.cascade import Solver, Task, blank, on_lowering, staged
+from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
 from jaxmap._solvers.kernels import call as kernels
 
 
 class History(NamedTuple):
     """The `extra` of a posterior's problem."""
 
-    design: Design  # of all the rows, the problem's included
+    arrival: Arrival
+    design: Design | None = None  # of all the rows, if the problem's own will not do
     before: Design | None = None
-    old: Estimate | None = None
-
-
-def map_widely(pipeline: Callable, options: Options, tree: Any, rank: int, shapes: Any) -> Any:
-    """Run `pipeline(tree, options)` with more digits, differentiably; see `on_lowering`."""
-
-    def run(tree: Any, options: Options) -> Any:
-        stages = widened(pipeline(tree, options), options.platform, options.dtype)
-        return map_stages(stages, rank, options.chunking)
-
-    return on_lowering(run, options, tree, rank, shapes)
 
 
 def as_triangles(options: Options, design: Design, more: Rows | None = None) -> Scatter:
@@ -45,7 +37,7 @@ def as_triangles(options: Options, design: Design, more: Rows | None = None) -> 
     def pipeline(tree: tuple[Design, Rows | None], options: Options) -> list[Stage]:
         def extended(old: Scatter, rows: Rows | None) -> Scatter:
             centre = options.fit_intercept
-            return old if rows is None else merge(old, block_of(*rows, centre), centre)
+            return old if rows is None else merge(old, rows.block(centre), centre)
 
         return [
             Stage(lambda _, x: scatter_of(x, options.fit_intercept).squared(), tree[0], 3 * n * p),
@@ -57,48 +49,53 @@ def as_triangles(options: Options, design: Design, more: Rows | None = None) -> 
     return map_widely(pipeline, options, (design, more), matrix.ndim - 2, shapes)
 
 
-def design_of(options: Options, problem: Problem) -> Design:
-    """The rows or their triangles, whichever take less room."""
-    rows, p = Rows(*problem.design), problem.X.shape[-1]
-    if sum(x.size for x in rows if x is not None) > 3 * p * p * count(rows, problem.rank):
+def design_of(options: Options, rows: Rows) -> Design:
+    """The rows or their triangles, whichever take less room. Correlated rows are always kept."""
+    room = 3 * rows.X.shape[-1] ** 2 * count(rows, rows.X.ndim - 2)
+    if rows.autocorrelation is None and sum(x.size for x in rows if x is not None) > room:
         return as_triangles(options, rows)
-    return rows._replace(X=rows.X.copy())  # the caller's array may be changed, or donated
+    return jax.tree.map(jnp.copy, rows)  # the caller's arrays may be changed, or donated
 
 
 def _stages(problem: Problem, options: Options) -> list[Stage]:
-    (n, p), (design, before, old) = problem.X.shape[-2:], problem.extra
+    (n, p), (arrival, design, before) = problem.X.shape[-2:], problem.extra
+    rows, centres = Rows(*problem.design), options.fit_intercept and arrival.summary is None
 
     def add_rows(system: System, arguments: tuple[Rows, Design | None]) -> tuple:
-        rows, before = arguments
-        before = before and scatter_of(before, options.fit_intercept).squared()
-        return system, block_of(*rows, options.fit_intercept), before
+        before = arguments[1] and scatter_of(arguments[1], options.fit_intercept).squared()
+        return system, arguments[0].block(centres), before
 
     return [
-        *system_stages(design, problem.penalty, options),
-        Stage(add_rows, (Rows(*problem.design), before), 2 * n * p),
-        Stage(partial(estimate, options.fit_intercept), (problem.target, old), 3 * n + 8 * p),
+        *system_stages(design or rows, problem.penalty, options),
+        Stage(add_rows, (rows, before), 2 * n * p),
+        Stage(partial(estimate, options.fit_intercept), (problem.target, arrival), 3 * n + 8 * p),
     ]
 
 
 def _by_kernel(problem: Problem, options: Options, _: None) -> Estimate:
-    p = problem.X.shape[-1]
-    found = kernels.solve_with({"spread": p, "slope": p, "sums": 5}, problem, options)
-    mean, intercept, status, _steps, _optimality, std, slope, sums = found
-    level, misfit = Pair(sums[..., 0], sums[..., 1]), Pair(sums[..., 2], sums[..., 3])
-    residual_sums = ResidualSums(level, slope, misfit)
-    return settled(Estimate(mean, intercept, status, sums[..., 4], std, residual_sums))
+    p, count = problem.X.shape[-1], 4 + len(Terms._fields)
+    results = kernels.solve_with({"spread": p, "slope": p, "sums": count}, problem, options)
+    mean, intercept, status, _steps, _optimality, std, slope, packed = results
+    numbers = [packed[..., k] for k in range(count)]
+    sums = ResidualSums(Pair(*numbers[:2]), slope, Pair(*numbers[2:4]))
+    given = std, sums, Terms(*numbers[4:]), problem.penalty.noise, problem.extra.arrival.noise
+    found = completed(mean, intercept, status, *widest(given, options.platform), options.dtype)
+    status = jnp.where(found.status == Status.ILL_CONDITIONED.value, UNFINISHED, found.status)
+    return narrowed(found._replace(status=status), options.dtype)
 
 
 def _solvers(problem: Problem, options: Options) -> list[Solver]:
     n, p = problem.X.shape[-2:]
-    quick = problem.extra.old is None and p <= n and kernels.serve(problem, options)
+    old, _, summary = problem.extra.arrival
+    quick = old is None and summary is None and p <= n and kernels.serve(problem, options)
     return [*[_by_kernel] * quick, staged(_stages, wide=True)]
 
 
 def _shapes(problem: Problem, _: Options) -> Estimate:
     number, row = blank(problem.X.dtype), blank(problem.X.dtype, problem.X.shape[-1])
     sums = ResidualSums(Pair(number, number), row, Pair(number, number))
-    return Estimate(row, number, blank(np.int32), number, row, sums)
+    noise = Noise(*[number] * (3 if problem.extra.arrival.noise is None else 6))
+    return Estimate(row, number, blank(np.int32), number, row, sums, noise)
 
 
 def _smooth(moving: Problem, _standing: Problem, _answers: Estimate, options: Options) -> dict:

@@ -81,6 +81,16 @@ def on_lowering(function: Callable, options: Options, tree: Any, rank: int, shap
     return on_each_device(locally, tree, batch, options.chunking.mesh_axes)
 
 
+def map_widely(pipeline: Callable, options: Options, tree: Any, rank: int, shapes: Any) -> Any:
+    """Run `pipeline(tree, options)` with more digits, differentiably; see `on_lowering`."""
+
+    def run(tree: Any, options: Options) -> Any:
+        stages = widened(pipeline(tree, options), options.platform, options.dtype)
+        return map_stages(stages, rank, options.chunking)
+
+    return on_lowering(run, options, tree, rank, shapes)
+
+
 def run(
     task: Task, options: Options, problem: Problem, turn: int | None = None, previous: Any = None
 ) -> Any:

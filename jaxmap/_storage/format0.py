@@ -35,12 +35,18 @@ def _precision(root: Any, remainder: Any, *_: Any) -> dict[str, Any]:
 def _state(sums: Any, factors: tuple, loc: Any) -> Any:
     """The factorised covariance is left out, since it follows from the rest."""
     design, (noise, prior), _ = factors
-    return _CLASSES["posterior state"](None, sums, design, Gaussian(loc, **prior), noise)
+    zeros = (jax.numpy if isinstance(noise, jax.Array) else np).zeros_like(sums.misfit.high)
+    known = _CLASSES["posterior noise"](
+        zeros + noise, zeros + np.inf, zeros + design.row_count.value
+    )
+    model = _CLASSES["posterior model"](Gaussian(loc, **prior), noise, None)
+    return _CLASSES["posterior state"](None, sums, known, design, model)
 
 
 def _sums(*fields: Any) -> Any:
     """JAX narrows float64 arrays as they are unpickled, and leaves low parts far too small."""
-    sums = _CLASSES["sums of products"](*fields)
+    uncounted = Pair(fields[0].high * np.nan, fields[0].high * 0)
+    sums = _CLASSES["sums of products"](*fields, uncounted, uncounted)
     lows = [np.abs(pair.low).max(initial=0) for pair in (sums.xx, sums.xy, sums.yy)]
     if sums.xx.high.dtype == np.float32 and 0 < max(lows) < 1e-14:
         needs_x64(np.float64)

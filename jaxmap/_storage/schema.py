@@ -3,16 +3,19 @@
 A change to a record needs a new `VERSION`, and a migration of the older ones in `state`.
 """
 
-from jaxmap._api.posterior_result import Choices, Memory, Posterior
+from jaxmap._api.posterior_result import Choices, Given, Memory, Posterior
 from jaxmap._data.summary import Means, Sums
 from jaxmap._linalg.pairs import Pair
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.results import Fit
+from jaxmap._model.significance import Significance
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._posterior.design import Rows, Scatter
 from jaxmap._posterior.estimate import ResidualSums
+from jaxmap._posterior.noise import Noise
 from jaxmap._solvers.fista import FistaState
 from jaxmap._streaming.ragged import Padded
 from jaxmap._streaming.summary import RowSummary
@@ -27,6 +30,7 @@ INPUTS: dict[str, Record] = {
     "Gaussian": (Gaussian, "loc scale cov precision"),
     "Laplace": (Laplace, "loc scale positive"),
     "ElasticNet": (ElasticNet, "loc laplace_scale gaussian_scale positive"),
+    "UnknownNoise": (UnknownNoise, "scale dof"),
     "Padded": (Padded, "X y sample_weight labels"),
 }
 PUBLIC = INPUTS | {
@@ -34,16 +38,19 @@ PUBLIC = INPUTS | {
     "Path": (Path, "scales fit"),
     "Tuned": (Tuned, "prior noise_scale score status at_edge fit"),
     "Posterior": (Posterior, "mean intercept status log_evidence state options"),
+    "Significance": (Significance, "effect std statistic dof log_p_value"),
     "RowSummary": (RowSummary, "sums"),
     "fista state": (FistaState, "iterate momentum steps"),
 }
 RECORDS = PUBLIC | {
     "two floats": (Pair, "high low"),
-    "sums of products": (Sums, "weight x y xx xy yy merges"),
+    "sums of products": (Sums, "weight x y xx xy yy merges rows log_weights"),
     "column means": (Means, "anchor offset size valid"),
     "posterior options": (Choices, "fit_intercept chunk_size"),
-    "posterior state": (Memory, "std residual design prior noise_scale"),
+    "posterior state": (Memory, "std residual noise design model"),
+    "posterior noise": (Noise, "scale dof rows residual_scale residual_dof least_scale"),
+    "posterior model": (Given, "prior noise_scale unknown_noise"),
     "residual sums": (ResidualSums, "y_mean correlations squares"),
-    "design rows": (Rows, "X sample_weight"),
+    "design rows": (Rows, "X sample_weight autocorrelation"),
     "design root": (Scatter, "root tangent mean weight rows log_weights"),
 }

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmap._api.arguments import given as given_arguments
-from jaxmap._api.arguments import whole_number
+from jaxmap._api.arguments import split_autocorrelation, unknown_noise, whole_number
+from jaxmap._api.fit import fit
 from jaxmap._model.arrays import as_array
 from jaxmap._model.labels import agreed_labels, features_of
 from jaxmap._model.priors.base import Family, Prior
@@ -25,7 +27,7 @@ from jaxmap._streaming.stored import (
     read_slice,
     unread,
 )
-from jaxmap._streaming.stream import Batch, FitStream
+from jaxmap._streaming.stream import Batch, FitStream, Job
 
 # A CPU computes on host memory without a copy if it starts on a 64-byte boundary. Every slice
 # does, when the array does and slices hold a multiple of this many datasets.
@@ -50,6 +52,7 @@ def fit_stream(
     batch_size: int | None = None,
     start: int = 0,
     progress: bool | None = None,
+    autocorrelation: Any = None,
 ) -> FitStream:
     """`fit`, for more datasets than memory holds, a batch of the leading axis at a time.
 
@@ -71,7 +74,23 @@ def fit_stream(
         2 [[0.0, 1.0]]
     """
     given = {"X": X, "y": y, "noise_scale": noise_scale, "sample_weight": sample_weight}
-    arrays = _unread_arrays(prior, given | {"init": init, "tol": tol})
+    job = _fitting(fit_intercept, method, max_steps, chunk_size)
+    given |= {"init": init, "tol": tol, "autocorrelation": autocorrelation}
+    return sliced(job, prior, given, batch_size, start, progress)
+
+
+def sliced(
+    job: Job,
+    prior: Prior,
+    given: dict[str, Any],
+    batch_size: int | None,
+    start: int,
+    progress: bool | None,
+) -> FitStream:
+    """The stream that does a job on slices of these arguments."""
+    rho, estimates = split_autocorrelation(given.get("autocorrelation"))
+    job = job._replace(options=job.options | ({"estimates": True} if estimates else {}))
+    arrays = _unread_arrays(prior, given | {"autocorrelation": rho})
     coef_shape, varying = _layout(arrays)
     total, start = coef_shape[0], whole_number("start", start, 0)
     if start > total:
@@ -92,8 +111,7 @@ def fit_stream(
             sent = {name: _send(name, part, size) for name, part in parts.items()}
             yield Batch(where, _fit_arguments(prior, shared | sent), list(parts.values()))
 
-    options = _options(fit_intercept, method, max_steps, chunk_size)
-    return FitStream(batches(), options, start, coef_shape, progress)
+    return FitStream(batches(), job, start, coef_shape, progress)
 
 
 def fit_batches(
@@ -163,17 +181,23 @@ def fit_batches(
         if end < start:
             raise ValueError(f"start is {start}, but the batches hold only {end} datasets.")
 
-    options = _options(fit_intercept, method, max_steps, chunk_size)
-    return FitStream(padded_batches(), options, start, None, progress)
+    job = _fitting(fit_intercept, method, max_steps, chunk_size)
+    return FitStream(padded_batches(), job, start, None, progress)
 
 
-def _options(
+@partial(
+    jax.jit, static_argnames=("estimates", "fit_intercept", "method", "max_steps", "chunk_size")
+)
+def _fit(estimates: bool = False, **arguments: Any) -> Any:
+    return fit(**arguments, **{"autocorrelation": "estimate"} if estimates else {})  # type: ignore[arg-type]
+
+
+def _fitting(
     fit_intercept: bool, method: str, max_steps: int | None, chunk_size: int | None
-) -> dict[str, Any]:
+) -> Job:
     counts = {"max_steps": max_steps, "chunk_size": chunk_size}
-    return {"fit_intercept": bool(fit_intercept), "method": method} | {
-        name: whole_number(name, count, 0) for name, count in counts.items() if count is not None
-    }
+    counts = {name: whole_number(name, x, 0) for name, x in counts.items() if x is not None}
+    return Job(_fit, {"fit_intercept": bool(fit_intercept), "method": method} | counts)
 
 
 def _unread_arrays(prior: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -217,6 +241,9 @@ def _send(name: str, value: Any, size: int | None = None) -> jax.Array:
 def _fit_arguments(prior: Any, arrays: dict[str, Any]) -> dict[str, Any]:
     parameters = Family.of(prior).pick(arrays)
     rest = {name: array for name, array in arrays.items() if name not in parameters}
+    if noise := unknown_noise(rest):
+        del rest["unknown_scale"], rest["unknown_dof"]
+        rest["noise_scale"] = noise
     return rest | {"prior": replace(prior, **parameters)}
 
 

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from importlib.util import find_spec
@@ -11,24 +11,29 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmap._api.fit import fit
-from jaxmap._model.results import Fit
 from jaxmap._model.status import ConvergenceWarning, Failures
 from jaxmap._streaming.stored import Shape, release_pages
 
-# Under jit a fit is one program whatever the data hold, and leaves the warning to the stream.
-_jitted_fit = jax.jit(fit, static_argnames=("fit_intercept", "method", "max_steps", "chunk_size"))
+
+class Job(NamedTuple):
+    """What a stream does with each batch."""
+
+    # Jitted, so it is one program whatever the data hold, and leaves the warning to the stream.
+    function: Any
+    options: dict[str, Any]
+    read: Callable[[Any, str], Any] = getattr  # a field of the result, for `write_into`
+    fields: tuple[str, ...] = ("intercept", "num_steps", "optimality")
 
 
 class Batch(NamedTuple):
     """Some datasets of a stream, on the device and padded to the compiled size."""
 
     where: slice
-    arguments: dict[str, Any]  # those of `fit` that hold arrays
+    arguments: dict[str, Any]  # those that hold arrays
     borrowed: list[Any]  # host arrays that the device may still be reading
 
 
-def _solve(program: Any, batch: Batch, x64: bool) -> tuple[slice, Fit]:
+def _solve(program: Any, batch: Batch, x64: bool) -> tuple[slice, Any]:
     with jax.enable_x64(x64):  # the setting belongs to a thread
         result = jax.device_get(program(**batch.arguments))
     for part in batch.borrowed:
@@ -37,20 +42,18 @@ def _solve(program: Any, batch: Batch, x64: bool) -> tuple[slice, Fit]:
     return batch.where, jax.tree.map(lambda leaf: leaf[:length], result)
 
 
-def _overlapped(
-    batches: Iterator[Batch], options: dict[str, Any]
-) -> Generator[tuple[slice, Fit], None, None]:
+def _overlapped(batches: Iterator[Batch], job: Job) -> Generator[tuple[slice, Any], None, None]:
     """Solve on a second thread, since a GPU program with loops holds the thread that calls it.
 
     Reading and compiling stay on the caller's thread, with the caller's files and JAX settings.
     """
     with ThreadPoolExecutor(1, "jaxmap") as worker:
-        running: list[Future[tuple[slice, Fit]]] = []
+        running: list[Future[tuple[slice, Any]]] = []
         while True:
             try:
                 if (batch := next(batches, None)) is None:
                     break
-                program = _jitted_fit.lower(**batch.arguments, **options).compile()
+                program = job.function.lower(**batch.arguments, **job.options).compile()
             except Exception:
                 # A batch that cannot be read must not cost the one before it.
                 yield from (future.result() for future in running)
@@ -62,9 +65,9 @@ def _overlapped(
 
 
 class FitStream:
-    """The fits of a stream, made as they are asked for by a loop or by `write_into`.
+    """The results of a stream, made as they are asked for by a loop or by `write_into`.
 
-    `for where, result in stream` gives each batch's slice of the leading axis, and its `Fit` with
+    `for where, result in stream` gives each batch's slice of the leading axis, and its result with
     NumPy leaves. Failures give one warning, when the stream ends. A stream runs once.
 
     Attributes:
@@ -75,19 +78,19 @@ class FitStream:
     def __init__(
         self,
         batches: Iterator[Batch],
-        options: dict[str, Any],
+        job: Job,
         start: int,
         coef_shape: Shape | None,
         progress: bool | None,
     ) -> None:
         self.position = start
         self._batches = batches
-        self._options = options
+        self._job = job
         self._coef_shape = coef_shape  # None if only the end of the stream will tell
         self._progress = progress
         self._started = False
 
-    def __iter__(self) -> Iterator[tuple[slice, Fit]]:
+    def __iter__(self) -> Iterator[tuple[slice, Any]]:
         return self._run(stacklevel=2)
 
     def write_into(
@@ -98,31 +101,40 @@ class FitStream:
         intercept: Any = None,
         num_steps: Any = None,
         optimality: Any = None,
+        **more: Any,
     ) -> None:
         """Run the stream, and assign each batch's results to slices of these arrays.
 
-        Each array has the shape of that field of the whole `Fit`, and may be in memory, a memmap,
-        or a Zarr or HDF5 array. A batch's `status` is written last, so if that array starts as -1,
+        Each array has the shape of that field of the whole result, and may be in memory, a memmap,
+        or a Zarr or HDF5 array. `posterior_stream` and `tune_stream` list what `more` they offer.
+        A batch's `status` is written last, so if that array starts as -1,
         it shows where to resume even after the process is killed.
         """
         optional = {"intercept": intercept, "num_steps": num_steps, "optimality": optimality}
-        given = {name: array for name, array in optional.items() if array is not None}
+        given = {name: array for name, array in (optional | more).items() if array is not None}
+        if unknown := given.keys() - self._job.fields:
+            raise TypeError(
+                f"This stream has no {', '.join(sorted(unknown))}. Besides coef and status it can "
+                f"write {', '.join(self._job.fields)}."
+            )
         outputs = {"coef": coef, **given, "status": status}
-        _check_outputs(outputs, self._coef_shape)
+        whole = self._coef_shape
+        _check_outputs(outputs, {"coef": whole, "status": whole[:-1]} if whole else {})
         with closing(self._run(stacklevel=3)) as results:
             for where, result in results:
                 with self._saying_where_to_resume():
                     length = max(where.stop, coef.shape[0])
-                    _check_outputs(outputs, (length, *result.coef.shape[1:]))
+                    values = {name: np.asarray(self._job.read(result, name)) for name in outputs}
+                    _check_outputs(outputs, {k: (length, *x.shape[1:]) for k, x in values.items()})
                     for name, array in outputs.items():
-                        array[where] = getattr(result, name)
+                        array[where] = values[name]
                         if isinstance(array, np.ndarray):
                             release_pages(array[where])
                         elif hasattr(array, "flush"):
                             # HDF5 holds back compressed chunks, and the file's own index.
                             getattr(array, "file", array).flush()
 
-    def _run(self, stacklevel: int) -> Generator[tuple[slice, Fit], None, None]:
+    def _run(self, stacklevel: int) -> Generator[tuple[slice, Any], None, None]:
         if self._started:
             raise RuntimeError(
                 f"A stream runs once. To go on, make the same call with start={self.position}."
@@ -132,7 +144,7 @@ class FitStream:
             with (
                 self._saying_where_to_resume(),
                 self._progress_bar() as bar,
-                closing(_overlapped(self._batches, self._options)) as results,
+                closing(_overlapped(self._batches, self._job)) as results,
             ):
                 for where, result in results:
                     failures.add(np.asarray(result.status), where.start)
@@ -174,7 +186,7 @@ class FitStream:
         return f"FitStream({shape}position={self.position})"
 
 
-def _check_outputs(outputs: dict[str, Any], coef_shape: Shape | None) -> None:
+def _check_outputs(outputs: dict[str, Any], shapes: dict[str, Shape]) -> None:
     for name, array in outputs.items():
         # Assigning to a Dask array only plans a write.
         is_lazy = hasattr(array, "__dask_graph__") and array.__dask_graph__() is not None
@@ -183,13 +195,11 @@ def _check_outputs(outputs: dict[str, Any], coef_shape: Shape | None) -> None:
                 f"{name} must be an array that can be assigned to, such as a NumPy, Zarr or HDF5 "
                 f"array, but is a {type(array).__module__}.{type(array).__name__}."
             )
-        kinds = "iuf" if name in ("status", "num_steps") else "f"
+        kinds = {"status": "iuf", "num_steps": "iuf", "at_edge": "biuf"}.get(name, "f")
         if np.dtype(array.dtype).kind not in kinds:
             wanted = "a float" if kinds == "f" else "an integer"
             raise TypeError(f"{name} must have {wanted} dtype, but has {array.dtype}.")
-        if coef_shape is not None:
-            shape = coef_shape if name == "coef" else coef_shape[:-1]
-            if tuple(array.shape) != shape:
-                raise ValueError(
-                    f"To hold the results, {name} must have shape {shape}, but has {array.shape}."
-                )
+        if tuple(array.shape) != (shape := shapes.get(name, tuple(array.shape))):
+            raise ValueError(
+                f"To hold the results, {name} must have shape {shape}, but has {array.shape}."
+            )

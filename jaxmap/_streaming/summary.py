@@ -15,7 +15,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from jaxmap._api.arguments import align, collect, given
 from jaxmap._api.fit import fit, pose
-from jaxmap._api.posterior import posterior
+from jaxmap._api.posterior import gaussian_options, posterior
+from jaxmap._api.posterior_result import Posterior
+from jaxmap._api.summary_posterior import of_sums
 from jaxmap._batching.chunks import Chunking, Stage, chunking_for
 from jaxmap._batching.stages import map_stages
 from jaxmap._data import summary
@@ -23,6 +25,7 @@ from jaxmap._data.equivalent_rows import Rows, equivalent_rows, intercept, is_st
 from jaxmap._data.summary import BLOCK_ROWS, Sums
 from jaxmap._model.arrays import broadcast_batches, is_concrete, needs_x64
 from jaxmap._model.labels import agreed_labels, features_of, labelled, labels_of
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
@@ -97,7 +100,7 @@ class RowSummary:
         self,
         prior: Prior,
         *,
-        noise_scale: ArrayLike = 1.0,
+        noise_scale: ArrayLike | UnknownNoise = 1.0,
         fit_intercept: bool = False,
         method: str = "auto",
         init: ArrayLike | None = None,
@@ -121,6 +124,29 @@ class RowSummary:
             active, noise = _on_active_set(Family.of(prior), arguments, result.coef)
             belief = posterior(*lax.stop_gradient((rows.X, rows.y)), active, noise_scale=noise)
         result = _judged(bool(fit_intercept), self._scatter, rows, result, belief.std, noise)
+        warn_of_failures(result.status)
+        return labelled(result, labels)
+
+    def posterior(
+        self,
+        prior: Gaussian,
+        *,
+        noise_scale: ArrayLike | UnknownNoise = 1.0,
+        fit_intercept: bool = False,
+        chunk_size: int | None = None,
+    ) -> Posterior:
+        """What `jaxmap.posterior` gives for all the rows, flagged as in `fit`."""
+        sums = self._sums
+        if is_concrete(sums) and jnp.isnan(sums.rows.high).any():
+            raise ValueError(
+                "This summary, or one merged into it, was stored before summaries counted their "
+                "rows, so it can only be fitted. For a posterior, summarize the rows again."
+            )
+        labels = agreed_labels(given(prior, {"noise_scale": noise_scale}), labels_of(self))
+        rows = equivalent_rows(sums, bool(fit_intercept))
+        arguments = collect(prior, X=rows.X, y=rows.y, noise_scale=noise_scale)[0]
+        options = gaussian_options(prior, arguments, fit_intercept, chunk_size)
+        result = of_sums(options, sums, rows, arguments)
         warn_of_failures(result.status)
         return labelled(result, labels)
 

@@ -13,8 +13,8 @@ struct Posterior : Primal<In, Real> {
   using Base::design, Base::gradient, Base::inverse, Base::offset, Base::p, Base::penalty,
       Base::responses, Base::shape, Base::side, Base::step;
   using typename Base::One, typename Base::Rough;
-  // What rounding may do to the energy: this much, or else this share of it.
-  static constexpr double kEnergyError = 0.01, kEnergyShare = 1e-7;
+  // If rounding may have moved the energy by more than this share, it is found from the rows.
+  static constexpr double kEnergyShare = 1e-7;
   static constexpr double kTwoPi = 6.283185307179586;
 
   Row<Real> spreads;
@@ -63,18 +63,28 @@ struct Posterior : Primal<In, Real> {
     const double log_normaliser =
         rows ? (log_volume + log_weights - (rows - flats) * logarithm(kTwoPi * noise * noise)) / 2
              : 0;
+    // In the order of `_posterior/tasks.py`.
     In* const sums = one.data[kSums];
     write_in_two(sums, one.shift, one.rest), write_in_two(sums + 2, misfit / noise / noise, 0);
-    write(sums + 4, In(log_normaliser - energy / 2));
+    const double levels =
+        design.total * one.shift * one.shift +
+        design.total * total([&](int j) { return uncentred(one, j) * uncentred(one, j); });
+    const double terms[] = {log_normaliser, energy, error,
+                            rows - flats,   rows,   square_root(size * size + levels)};
+    for (int k = 0; k < 6; ++k) write(sums + 4 + k, In(terms[k]));
     const bool trusted = drift <= kPromisedError<In> && is_finite(In(misfit / noise / noise)) &&
-                         is_finite(In(log_normaliser - energy / 2)) &&
-                         error <= greater(kEnergyError, kEnergyShare * energy);
+                         is_finite(log_normaliser) && (energy == 0 || In(energy * 1e-6) > 0);
     if (status != kConverged || trusted) return status;
     write<int>(one.data.integer(kStatus), kUnfinished);
     return kUnfinished;
   }
 
  private:
+  // What the columns' means add to each row's fit.
+  INLINE Rough uncentred(const One& one, int j) const {
+    return design.shift(j) * (offset(j) + one.data.template parameter<Real>(shape, kLoc, j));
+  }
+
   INLINE void write_in_two(In* place, double large, double small) const {
     const double rounded = first_lane(rounded_to<In>(Rough(large)));
     write(place, In(rounded)), write(place + 1, In((large - rounded) + small));

@@ -78,7 +78,8 @@ struct Primal : Gaussian<In, Real> {
     if (has(shape, kResidual)) {
       // A derivative is made of weighted residuals, and a heavy row's is a small difference.
       const double moved = error / square_root(greater(inverse.norm, 1.0)) + rounding * one.size();
-      if (write_residuals(one, moved) > kResidualError && sizeof(Real) == 4) allowed = -1;
+      if (write_residuals(one, moved) > kResidualError && sizeof(In) == 4 && !kIsTwofold<Real>)
+        allowed = -1;
     }
     const bool finite = responses.answer(one, offset);
     return this->verdict(one, sound && finite && error <= allowed, steps,

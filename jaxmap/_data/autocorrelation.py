@@ -1,0 +1,73 @@
+"""Rows that correlate as `ρ^|i - j|`, as independent rows with other weights.
+
+With φ the correlation of a row with the last one present, and `a = φ √(w_last / w)`, the row less
+a times the last is independent of it, with weight `w / (1 - φ²)`. Dividing that row by `1 - a`
+keeps the intercept's column at 1, so every solver takes it as it is.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._data.rows import present_rows
+from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.products import roundoff
+
+# An estimate of ρ stays this far inside ±1.
+_LARGEST_ESTIMATE = 0.99
+
+
+class Whitening(NamedTuple):
+    """Row i becomes `own · row + carry · (row - the last one present)`."""
+
+    last: Array | None  # None if every row is present
+    own: Array
+    carry: Array
+    weights: Array  # NaN if the input was invalid
+    log_jacobian: Array  # what the evidence of the given rows has more than that of the new ones
+
+    def apply(self, rows: Array) -> Array:
+        """To X or y, which must be finite."""
+        last = jnp.concatenate([rows[:1], rows[:-1]]) if self.last is None else rows[self.last]
+        own, carry = (x.reshape(-1, *(1,) * (rows.ndim - 1)) for x in (self.own, self.carry))
+        return own * rows + carry * (rows - last)
+
+    def of_response(self, y: Array) -> Array:
+        """To any y. An invalid one stays so, and reaches no derivative."""
+        usable = jnp.isfinite(y) & (self.weights != 0)
+        valid = jnp.all(usable | (self.weights == 0))
+        return jnp.where(valid, self.apply(jnp.where(usable, y, 0)), jnp.nan)
+
+
+def whitened(
+    X: Array, weights: Array | None, rho: Array, fit_intercept: bool
+) -> tuple[Array, Whitening]:
+    """The new X, and what makes the new y."""
+    (X, given, valid), index = present_rows(X, weights), jnp.arange(len(X), dtype=jnp.int32)
+    valid &= jnp.abs(rho) < 1
+    rho, present, last = jnp.where(valid, rho, 0), given > 0, None
+    phi = carry = jnp.where(index > 0, rho, 0)
+    if weights is not None:
+        last = lax.cummax(jnp.pad(jnp.where(present, index, -1)[:-1], (1, 0), constant_values=-1))
+        phi = jnp.where(present & (last >= 0), lax.pow(jnp.full_like(given, rho), index - last), 0)
+        carry = phi * square_root(ratio(given[last], given))
+    own, divisor = 1 - carry, jnp.ones_like(carry)
+    if fit_intercept:
+        least = roundoff(own) ** 0.5
+        own, divisor = divisor, jnp.where(jnp.abs(own) < least, least, own)
+    weights = jnp.where(valid, given * divisor**2 / ((1 - phi) * (1 + phi)), jnp.nan)
+    whitening = Whitening(last, own, carry / divisor, weights, -jnp.log(jnp.abs(divisor)).sum())
+    return whitening.apply(X), whitening
+
+
+def lag_one(residual: Array, weights: Array | None, centred: bool) -> Array:
+    """The autocorrelation of the weighted residuals, made up for the pairs that gaps cost."""
+    weights = jnp.ones_like(residual) if weights is None else weights
+    present = (weights > 0) & jnp.isfinite(weights) & jnp.isfinite(residual)
+    residual, weights = (jnp.where(present, x, 0) for x in (residual, weights))
+    residual -= ratio(jnp.sum(weights * residual), weights.sum()) if centred else 0
+    residual *= square_root(weights)
+    rows, pairs = (x.sum(dtype=residual.dtype) for x in (present, present[1:] & present[:-1]))
+    products = jnp.sum(residual[1:] * residual[:-1]) * ratio(rows - 1, pairs)
+    return jnp.clip(ratio(products, jnp.sum(residual**2)), -_LARGEST_ESTIMATE, _LARGEST_ESTIMATE)

@@ -1,0 +1,54 @@
+"""Gaussian noise whose variance is integrated out."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import gammaln
+
+from jaxmap._linalg.elementwise import square_root
+from jaxmap._model.distributions import log_gamma_ratio
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class UnknownNoise:
+    """As `noise_scale`, a prior on the noise: σ² is scaled inverse χ².
+
+    The coefficients' prior is then in units of σ, so their mean is that of `fit` at noise 1. The
+    default is the density `1 / σ²`, which with a flat prior gives the statistics of least squares.
+
+    Attributes:
+        scale: `(...)`, the noise to expect.
+        dof: `(...)`, how many rows that expectation is worth, from 0 to inf.
+    """
+
+    scale: Any = 1.0
+    dof: Any = 0.0
+
+    def _is_valid(self) -> Array:
+        return (self.scale > 0) & jnp.isfinite(self.scale) & (self.dof >= 0)
+
+    def _scale_after(self, energy: Array, freedom: Array) -> Array:
+        """The posterior's, from the rows' sum of squares and their degrees of freedom."""
+        certain = jnp.isposinf(self.dof)
+        dof = jnp.where(certain, 1, self.dof)
+        total = jnp.where(dof + freedom > 0, dof + freedom, 1)
+        variance = dof / total * self.scale**2 + jnp.where(freedom > 0, energy, 0) / total
+        scale = jnp.where(dof + freedom > 0, square_root(variance), jnp.inf)
+        return jnp.where(certain, self.scale, scale)
+
+    def _log_evidence(self, energy: Array, freedom: Array) -> Array:
+        """The log of the prior mean of `σ^-freedom · exp(-energy / 2σ²)`."""
+        proper, certain, half = self.dof > 0, jnp.isposinf(self.dof), freedom / 2
+        shape = jnp.where(proper & ~certain, self.dof, 2) / 2
+        misfit = energy / self.scale / self.scale / 2
+        student = log_gamma_ratio(shape, half) - (shape + half) * jnp.log1p(misfit / shape)
+        student = jnp.where(certain, -misfit, student) - freedom * jnp.log(self.scale)
+        finite = (energy > 0) & (freedom > 0)
+        half, energy = (jnp.where(finite, x, 1) for x in (half, energy))
+        improper = gammaln(half) - half * (jnp.log(energy) - math.log(2))
+        return jnp.where(proper, student, jnp.where(finite, improper, jnp.inf))

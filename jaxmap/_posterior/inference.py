@@ -1,0 +1,127 @@
+"""t and F tests, and intervals, for a batch of posteriors."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._data.problem import Options
+from jaxmap._linalg.elementwise import length, ratio, square_root
+from jaxmap._linalg.products import apply, dot, row_dot
+from jaxmap._linalg.semidefinite import pseudo_inverse
+from jaxmap._model.distributions import log_f_tail, t_quantile
+from jaxmap._model.significance import Significance
+from jaxmap._model.status import blanked, is_valid
+from jaxmap._posterior.noise import Noise
+from jaxmap._posterior.queries import Belief, with_rank
+from jaxmap._posterior.rules import with_derivative
+from jaxmap._posterior.system import System
+
+
+def _prepare(jointly: bool, system: System, contrasts: Array) -> tuple:
+    """What does not depend on y: each contrast's spread and, for an F test, their precision."""
+    root = system.spread.project(contrasts)
+    std, cov = length(root, 1), row_dot(root.T, root.T) if jointly else None
+    if system.gains is not None:
+        smooth = dot(contrasts, system.gains[0].cov)
+        std = square_root(with_derivative(std * std, jnp.sum(smooth * contrasts, 1)))
+        cov = None if cov is None else with_derivative(cov, dot(smooth, contrasts.T))
+    std = jnp.where(system.spread.is_unbounded(contrasts), jnp.inf, std)
+    return system, contrasts, std, None if cov is None else pseudo_inverse(cov)
+
+
+def _effects(prepared: tuple, arguments: tuple[Array, Array, Array]) -> tuple[Array, ...]:
+    (system, contrasts, std, inverse), (mean, slope, loc) = prepared, arguments
+    # The stored mean is rounded, which a small difference of large coefficients would show.
+    step = lax.stop_gradient(system.newton(slope, mean - loc)[0])
+    effect = apply(contrasts, mean + step)
+    if inverse is None:
+        return effect, std
+    return effect, std, dot(effect, dot(inverse.inverse, effect)), inverse.rank
+
+
+def _read(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> tuple:
+    rank = max(contrasts.ndim - 2, belief.estimate.status.ndim)
+    belief = with_rank(belief, belief.estimate.status.ndim, rank)
+    contrasts = lax.broadcast_to_rank(contrasts, rank + 2)
+    finite = jnp.isfinite(contrasts).all(-1)
+    loc = jnp.where(jnp.isfinite(belief.loc), belief.loc, 0)
+    steps = (
+        (partial(_prepare, jointly), jnp.where(finite[..., None], contrasts, 0)),
+        (_effects, (belief.centre[0], belief.estimate.sums.slope, loc)),
+    )
+    shapes = (belief.blank(contrasts.shape[-2]),) * 2 + (belief.blank(),) * 2 * jointly
+    effect, std, *rest = belief.read(options, shapes, *steps)
+    return belief.estimate.noise, effect, jnp.where(finite, std, jnp.nan), *rest
+
+
+def _tested_scale(noise: Noise) -> Array:
+    """What turns a spread at the given noise, or at 1, into a test's; 1 if nothing can."""
+    if noise.least_scale is None:
+        return jnp.ones_like(noise.scale)
+    return jnp.where(jnp.isfinite(noise.scale), jnp.maximum(noise.scale, noise.least_scale), 1)
+
+
+def _t_test(effect: Array, std: Array, dof: Array) -> Significance:
+    dof, estimable = dof[..., None], jnp.isfinite(std)
+    # An effect with no spread is pinned by the prior, or y is all zero. Neither is a discovery.
+    defined = estimable & (std > 0) & (dof > 0)
+    statistic = jnp.where(defined, effect, 0) / jnp.where(defined, std, 1)
+    log_p = log_f_tail(statistic * statistic, jnp.ones_like(dof), dof)
+    statistic, log_p = (jnp.where(defined, x, jnp.nan) for x in (statistic, log_p))
+    effect, std = (jnp.where(estimable, x, jnp.nan) for x in (effect, std))
+    return Significance(
+        effect,
+        jnp.where(dof > 0, std, jnp.nan),
+        statistic,
+        jnp.broadcast_to(dof, effect.shape),
+        log_p,
+    )
+
+
+def _scaled(std: Array, factor: Array) -> Array:
+    finite = jnp.isfinite(std)
+    return jnp.where(finite, jnp.where(finite, std, 0) * factor[..., None], jnp.nan)
+
+
+@jax.jit
+def of_coefficients(mean: Array, std: Array, noise: Noise) -> Significance:
+    """A t test of each coefficient, from the spreads that are stored."""
+    if noise.least_scale is not None:
+        ordinary = (noise.scale > 0) & jnp.isfinite(noise.scale)
+        factor = ratio(_tested_scale(noise), jnp.where(ordinary, noise.scale, 1))
+        std = _scaled(std, factor)
+    return _t_test(mean, std, noise.dof)
+
+
+@partial(jax.jit, static_argnums=0)
+def t_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
+    """One for each of `(..., m, p)` contrasts."""
+    noise, effect, std = _read(options, belief, contrasts, jointly=False)
+    return _t_test(effect, _scaled(std, _tested_scale(noise)), noise.dof)
+
+
+@partial(jax.jit, static_argnums=0)
+def f_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
+    """One for all of `(..., q, p)` contrasts."""
+    noise, effect, std, wald, rank = _read(options, belief, contrasts, jointly=True)
+    scale, dof = _tested_scale(noise), jnp.broadcast_to(noise.dof, wald.shape)
+    each = _t_test(effect, _scaled(std, scale), dof)
+    defined = jnp.isfinite(std).all(-1) & (scale > 0) & (dof > 0) & (rank > 0)
+    scale, rank = (jnp.where(defined, x, 1) for x in (scale, rank))
+    statistic = jnp.maximum(jnp.where(defined, wald, 0), 0) / scale / scale / rank
+    log_p = log_f_tail(statistic, rank, dof, contrasts.shape[-2])
+    return Significance(
+        each.effect, each.std, blanked(statistic, defined), dof, blanked(log_p, defined)
+    )
+
+
+@jax.jit
+def interval(
+    mean: Array, std: Array, dof: Array, status: Array, level: Array
+) -> tuple[Array, Array]:
+    """The central one that holds each coefficient with this probability."""
+    quantile = t_quantile(jnp.asarray(level, mean.dtype), jnp.where(dof > 0, dof, 1))
+    reach = jnp.where(jnp.isposinf(std), jnp.inf, _scaled(std, quantile))
+    return blanked(mean - reach, is_valid(status)), blanked(mean + reach, is_valid(status))

@@ -1,0 +1,107 @@
+"""From the terms that a solver finds, to the evidence and to what is known of σ."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import digamma, polygamma
+
+from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.products import roundoff
+from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR, EVIDENCE_SHARE
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+
+# Rounding the inputs moves the rows' fit by up to this many roundings of its terms.
+_INPUT_ROUNDINGS = 4
+# From Smyth's start, Newton's method inverts the trigamma function in this many steps.
+_TRIGAMMA_STEPS = 12
+# Less variance than this among the log variances stands for millions of degrees of freedom.
+_LEAST_EXCESS = 1e-6
+
+
+class Terms(NamedTuple):
+    """Of one dataset. Under an unknown noise, they are those at noise 1."""
+
+    log_normaliser: Array  # the log evidence of a y that `loc` fits exactly
+    energy: Array  # twice the objective at the mean
+    error: Array  # of the energy
+    freedom: Array  # the rows, less the flat directions that they settle
+    rows: Array
+    size: Array  # the length of y and of the terms of its fit, with nothing centred
+
+
+class Noise(NamedTuple):
+    """What one dataset's posterior says of σ."""
+
+    scale: Array
+    dof: Array
+    rows: Array
+    # These are None for a known noise.
+    residual_scale: Array | None = None  # by this dataset's rows alone; 0 if they fit perfectly
+    freedom: Array | None = None
+    least_scale: Array | None = None  # for tests: what a perfect fit's rounding may pass for
+
+    def spread(self, at_noise_1: Array) -> Array:
+        """A spread that was found at the given noise, or at 1. The batch axes come first."""
+        if self.freedom is None:
+            return at_noise_1
+        scale = jnp.expand_dims(self.scale, range(self.scale.ndim, at_noise_1.ndim))
+        finite = jnp.isfinite(at_noise_1) & jnp.isfinite(scale)
+        product = jnp.where(finite, at_noise_1, 0) * jnp.where(finite, scale, 0)
+        return jnp.where(finite | (at_noise_1 == 0), product, lax.stop_gradient(at_noise_1 + scale))
+
+
+def concluded(
+    terms: Terms, given: Array, prior: UnknownNoise | None, dtype: Any
+) -> tuple[Array, Noise, Array]:
+    """The log evidence, the noise, and whether rounding leaves both within the promise."""
+    energy, freedom = terms.energy, terms.freedom
+    if prior is None:
+        log_evidence, error = terms.log_normaliser - energy / 2, terms.error / 2
+        noise = Noise(given + jnp.zeros_like(energy), jnp.full_like(energy, jnp.inf), terms.rows)
+        accurate = jnp.isfinite(log_evidence.astype(dtype))
+    else:
+        prior = UnknownNoise(
+            *(jnp.where(prior._is_valid(), x, 1) for x in (prior.scale, prior.dof))
+        )
+        log_evidence = terms.log_normaliser + prior._log_evidence(energy, freedom)
+        scale, moved = (
+            prior._scale_after(energy, freedom),
+            _INPUT_ROUNDINGS * roundoff(dtype) * lax.stop_gradient(terms.size),
+        )
+        perfect = (energy <= moved**2) | (freedom == 0)
+        own = jnp.where(perfect, 0, square_root(ratio(energy, freedom)))
+        noise = Noise(
+            scale, prior.dof + freedom, terms.rows, own, freedom, jnp.where(perfect, moved, 0)
+        )
+        # Of a perfect fit's noise, all that can be said is that it is below the rounding.
+        error = jnp.where(perfect & (terms.error <= moved**2), 0, terms.error / scale**2 / 2)
+        accurate = jnp.isfinite(energy.astype(dtype)) & (error <= ACCEPTED_ERROR * noise.dof)
+    allowed = jnp.maximum(EVIDENCE_ERROR, EVIDENCE_SHARE * jnp.abs(log_evidence)) / 2
+    return jnp.where(terms.rows > 0, log_evidence, 0), noise, accurate & (error <= allowed)
+
+
+@jax.jit
+def pooled(scale: Array, freedom: Array, usable: Array) -> UnknownNoise:
+    """Match the mean and the variance of the log residual variances (Smyth 2004, section 6.2)."""
+    usable &= scale > 0
+    count, half = usable.sum(dtype=scale.dtype), jnp.where(usable, freedom, 2) / 2
+
+    def average(values: Array, lost: int = 0) -> Array:
+        return jnp.where(usable, values, 0).sum() / jnp.maximum(count - lost, 1)
+
+    logs = 2 * jnp.log(jnp.where(usable, scale, 1)) - digamma(half) + jnp.log(half)
+    centre = average(logs)
+    excess = average((logs - centre) ** 2, lost=1) - average(polygamma(1, half))
+    # Variances that differ no more than chance makes them are all the same one.
+    varies = excess > _LEAST_EXCESS
+    excess = jnp.where(varies, excess, 1)
+
+    def step(_: int, shape: Array) -> Array:
+        value = polygamma(1, shape)
+        return shape + value * (1 - value / excess) / polygamma(2, shape)
+
+    shape = lax.fori_loop(0, _TRIGAMMA_STEPS, step, 0.5 + 1 / excess)
+    level = jnp.exp((centre + jnp.where(varies, digamma(shape) - jnp.log(shape), 0)) / 2)
+    return UnknownNoise(level, jnp.where(count < 2, 0, jnp.where(varies, 2 * shape, jnp.inf)))
