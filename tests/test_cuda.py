@@ -15,6 +15,7 @@ from calls import SOLVER_SHAPES, assert_every_rung_right, fit_arrays, fit_case
 from cases import broadcast_case, random_case
 from differences import direction, readout, slope
 from reference import assert_right
+from test_posterior_reference import expected, posterior_of
 
 from jaxmap._solvers.kernels import cuda, library
 
@@ -102,6 +103,15 @@ def test_a_gradient_under_the_emulator(card):
     np.testing.assert_allclose(found, slope(case.astype(np.float64), {"X": change}), rtol=1e-3)
 
 
+def test_a_posterior_under_the_emulator(card):
+    case = random_case("gaussian", n=13, p=5).with_entry("scale", [0, 1], [np.inf, 0])
+    case = case.with_entry("sample_weight", 2, 0).astype(np.float32)
+    belief, wanted = posterior_of("gaussian", case.arrays), expected(case, case.X)
+    assert cuda._loaded.cache_info().currsize == 4  # the trial's three rungs, and this kernel
+    for name in ("mean", "std", "log_evidence"):
+        np.testing.assert_allclose(getattr(belief, name), getattr(wanted, name), rtol=1e-5)
+
+
 def no_compiler(*_):
     raise ImportError("No module named 'cuda'")
 
@@ -145,3 +155,16 @@ def test_nvrtc_compiles_every_rung(kind, n, p, architecture, monkeypatch):
         assert "jaxmap_cuda" in traced.lower(lowering_platforms=("cuda",)).as_text()
     jax.clear_caches()
     assert [image[:4] for image in images] == [b"\x7fELF"] * (3 if dtype == np.float32 else 2)
+
+
+def test_nvrtc_compiles_the_posterior(monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc", reason="this needs the nvrtc extra")
+    images = []
+    monkeypatch.setattr(cuda, "obstacle", lambda _: None)
+    monkeypatch.setattr(
+        cuda, "_loaded", lambda text: (images.append(cuda.compiled(text, "sm_90")) or 0, b"")
+    )
+    arrays = broadcast_case("gaussian", {"X": (8,)}, n=128, p=16).astype(np.float32).arrays
+    traced = jax.jit(lambda arrays: posterior_of("gaussian", arrays).std).trace(arrays)
+    assert "jaxmap_cuda" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert [image[:4] for image in images] == [b"\x7fELF"]

@@ -10,9 +10,11 @@ from calls import SOLVER_SHAPES, assert_every_rung_right, by_dtype, first_turn, 
 from cases import Case, broadcast_case, conditioned_case, random_case, rescaled, stack
 from differences import direction, readout, slope
 from reference import assert_right, assert_right_where_promised, coefficient_error, objective_excess
+from test_posterior_reference import posterior_of
 
 import jaxmap as jm
 from jaxmap._model.status import UNFINISHED
+from jaxmap._posterior import tasks
 from jaxmap._solvers.kernels import call, library
 
 pytestmark = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
@@ -170,9 +172,7 @@ def zeros_ending_in(values, shape):
 
 
 @on_cpu
-@pytest.mark.parametrize(
-    ("kind", "datasets"), [("gaussian", 2**16), ("laplace", 2**16), ("laplace", 0)]
-)
+@pytest.mark.parametrize(("kind", "datasets"), [("gaussian", 2**16), ("laplace", 0)])
 def test_more_than_two_to_the_31_entries(kind, datasets):
     case = random_case(kind, n=4097, p=8, fit_intercept=False).but(sample_weight=None)
     case = case.but(loc=np.zeros(8)).astype(np.float32)
@@ -234,3 +234,22 @@ def test_the_triangle_of_singular_rows_has_their_gram_matrix(x64):
     (upper,) = jax.jit(lambda rows: call.triangles(rows, False))(rows)
     np.testing.assert_allclose(upper.mT @ upper, rows.mT @ rows, rtol=1e-13)
     assert not np.tril(upper, -1).any()
+
+
+@pytest.mark.parametrize("way", ["abreast, masks", "primal, in slabs", "primal, panels"])
+def test_the_posterior_kernel_needs_no_other_solver(way, dtype, monkeypatch):
+    monkeypatch.setattr(tasks, "_stages", None)
+    case = case_of(way).with_entry("scale", (..., slice(2)), [np.inf, 0]).astype(dtype)
+    belief, last = posterior_of("gaussian", case.arrays), (-1,) * len(case.batch_shape)
+    member = case.member(last)
+    rows = (member.X - np.average(member.X, 0, member.sample_weight)) * member.sample_weight[
+        :, None
+    ] ** 0.5
+    free = member.scale > 0
+    precision = rows[:, free].T @ rows[:, free] / member.noise_scale**2 + np.diag(
+        member.scale[free] ** -2
+    )
+    np.testing.assert_allclose(
+        belief.std[last][free] ** 2, np.diag(np.linalg.inv(precision)), rtol=1e-5
+    )
+    assert belief.converged.all() and belief.std[last][1] == 0

@@ -7,53 +7,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._data.problem import Options
-from jaxmap._linalg.elementwise import length, ratio, square_root
-from jaxmap._linalg.products import apply, dot, row_dot
-from jaxmap._linalg.semidefinite import pseudo_inverse
+from jaxmap._linalg.elementwise import ratio
 from jaxmap._model.distributions import log_f_tail, t_quantile
 from jaxmap._model.significance import Significance
 from jaxmap._model.status import blanked, is_valid
+from jaxmap._posterior.contrasts import Effects, effects
 from jaxmap._posterior.noise import Noise
 from jaxmap._posterior.queries import Belief, with_rank
-from jaxmap._posterior.rules import with_derivative
-from jaxmap._posterior.system import System
 
 
-def _prepare(jointly: bool, system: System, contrasts: Array) -> tuple:
-    """What does not depend on y: each contrast's spread and, for an F test, their precision."""
-    root = system.spread.project(contrasts)
-    std, cov = length(root, 1), row_dot(root.T, root.T) if jointly else None
-    if system.gains is not None:
-        smooth = dot(contrasts, system.gains[0].cov)
-        std = square_root(with_derivative(std * std, jnp.sum(smooth * contrasts, 1)))
-        cov = None if cov is None else with_derivative(cov, dot(smooth, contrasts.T))
-    std = jnp.where(system.spread.is_unbounded(contrasts), jnp.inf, std)
-    return system, contrasts, std, None if cov is None else pseudo_inverse(cov)
-
-
-def _effects(prepared: tuple, arguments: tuple[Array, Array, Array]) -> tuple[Array, ...]:
-    (system, contrasts, std, inverse), (mean, slope, loc) = prepared, arguments
-    # The stored mean is rounded, which a small difference of large coefficients would show.
-    step = lax.stop_gradient(system.newton(slope, mean - loc)[0])
-    effect = apply(contrasts, mean + step)
-    if inverse is None:
-        return effect, std
-    return effect, std, dot(effect, dot(inverse.inverse, effect)), inverse.rank
-
-
-def _read(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> tuple:
+def _read(
+    options: Options, belief: Belief, contrasts: Array, jointly: bool
+) -> tuple[Noise, Effects]:
     rank = max(contrasts.ndim - 2, belief.estimate.status.ndim)
     belief = with_rank(belief, belief.estimate.status.ndim, rank)
     contrasts = lax.broadcast_to_rank(contrasts, rank + 2)
     finite = jnp.isfinite(contrasts).all(-1)
-    loc = jnp.where(jnp.isfinite(belief.loc), belief.loc, 0)
-    steps = (
-        (partial(_prepare, jointly), jnp.where(finite[..., None], contrasts, 0)),
-        (_effects, (belief.centre[0], belief.estimate.sums.slope, loc)),
-    )
-    shapes = (belief.blank(contrasts.shape[-2]),) * 2 + (belief.blank(),) * 2 * jointly
-    effect, std, *rest = belief.read(options, shapes, *steps)
-    return belief.estimate.noise, effect, jnp.where(finite, std, jnp.nan), *rest
+    found = effects(options, belief, jnp.where(finite[..., None], contrasts, 0), jointly)
+    return belief.estimate.noise, found._replace(std=jnp.where(finite, found.std, jnp.nan))
 
 
 def _tested_scale(noise: Noise) -> Array:
@@ -98,14 +69,15 @@ def of_coefficients(mean: Array, std: Array, noise: Noise) -> Significance:
 @partial(jax.jit, static_argnums=0)
 def t_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
     """One for each of `(..., m, p)` contrasts."""
-    noise, effect, std = _read(options, belief, contrasts, jointly=False)
+    noise, (effect, std, _, _) = _read(options, belief, contrasts, jointly=False)
     return _t_test(effect, _scaled(std, _tested_scale(noise)), noise.dof)
 
 
 @partial(jax.jit, static_argnums=0)
 def f_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
     """One for all of `(..., q, p)` contrasts."""
-    noise, effect, std, wald, rank = _read(options, belief, contrasts, jointly=True)
+    noise, (effect, std, wald, rank) = _read(options, belief, contrasts, jointly=True)
+    assert wald is not None and rank is not None
     scale, dof = _tested_scale(noise), jnp.broadcast_to(noise.dof, wald.shape)
     each = _t_test(effect, _scaled(std, scale), dof)
     defined = jnp.isfinite(std).all(-1) & (scale > 0) & (dof > 0) & (rank > 0)

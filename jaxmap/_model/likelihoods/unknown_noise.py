@@ -1,6 +1,5 @@
 """Gaussian noise whose variance is integrated out."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
 
+from jaxmap._batching.control import when
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._model.distributions import log_gamma_ratio
 
@@ -43,12 +43,16 @@ class UnknownNoise:
 
     def _log_evidence(self, energy: Array, freedom: Array) -> Array:
         """The log of the prior mean of `σ^-freedom · exp(-energy / 2σ²)`."""
-        proper, certain, half = self.dof > 0, jnp.isposinf(self.dof), freedom / 2
-        shape = jnp.where(proper & ~certain, self.dof, 2) / 2
-        misfit = energy / self.scale / self.scale / 2
-        student = log_gamma_ratio(shape, half) - (shape + half) * jnp.log1p(misfit / shape)
-        student = jnp.where(certain, -misfit, student) - freedom * jnp.log(self.scale)
+        proper, certain = self.dof > 0, jnp.isposinf(self.dof)
+
+        def student(improper: Array) -> Array:
+            shape, half = jnp.where(proper & ~certain, self.dof, 2) / 2, freedom / 2
+            misfit = energy / self.scale / self.scale / 2
+            value = log_gamma_ratio(shape, half) - (shape + half) * jnp.log1p(misfit / shape)
+            value = jnp.where(certain, -misfit, value) - freedom * jnp.log(self.scale)
+            return jnp.where(proper, value, improper)
+
         finite = (energy > 0) & (freedom > 0)
-        half, energy = (jnp.where(finite, x, 1) for x in (half, energy))
-        improper = gammaln(half) - half * (jnp.log(energy) - math.log(2))
-        return jnp.where(proper, student, jnp.where(finite, improper, jnp.inf))
+        half, squares = (jnp.where(finite, x / 2, 1) for x in (freedom, energy))
+        improper = jnp.where(finite, gammaln(half) - half * jnp.log(squares), jnp.inf)
+        return when(proper.any(), student, improper)

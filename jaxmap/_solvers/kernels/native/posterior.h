@@ -50,15 +50,20 @@ struct Posterior : Primal<In, Real> {
       misfit = length * length, error = moved * (2 * length + moved);
     }
     for (int j : parts<Real>(p)) side.set(j, gradient(j) * penalty.unit(j));
-    combine(step, Into::kReplace, side, inverse.matrix, p, p);
-    const double left_to_gain = total([&](int j) { return side(j) * step(j); });
+    // Rounding the coefficients has left something to gain, though seldom enough to count.
+    double left_to_gain = 0;
+    if (inverse.norm * total([&](int j) { return side(j) * side(j); }) >
+        Digits<In>::kRoundoff * (misfit + prior_term)) {
+      combine(step, Into::kReplace, side, inverse.matrix, p, p);
+      left_to_gain = total([&](int j) { return side(j) * step(j); });
+    }
     const double drift = this->rounding * inverse.norm, noise = penalty.noise;
     const double energy = greater(misfit + prior_term - left_to_gain, 0.0) / noise / noise;
     error = (error + drift * left_to_gain) / noise / noise;
 
     for (int j : parts<Real>(p)) {
       store(one.data[kSpread] + j, spreads(j), p - j);
-      store(one.data[kSlope] + j, slope(j) / noise / noise, p - j);
+      store(one.data[kSlope] + j, slope(j) * (1 / noise) * (1 / noise), p - j);
     }
     const double log_normaliser =
         rows ? (log_volume + log_weights - (rows - flats) * logarithm(kTwoPi * noise * noise)) / 2
