@@ -11,6 +11,7 @@ nav:
   - batching.md
   - derivatives.md
   - posterior.md
+  - statistics.md
   - tuning.md
   - accuracy.md
   - speed.md

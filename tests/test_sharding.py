@@ -144,3 +144,17 @@ def test_a_mesh_of_one_device():
     for coef in (jm.fit(X, y, jm.Gaussian()).coef, jm.posterior(X, y, jm.Gaussian()).mean):
         assert coef.sharding.is_equivalent_to(sharding, 2)
         np.testing.assert_allclose(coef, 0.5, rtol=1e-6)
+
+
+def test_statistics_of_a_sharded_batch():
+    rng, mesh = np.random.default_rng(0), jax.make_mesh((4,), ("batch",))
+    X, y = (rng.standard_normal(shape, np.float32) for shape in ((12, 2), (8, 12)))
+    sharding = jax.NamedSharding(mesh, jax.P("batch"))
+
+    def read(y):
+        belief = jm.posterior(X, y, jm.Gaussian(), noise_scale=jm.UnknownNoise())
+        return belief.t_test([1, -1]).p_value, belief.sample(jax.random.key(0))
+
+    for found, expected in zip(read(jax.device_put(y, sharding)), read(y), strict=True):
+        assert found.sharding.is_equivalent_to(sharding, found.ndim)
+        np.testing.assert_allclose(found, expected, rtol=1e-5)

@@ -42,6 +42,17 @@ class Noise(NamedTuple):
     freedom: Array | None = None
     least_scale: Array | None = None  # for tests: what a perfect fit's rounding may pass for
 
+    def draw(self, key: Array, count: int) -> Array:
+        """Draws of what `spread` multiplies by. One for each normal draw makes that Student's t."""
+        if self.freedom is None:
+            return jnp.ones(count, self.scale.dtype)
+        finite = (self.dof > 0) & jnp.isfinite(self.dof)
+        half = jnp.where(finite, self.dof, 2) / 2
+        levels = jnp.where(
+            finite, jnp.sqrt(half / jax.random.gamma(key, half, (count,), half.dtype)), 1
+        )
+        return jnp.where(jnp.isnan(self.scale), 0, self.scale) * levels
+
     def spread(self, at_noise_1: Array) -> Array:
         """A spread that was found at the given noise, or at 1. The batch axes come first."""
         if self.freedom is None:
@@ -77,7 +88,9 @@ def concluded(
         )
         # Of a perfect fit's noise, all that can be said is that it is below the rounding.
         error = jnp.where(perfect & (terms.error <= moved**2), 0, terms.error / scale**2 / 2)
-        accurate = jnp.isfinite(energy.astype(dtype)) & (error <= ACCEPTED_ERROR * noise.dof)
+        # An update needs the energy, so the caller's floats must hold it.
+        accurate = jnp.isfinite(energy.astype(dtype)) & (perfect | (energy > jnp.finfo(dtype).tiny))
+        accurate &= error <= ACCEPTED_ERROR * noise.dof
     allowed = jnp.maximum(EVIDENCE_ERROR, EVIDENCE_SHARE * jnp.abs(log_evidence)) / 2
     return jnp.where(terms.rows > 0, log_evidence, 0), noise, accurate & (error <= allowed)
 

@@ -144,8 +144,7 @@ def predictive(options: Options, noisy: bool, belief: Belief, X: Array) -> tuple
     )
 
 
-def _draw(fit_intercept: bool, system: System, arguments: tuple) -> tuple[Array, Array]:
-    mean, level, normals = arguments
+def _draw(fit_intercept: bool, system: System, mean: Array, level: Pair, normals: Array) -> tuple:
     spread, scatter = system.spread, system.scatter
     coef = mean[None] + spread.colour(normals[:, :-1])
     intercept = jnp.zeros_like(coef[:, 0])
@@ -155,7 +154,8 @@ def _draw(fit_intercept: bool, system: System, arguments: tuple) -> tuple[Array,
         unbounded = spread.is_unbounded(scatter.mean.value[None]) | ~scatter.has_rows[None]
         intercept = jnp.where(unbounded, jnp.copysign(jnp.inf, normals[:, -1]), intercept)
     infinite = jnp.copysign(jnp.inf, normals[:, : len(mean)])
-    return jnp.where(spread.marginals()[1][None], infinite, coef), intercept
+    unbounded = spread.marginals()[1][None] | ~jnp.isfinite(coef)
+    return jnp.where(unbounded, infinite, coef), intercept
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -164,14 +164,15 @@ def sample(options: Options, shape: tuple[int, ...], belief: Belief, key: Array)
     (*batch, p), draws = belief.estimate.mean.shape, math.prod(shape)
     width = width_of(belief.design, belief.penalty) + 1
     normals = jax.random.normal(key, (*batch, draws, width), belief.estimate.mean.dtype)
-    if (noise := belief.estimate.noise).freedom is not None:
-        # Each draw has a noise level of its own, which makes it Student's t.
-        finite = ((noise.dof > 0) & jnp.isfinite(noise.dof))[..., None]
-        half = jnp.where(finite, noise.dof[..., None], 2) / 2
-        gammas = jax.random.gamma(jax.random.fold_in(key, 1), half, (*batch, draws), half.dtype)
-        levels = noise.spread(jnp.where(finite, jnp.sqrt(half / gammas), 1))
-        normals *= jnp.where(jnp.isnan(levels), 0, levels)[..., None]
-    step = partial(_draw, options.fit_intercept), (*belief.centre, normals)
+    keys = jax.random.key_data(jax.random.split(jax.random.fold_in(key, 1), tuple(batch)))
+    impl = jax.random.key_impl(key)
+
+    def draw(system: System, arguments: tuple) -> tuple[Array, Array]:
+        mean, level, normals, noise, own_key = arguments
+        levels = noise.draw(jax.random.wrap_key_data(own_key, impl=impl), draws)
+        return _draw(options.fit_intercept, system, mean, level, normals * levels[:, None])
+
+    step = draw, (*belief.centre, normals, belief.estimate.noise, keys)
     found = belief.read(options, (belief.blank(draws, p), belief.blank(draws)), step)
     coef, intercept = (jnp.moveaxis(part, len(batch), 0) for part in found)
     return coef.reshape(*shape, *batch, p), intercept.reshape((*shape, *batch))
