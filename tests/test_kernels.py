@@ -150,7 +150,8 @@ def test_a_wide_design_with_some_flat_coefficients(flat, dtype):
 
 
 @pytest.mark.parametrize("way", ["abreast", "primal, in slabs", "dual", "lasso, wide panels"])
-def test_derivatives(way, x64):
+def test_derivatives(way, x64, monkeypatch):
+    monkeypatch.setattr("differences.STEP", 1e-5)  # a longer one crosses a kink
     case = case_of(way)
 
     def loss(arrays):

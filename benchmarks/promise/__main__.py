@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import jax
 import numpy as np
 
 from benchmarks.promise import outputs
@@ -37,6 +38,7 @@ CHECKS: dict[str, tuple[Check, tuple[str, ...], tuple[str, ...], float]] = {
 def verdicts(name: str, setting: Setting, method: str, groups: int, seed: int) -> list[Verdict]:
     """One check of one batch."""
     batch = generate(setting, groups, np.random.default_rng([seed, *setting[1:3]]))
+    jax.clear_caches()  # or a full run keeps more programs than a process may map
     with warnings.catch_warnings(action="ignore"):  # flagged datasets are counted instead
         return list(CHECKS[name][0](batch, method))
 
