@@ -12,6 +12,7 @@ nav:
   - derivatives.md
   - posterior.md
   - statistics.md
+  - likelihoods.md
   - tuning.md
   - accuracy.md
   - speed.md

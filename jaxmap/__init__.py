@@ -7,6 +7,10 @@ from jaxmap._api.posterior import pool_noise, posterior
 from jaxmap._api.posterior_result import Posterior
 from jaxmap._api.tune import tune
 from jaxmap._model.arrays import PrecisionWarning
+from jaxmap._model.likelihoods.bernoulli import Bernoulli
+from jaxmap._model.likelihoods.huber import Huber
+from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
+from jaxmap._model.likelihoods.poisson import Poisson
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
@@ -26,15 +30,19 @@ from jaxmap._streaming.stream import FitStream
 from jaxmap._streaming.summary import RowSummary, summarize
 
 __all__ = [
+    "Bernoulli",
     "ConvergenceWarning",
     "ElasticNet",
     "Fit",
     "FitError",
     "FitStream",
     "Gaussian",
+    "Huber",
     "Laplace",
+    "NegativeBinomial",
     "Padded",
     "Path",
+    "Poisson",
     "Posterior",
     "PrecisionWarning",
     "RowSummary",

@@ -16,6 +16,7 @@ import jaxmap as jm
 from jaxmap._model.status import UNFINISHED
 from jaxmap._posterior import tasks
 from jaxmap._solvers.kernels import call, library
+from jaxmap._solvers.reweighting import newton
 
 pytestmark = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="this is about a CPU's rungs")
@@ -254,3 +255,35 @@ def test_the_posterior_kernel_needs_no_other_solver(way, dtype, monkeypatch):
         belief.std[last][free] ** 2, np.diag(np.linalg.inv(precision)), rtol=1e-5
     )
     assert belief.converged.all() and belief.std[last][1] == 0
+
+
+@on_cpu
+@pytest.mark.parametrize("way", ["abreast", "abreast, masks", "primal", "dual", "lasso"])
+def test_newtons_method_finishes_ordinary_data_by_itself(way, dtype, instruction_set, monkeypatch):
+    monkeypatch.setattr(newton, "solve", lambda *_: pytest.fail("the kernel left a dataset"))
+    case = case_of(way).astype(dtype)
+    X, weights = case.X / 4, case.arrays["sample_weight"]
+    rng, shape = np.random.default_rng(0), case.y.shape
+    prior = (jm.Laplace if case.kind == "laplace" else jm.Gaussian)(0.125, 0.5)
+    models = {
+        jm.Huber(2.0): (
+            rng.standard_t(4, shape),
+            lambda y, mean: np.clip(y - mean, -2 / weights**0.5, 2 / weights**0.5),
+        ),
+        jm.Bernoulli(): (rng.random(shape), lambda y, mean: y - mean),
+        jm.NegativeBinomial(0.5): (
+            rng.poisson(3, shape),
+            lambda y, mean: (y - mean) / (1 + mean / 2),
+        ),
+    }
+    for likelihood, (y, force) in models.items():
+        model = {"sample_weight": weights, "fit_intercept": True, "offset": X[..., 0]}
+        fit = jm.fit(X, dtype(y), prior, likelihood=likelihood, **model)
+        forces = weights * force(y, np.float64(fit.predict(X, offset=X[..., 0])))
+        descent, offset = np.einsum("...n,...np->...p", forces, X), fit.coef - 0.125
+        wanted = np.where(offset == 0, np.clip(descent, -2, 2), 2 * np.sign(offset))
+        bound = by_dtype(dtype, 1e-3, 1e-8)
+        np.testing.assert_allclose(
+            descent, wanted if case.kind == "laplace" else 4 * offset, 0, bound
+        )
+        assert fit.converged.all() and (np.abs(forces.sum(-1)) < bound).all()

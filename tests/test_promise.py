@@ -37,6 +37,8 @@ def outcomes(check, prior, layout, method="auto", groups=6):
         ("loo", "scale", TALL, "auto"),
         ("cv", "scale", SHARED, "auto"),
         ("bic", "lasso", TALL, "auto"),
+        ("Huber", "scale", TALL, "jax"),
+        ("counts", "lasso", TALL, "auto"),
     ],
 )
 def test_awkward_problems_are_right_and_seldom_flagged(check, prior, layout, method):

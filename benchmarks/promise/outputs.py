@@ -29,7 +29,8 @@ class Verdict(NamedTuple):
 Judge = Callable[[Batch, Any], dict[str, float]]
 
 
-def _verdicts(batch: Batch, found: Any, converged: Any, judge: Judge) -> Iterator[Verdict]:
+def judged(batch: Batch, found: Any, converged: Any, judge: Judge) -> Iterator[Verdict]:
+    """Judge each dataset's part of what was found."""
     found, converged = jax.tree.map(lambda x: np.asarray(x, np.float64), (found, converged))
     for index, data in batch.each():
         # A problem that float64 cannot settle has no reference, and is not counted.
@@ -64,7 +65,7 @@ def _coefficients(data: Batch, coef: np.ndarray) -> float:
 def coefficients(batch: Batch, method: str) -> Iterator[Verdict]:
     fit, kind = batch.call(jm.fit, method=method), batch.setting.prior
     output = f"{kind if kind in SPARSE else 'ridge'} coefficients"
-    return _verdicts(batch, fit.coef, fit.converged, lambda *x: {output: _coefficients(*x)})
+    return judged(batch, fit.coef, fit.converged, lambda *x: {output: _coefficients(*x)})
 
 
 def posterior(batch: Batch, _: str) -> Iterator[Verdict]:
@@ -85,7 +86,7 @@ def posterior(batch: Batch, _: str) -> Iterator[Verdict]:
 
     belief = batch.call(jm.posterior)
     found = belief.mean, belief.std, belief.predictive(batch.X, noise=False)[1], belief.log_evidence
-    return _verdicts(batch, found, belief.converged, judge)
+    return judged(batch, found, belief.converged, judge)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -124,7 +125,7 @@ def gradients(batch: Batch, method: str) -> Iterator[Verdict]:
         return {"gradients": max(errors) / 0.01}
 
     (in_X, in_y), fit = _gradients(batch.setting, method, probe, *batch[1:])
-    return _verdicts(batch, (fit.coef, in_y, in_X if own_X else in_y), fit.converged, judge)
+    return judged(batch, (fit.coef, in_y, in_X if own_X else in_y), fit.converged, judge)
 
 
 def _held_out(data: Batch, labels: np.ndarray, errors: Callable) -> np.ndarray:
@@ -182,7 +183,7 @@ def grid_search(criterion: str, batch: Batch, _: str) -> Iterator[Verdict]:
     folds = {"folds": np.arange(batch.setting.n) % FOLDS} if criterion == "cv" else {}
     tuned = batch.call(jm.tune, criterion=criterion, scales=scales, **folds)
     grid = batch.call(jm.path, scales).scales
-    return _verdicts(batch, (tuned.score, _factor(batch, tuned), grid), tuned.converged, judge)
+    return judged(batch, (tuned.score, _factor(batch, tuned), grid), tuned.converged, judge)
 
 
 def evidence_search(batch: Batch, _: str) -> Iterator[Verdict]:
@@ -206,4 +207,4 @@ def evidence_search(batch: Batch, _: str) -> Iterator[Verdict]:
 
     tuned = batch.call(jm.tune, noise_scale=None)
     found = tuned.score, _factor(batch, tuned), tuned.noise_scale
-    return _verdicts(batch, found, tuned.converged, judge)
+    return judged(batch, found, tuned.converged, judge)

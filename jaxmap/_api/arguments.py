@@ -1,6 +1,7 @@
 """Check the types and shapes of a call, and give its arrays one dtype and one batch rank."""
 
 import operator
+from numbers import Real
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxmap._batching.chunks import chunking_for
 from jaxmap._data.problem import Aligned, Options
 from jaxmap._model.arrays import as_array, broadcast_batches, warn_of_lost_data, working_dtype
 from jaxmap._model.labels import Axis, agreed_labels
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Prior
 
@@ -18,6 +20,9 @@ _CORE_AXES = {
     "X": ("n", "p"),
     "y": ("n",),
     "sample_weight": ("n",),
+    "offset": ("n",),
+    "threshold": (),
+    "dispersion": (),
     "noise_scale": (),
     "unknown_scale": (),
     "unknown_dof": (),
@@ -31,12 +36,15 @@ _CORE_AXES = {
 }
 # Those of any other array of a prior: it is a scalar, or has one value, or one for each feature.
 _LIKE_LOC = ("1|p",)
-_OPTIONAL = ("sample_weight", "init", "tol", "autocorrelation")
+_OPTIONAL = ("sample_weight", "init", "tol", "autocorrelation", "offset", "likelihood")
 
 
 def given(prior: Prior, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that were given and the prior's arrays, by name, with nothing read."""
+    """The arguments that were given and the model's arrays, by name, with nothing read."""
     present = {k: x for k, x in arguments.items() if x is not None or k not in _OPTIONAL}
+    if "likelihood" in present:
+        _check_likelihood(likelihood := present.pop("likelihood"), present["noise_scale"])
+        present |= likelihood._arrays()
     if isinstance(noise := present.get("noise_scale"), UnknownNoise):
         present |= {"noise_scale": 1.0, "unknown_scale": noise.scale, "unknown_dof": noise.dof}
     present |= Family.of(prior).arrays(prior)
@@ -57,11 +65,17 @@ def collect(
     return arrays, labels
 
 
-def unknown_noise(arrays: dict[str, Any]) -> UnknownNoise | None:
-    """The one that `given` took apart, if any."""
-    if "unknown_dof" not in arrays:
-        return None
-    return UnknownNoise(arrays["unknown_scale"], arrays["unknown_dof"])
+def _check_likelihood(likelihood: Any, noise: Any) -> None:
+    if not isinstance(likelihood, Likelihood):
+        raise TypeError(
+            "likelihood must be None, jaxmap.Huber(), Bernoulli(), Poisson() or "
+            f"NegativeBinomial(dispersion), but is {likelihood!r}."
+        )
+    if not (likelihood._has_noise or (isinstance(noise, Real) and noise == 1)):
+        raise TypeError(
+            f"A {type(likelihood).__name__} likelihood has no noise_scale. For counts that vary "
+            "more, use NegativeBinomial; to weigh rows, use sample_weight."
+        )
 
 
 def known_noise(noise_scale: Any, remedy: str) -> Any:
@@ -71,8 +85,10 @@ def known_noise(noise_scale: Any, remedy: str) -> Any:
     return noise_scale
 
 
-def split_autocorrelation(autocorrelation: Any) -> tuple[Any, bool]:
+def split_autocorrelation(autocorrelation: Any, likelihood: Any) -> tuple[Any, bool]:
     """The array that was given, if any, and whether one is to be estimated."""
+    if likelihood is not None and autocorrelation is not None:
+        raise ValueError("autocorrelation needs Gaussian noise, so likelihood must be None.")
     if not isinstance(autocorrelation, str):
         return autocorrelation, False
     if autocorrelation != "estimate":
@@ -104,6 +120,8 @@ def align(arguments: dict[str, Any]) -> Aligned:
     arrays, batches = {}, {}
     for name, value in arguments.items():
         array = jnp.asarray(value, dtype)
+        if name == "offset" and not array.ndim:
+            array = jnp.broadcast_to(array, y.shape[-1:])
         if _CORE_AXES.get(name, _LIKE_LOC) == _LIKE_LOC:
             array = jnp.atleast_1d(array)
         _check_core(name, array.shape, X.shape)

@@ -4,8 +4,9 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._api.arguments import (
@@ -19,11 +20,12 @@ from jaxmap._api.arguments import (
 from jaxmap._data.problem import Options, Problem, Solution, build_problem
 from jaxmap._model.arrays import is_concrete
 from jaxmap._model.labels import labelled
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import warn_of_failures
+from jaxmap._model.status import blanked, is_valid, warn_of_failures
 from jaxmap._solvers import cascade, correlated
 from jaxmap._solvers.derivatives import FIT
 
@@ -42,6 +44,8 @@ def fit(
     max_steps: int | None = None,
     chunk_size: int | None = None,
     autocorrelation: ArrayLike | str | None = None,
+    likelihood: Likelihood | None = None,
+    offset: ArrayLike | None = None,
 ) -> Fit:
     """The MAP estimate of `w` in `y = X w + intercept + noise`, for each dataset of a batch.
 
@@ -68,6 +72,10 @@ def fit(
             device. The kernels hold a few for each thread, whatever this is.
         autocorrelation: `(...)`, the ρ for which rows i and j correlate as `ρ^|i - j|`; or
             `"estimate"`, for the lag-one autocorrelation of the residuals of a fit without it.
+        likelihood: None for Gaussian noise, or a `Huber`, `Bernoulli`, `Poisson` or
+            `NegativeBinomial`. For the last three a weight multiplies the row's log likelihood.
+            `init` and `max_steps` then apply under any prior, and a step is one of Newton's.
+        offset: `(..., n)`, added to `X w + intercept`.
 
     Examples:
         >>> import jaxmap as jm
@@ -75,11 +83,13 @@ def fit(
         >>> result.coef.round(3).tolist()
         [[2.0, 0.0], [0.0, -1.0]]
     """
-    family, (rho, estimates) = Family.of(prior), split_autocorrelation(autocorrelation)
-    if family.cls is not Gaussian:
+    family = Family.of(prior, likelihood)
+    rho, estimates = split_autocorrelation(autocorrelation, likelihood)
+    if likelihood is None and family.cls is not Gaussian:
         known_noise(noise_scale, "It needs a Gaussian prior; jaxmap.tune finds a noise for any.")
-    noise = 1.0 if isinstance(noise_scale, UnknownNoise) else noise_scale
+    noise = 1.0 if likelihood is None and isinstance(noise_scale, UnknownNoise) else noise_scale
     model = {"noise_scale": noise, "sample_weight": sample_weight, "autocorrelation": rho}
+    model |= {"likelihood": likelihood, "offset": offset}  # type: ignore[dict-item]
     arguments, labels = collect(prior, X=X, y=y, init=init, tol=tol, **model)
     options = options_for(family, arguments, fit_intercept, chunk_size, method)
     if is_concrete(max_steps) and max_steps is not None:
@@ -94,7 +104,19 @@ def fit(
     else:
         result = cascade.solve(FIT, pose, options, family, (arguments, max_steps))
     warn_of_failures(result.status)
-    return labelled(result.fit, labels)
+    return labelled(as_fit(family, result, arguments["noise_scale"]), labels)
+
+
+def as_fit(family: Family, found: Solution, noise: Any) -> Fit:
+    """What the user sees of an answer that was found at this noise, or found its own."""
+    noise = _for_each(noise, found.status, found.intercept) if found.noise is None else found.noise
+    return Fit(*found[:5], noise, family.link)
+
+
+@jax.jit
+def _for_each(noise: Any, status: Array, like: Array) -> Array:
+    noise = lax.broadcast_to_rank(jnp.asarray(noise, like.dtype), status.ndim)
+    return blanked(noise, is_valid(status))
 
 
 def pose(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:
@@ -105,11 +127,11 @@ def pose(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:
 def estimated_autocorrelation(options: Options, family: Family, arguments: dict) -> Array:
     """ρ for each dataset."""
     plain = cascade.solve(FIT, pose, options, family, (arguments, None))
-    return _estimate(options, family, arguments, plain.fit)
+    return _estimate(options, family, arguments, plain)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _estimate(options: Options, family: Family, arguments: dict, plain: Fit) -> Array:
+def _estimate(options: Options, family: Family, arguments: dict, plain: Solution) -> Array:
     return correlated.estimate(options, pose(family, (arguments, None)), plain)
 
 

@@ -13,6 +13,8 @@ from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Options
 from jaxmap._model.labels import features_of, labelled
+from jaxmap._model.likelihoods.base import Likelihood
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.results import Fit
 from jaxmap._model.status import is_valid, warn_of_failures
@@ -28,10 +30,12 @@ def path(
     prior: Prior,
     scales: ArrayLike | None = None,
     *,
-    noise_scale: ArrayLike = 1.0,
+    noise_scale: ArrayLike | UnknownNoise = 1.0,
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     chunk_size: int | None = None,
+    likelihood: Likelihood | None = None,
+    offset: ArrayLike | None = None,
 ) -> Path:
     """The MAP estimates of each dataset at several factors on the prior's scale.
 
@@ -49,6 +53,8 @@ def path(
         sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
         chunk_size: How many datasets to solve at a time. The default suits the device.
+        likelihood: As for `fit`.
+        offset: `(..., n)`, added to `X w + intercept`.
 
     Examples:
         >>> import jaxmap as jm
@@ -56,15 +62,19 @@ def path(
         >>> result.fit.coef.round(3).tolist()
         [[0.0, 0.0], [1.0, 0.0], [2.0, 0.5]]
     """
-    noise = known_noise(noise_scale, "Leave it at 1, which gives the same means.")
+    if likelihood is None:
+        known_noise(noise_scale, "Leave it at 1, which gives the same means.")
+    model = {"sample_weight": sample_weight, "likelihood": likelihood, "offset": offset}
     arguments, labels = collect(
-        prior, {"scales": scales}, X=X, y=y, noise_scale=noise, sample_weight=sample_weight
+        prior, {"scales": scales}, X=X, y=y, noise_scale=noise_scale, **model
     )
-    family, options, settings = settings_for(prior, arguments, fit_intercept, chunk_size)
+    family, options, settings = settings_for(
+        prior, likelihood, arguments, fit_intercept, chunk_size
+    )
     given = as_scales(scales)
 
     factors = _default_factors(family, options, settings, arguments) if given is None else given
-    fit = fit_all(family, options, arguments, factors)
+    fit = fit_all(family, options, arguments, factors, arguments["noise_scale"])
     warn_of_failures(fit.status)
     fit = labelled(fit, features_of(labels))
     return labelled(Path(_reported(given is None, factors, fit), fit), labels)
@@ -77,7 +87,7 @@ def _default_factors(
     problem = pose(family, (arguments, None, None))
     batch, p = batch_shape(problem, problem.rank), problem.X.shape[-1]
     require_memory(blank(problem.X.dtype, *batch, GRID_POINTS, p))
-    if not problem.penalty.is_sparse:
+    if not problem.penalty.is_sparse and problem.observation is None:
         problem = problem._replace(target=None)  # type: ignore[arg-type]
     grid, shape = partial(default_grid, settings.maybe_flat), blank(problem.X.dtype, GRID_POINTS)
     return on_lowering(grid, options, lax.stop_gradient(problem), problem.rank, shape)

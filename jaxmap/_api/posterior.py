@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import align, collect, options_for, split_autocorrelation, unknown_noise
+from jaxmap._api.approximate_posterior import approximate_posterior
+from jaxmap._api.arguments import align, collect, options_for, split_autocorrelation
 from jaxmap._api.fit import estimated_autocorrelation
 from jaxmap._api.posterior_result import GAUSSIAN, Given, Posterior, assembled
-from jaxmap._data.problem import Aligned, Options, Problem, build_problem
+from jaxmap._data.problem import Aligned, Options, Problem, build_problem, unknown_noise
 from jaxmap._model.labels import labelled
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family
 from jaxmap._model.priors.gaussian import Gaussian
@@ -33,6 +35,8 @@ def posterior(
     fit_intercept: bool = False,
     chunk_size: int | None = None,
     autocorrelation: ArrayLike | str | None = None,
+    likelihood: Likelihood | None = None,
+    offset: ArrayLike | None = None,
 ) -> Posterior:
     """The posterior of `w` in `y = X w + intercept + noise`, for each dataset of a batch.
 
@@ -53,6 +57,9 @@ def posterior(
         chunk_size: How many datasets to work on at a time, here and in the result's methods. The
             default suits the device.
         autocorrelation: As for `fit`. `noise_scale` is then that of each row on its own.
+        likelihood: As for `fit`. The result is then the Gaussian approximation at the mode, with
+            Wald's tests and Laplace's evidence.
+        offset: `(..., n)`, added to `X w + intercept`.
 
     Examples:
         >>> import jaxmap as jm
@@ -60,10 +67,14 @@ def posterior(
         >>> belief.mean.round(3).tolist(), belief.std.round(3).tolist()
         ([2.0], [0.5])
     """
-    rho, estimates = split_autocorrelation(autocorrelation)
+    rho, estimates = split_autocorrelation(autocorrelation, likelihood)
     model = {"noise_scale": noise_scale, "sample_weight": sample_weight, "autocorrelation": rho}
-    arguments, labels = collect(prior, X=X, y=y, **model)
+    arguments, labels = collect(prior, X=X, y=y, likelihood=likelihood, offset=offset, **model)
     options = gaussian_options(prior, arguments, fit_intercept, chunk_size)
+    if likelihood is not None:
+        belief = approximate_posterior(options, Family.of(prior, likelihood), arguments)
+        warn_of_failures(belief.status)
+        return labelled(belief, labels)
     if estimates:
         arguments["autocorrelation"] = estimated_autocorrelation(options, GAUSSIAN, arguments)
     design, model = _kept(options, arguments)

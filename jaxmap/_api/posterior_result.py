@@ -16,8 +16,9 @@ from jaxmap._api.arguments import align, collect
 from jaxmap._batching.chunks import chunking_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._data.problem import Options, build_problem
-from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_rows
+from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_offset, new_rows
 from jaxmap._model.labels import agreed_labels, labelled, labels_of
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family
 from jaxmap._model.priors.gaussian import Gaussian
@@ -52,6 +53,7 @@ class Given(NamedTuple):
     prior: Gaussian
     noise: Array  # 1 if it is unknown
     unknown: UnknownNoise | None
+    likelihood: Likelihood | None = None
 
 
 class Memory(NamedTuple):
@@ -90,7 +92,7 @@ class Posterior(Result):
 
     @property
     def _belief(self) -> Belief:
-        std, sums, noise, design, (prior, given, _) = self._memory
+        std, sums, noise, design, (prior, given, *_) = self._memory
         estimate = Estimate(
             self.mean, self.intercept, self.status, self.log_evidence, std, sums, noise
         )
@@ -183,22 +185,41 @@ class Posterior(Result):
         broadcast_batches({"the posterior": self.status.shape, "contrast": contrasts.shape[:-2]})
         return jnp.atleast_2d(contrasts)
 
-    def score(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Array:
+    def score(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        sample_weight: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> Array:
         """`(...)`, the R² of the mean's predictions; see `Fit.score`."""
-        fit = Fit(self.mean, self.intercept, self.status, self.status, self.intercept)
-        return labelled(fit, labels_of(self)).score(X, y, sample_weight=sample_weight)
+        link = (self._memory.model.likelihood or Likelihood)._link
+        fit = Fit(self.mean, self.intercept, self.status, self.status, self.intercept, None, link)
+        return labelled(fit, labels_of(self)).score(
+            X, y, sample_weight=sample_weight, offset=offset
+        )
 
-    def predictive(self, X_new: ArrayLike, *, noise: bool = True) -> tuple[Array, Array]:
+    def predictive(
+        self, X_new: ArrayLike, *, noise: bool = True, offset: ArrayLike | None = None
+    ) -> tuple[Array, Array]:
         """The mean and the standard deviation of y at new rows, each `(..., m)`.
 
         Args:
             X_new: `(..., m, p)`; batch axes broadcast with the posterior's.
             noise: Whether to count the noise of a row of weight 1. Without it, the spread is that
                 of the regression function. The intercept's uncertainty always counts.
+            offset: `(..., m)`, added to the predictor. Under a likelihood the mean is that at the
+                mode, and the predictor's spread is carried through the link to first order.
         """
-        X = new_rows("X_new", X_new, self.mean, self)
-        broadcast_batches({"the posterior": self.status.shape, "X_new": X.shape[:-2]})
-        return queries.predictive(self._options, bool(noise), self._belief, X)
+        X, likelihood = new_rows("X_new", X_new, self.mean, self), self._memory.model.likelihood
+        batch = broadcast_batches({"the posterior": self.status.shape, "X_new": X.shape[:-2]})
+        found = queries.predictive(self._options, bool(noise) and not likelihood, self._belief, X)
+        if likelihood is None and offset is None:
+            return found
+        given = (likelihood, self.noise_scale) if likelihood and noise else None
+        link = (likelihood or Likelihood)._link
+        return queries.through_link(link, *found, new_offset(offset, X, batch), given)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Draws of the coefficients, `(*shape, ..., p)`, independent across the batch."""
@@ -254,6 +275,11 @@ class Posterior(Result):
         return labelled(_online(self._options, batch, self), labels_of(self))
 
     def _check_independent(self, method: str) -> None:
+        if self._memory.model.likelihood is not None:
+            raise ValueError(
+                f"{method} needs Gaussian noise, since new rows would move the mode at which the "
+                "old were weighed. Call jaxmap.posterior on all the rows instead."
+            )
         if getattr(self._memory.design, "autocorrelation", None) is not None:
             raise ValueError(
                 f"{method} takes new rows as independent of the old, but this posterior has an "

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmap._api.arguments import align, unknown_noise
+from jaxmap._api.arguments import align
 from jaxmap._api.posterior import model_of
 from jaxmap._api.posterior_result import GAUSSIAN, Posterior, assembled
 from jaxmap._data.equivalent_rows import Rows
-from jaxmap._data.problem import Options, build_problem
+from jaxmap._data.problem import Options, build_problem, unknown_noise
 from jaxmap._data.summary import Means, Sums
 from jaxmap._linalg.pairs import Pair
 from jaxmap._posterior import design

@@ -11,18 +11,21 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._api.arguments import collect, known_noise, whole_number
+from jaxmap._api.fit import pose as pose_fit
 from jaxmap._api.tuning_arguments import as_labels, as_scales, fit_all, pose, settings_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Problem
 from jaxmap._linalg.elementwise import over
 from jaxmap._model.labels import labelled
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._model.status import blanked, is_valid, warn_of_failures
 from jaxmap._model.tuning_results import Tuned
 from jaxmap._solvers import cascade
+from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.choice import Choice
 from jaxmap._tuning.request import Settings
 from jaxmap._tuning.search import search
@@ -43,6 +46,8 @@ def tune(
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     chunk_size: int | None = None,
+    likelihood: Likelihood | None = None,
+    offset: ArrayLike | None = None,
 ) -> Tuned:
     """Choose the prior's scale, and the noise, for each dataset of a batch, and fit with them.
 
@@ -66,6 +71,9 @@ def tune(
         sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
         chunk_size: How many datasets to solve at a time. The default suits the device.
+        likelihood: As for `fit`. The criterion is then `"cv"`, the mean held-out deviance. Under
+            `Huber` with no `noise_scale`, σ is first found by a fit under the given prior.
+        offset: `(..., n)`, added to `X w + intercept`.
 
     Examples:
         >>> import jaxmap as jm
@@ -81,20 +89,28 @@ def tune(
         y=y,
         noise_scale=noise,
         sample_weight=sample_weight,
+        likelihood=likelihood,
+        offset=offset,
     )
-    family, options, settings = settings_for(prior, arguments, fit_intercept, chunk_size)
-    criterion = _checked_criterion(prior, criterion, per_feature, scales)
+    family, options, settings = settings_for(
+        prior, likelihood, arguments, fit_intercept, chunk_size
+    )
+    criterion = _checked_criterion(prior, likelihood, criterion, per_feature, scales)
     count, held_out = _checked_folds(criterion, folds)
-    settings = Settings(
-        settings.maybe_flat, criterion, noise_scale is None, bool(per_feature), count
-    )
+    tunes_noise = noise_scale is None and likelihood is None
+    settings = Settings(settings.maybe_flat, criterion, tunes_noise, bool(per_feature), count)
     given = as_scales(scales)
 
+    if noise_scale is None and likelihood is not None and likelihood._has_noise:
+        unknown = arguments | {"unknown_scale": 1.0, "unknown_dof": 0.0}
+        arguments["noise_scale"] = cascade.solve(
+            SOLVE, pose_fit, options, family, (unknown, None)
+        ).noise
     choice = cascade.solve(search(settings), _pose, options, family, (arguments, given, held_out))
     tuned, fitted = _apply(
         family, settings, family.pick(arguments) | {"noise_scale": arguments["noise_scale"]}, choice
     )
-    fit = fit_all(family, options, arguments | fitted, None)
+    fit = fit_all(family, options, arguments | fitted, None, tuned["noise_scale"])
     tuned, score, status, at_edge = _blank_invalid(tuned, choice, fit)
     warn_of_failures(status)
     noise = tuned.pop("noise_scale")
@@ -102,8 +118,15 @@ def tune(
     return Tuned(prior, noise, score, status, at_edge, labelled(fit, labels))
 
 
-def _checked_criterion(prior: Prior, criterion: str | None, per_feature: bool, scales: Any) -> str:
-    criteria = prior._criteria
+def _checked_criterion(
+    prior: Prior, likelihood: Any, criterion: str | None, per_feature: bool, scales: Any
+) -> str:
+    if likelihood is not None and criterion not in (None, "cv"):
+        raise ValueError(
+            f"Under a likelihood, criterion must be 'cv', not {criterion!r}. To go by the "
+            "evidence, give jaxmap.posterior a batch of scales."
+        )
+    criteria = prior._criteria if likelihood is None else ("cv",)
     criterion = criteria[0] if criterion is None else criterion
     if criterion not in criteria:
         raise ValueError(
@@ -165,7 +188,7 @@ def _apply(
     widening = noise if keeps_penalty else jnp.ones_like(noise)
     prior = family.build(model)
     tuned |= prior._rescaled(factor, widening)
-    if isinstance(prior, Gaussian):
+    if isinstance(prior, Gaussian) and family.likelihood is None:
         # Less noise gives the same fit as a wider prior, and leaves the prior's arrays shared.
         return tuned, {"noise_scale": over(noise, factor * widening)}
     return tuned, tuned

@@ -8,8 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmap._api.arguments import align, options_for
+from jaxmap._api.fit import as_fit
 from jaxmap._data.problem import Options, Problem, build_problem
 from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.separable import SparsePrior
 from jaxmap._model.results import Fit
@@ -20,10 +22,14 @@ from jaxmap._tuning.request import Given, Settings
 
 
 def settings_for(
-    prior: Prior, arguments: dict[str, Any], fit_intercept: bool, chunk_size: int | None
+    prior: Prior,
+    likelihood: Likelihood | None,
+    arguments: dict[str, Any],
+    fit_intercept: bool,
+    chunk_size: int | None,
 ) -> tuple[Family, Options, Settings]:
     """The settings that `path` and `tune` have in common."""
-    family = Family.of(prior)
+    family = Family.of(prior, likelihood)
     if not family.cls._criteria:
         raise TypeError(
             f"A {family.cls.__name__} prior has no scale to vary. Give jaxmap.fit a batch of them."
@@ -97,6 +103,11 @@ def _spread_out(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:
     return spread_out(problem._replace(extra=None), problem.extra.scales)
 
 
-def fit_all(family: Family, options: Options, arguments: dict[str, Any], scales: Any) -> Fit:
-    """Differentiable fits, with a last batch axis for the factors if there are any."""
-    return cascade.solve(FIT, _spread_out, options, family, (arguments, scales)).fit
+def fit_all(
+    family: Family, options: Options, arguments: dict[str, Any], scales: Any, noise: Any
+) -> Fit:
+    """Differentiable fits that report this noise, with a last batch axis for any factors."""
+    found = cascade.solve(FIT, _spread_out, options, family, (arguments, scales))
+    return as_fit(
+        family, found, noise[..., None] if np.ndim(noise) and scales is not None else noise
+    )

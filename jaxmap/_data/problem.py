@@ -12,9 +12,10 @@ from jaxmap._batching.platform import Platform
 from jaxmap._batching.stages import map_stages
 from jaxmap._linalg.digits import widest
 from jaxmap._linalg.semidefinite import spectrum, symmetrised
+from jaxmap._model.likelihoods.base import Likelihood
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._model.results import Fit
 
 
 class Aligned(NamedTuple):
@@ -55,6 +56,15 @@ class LaplacePath(NamedTuple):
     factors: Array
 
 
+class Observation(NamedTuple):
+    """How y arises, where the noise is not Gaussian. `Penalty.noise` is then only a factor."""
+
+    likelihood: Likelihood
+    offset: Array | None
+    noise: Array
+    unknown: UnknownNoise | None
+
+
 class Problem(NamedTuple):
     """All arrays of a fit, each with the same number of batch axes."""
 
@@ -64,6 +74,7 @@ class Problem(NamedTuple):
     target: Target
     path: LaplacePath | None = None
     extra: Any = None  # what a task other than fitting needs
+    observation: Observation | None = None
 
     @property
     def rank(self) -> int:
@@ -110,11 +121,7 @@ class Solution(NamedTuple):
     optimality: Array
     residual: Array | None = None  # with a tilt: the weighted residual
     alpha: Array | None = None  # with a tilt and a covariance: `σ² Σ⁻¹ (coef - loc)`
-
-    @property
-    def fit(self) -> Fit:
-        """What the user sees of it."""
-        return Fit(self.coef, self.intercept, self.status, self.num_steps, self.optimality)
+    noise: Array | None = None  # with an `Observation`: the σ that was used
 
 
 def decomposed(penalty: Penalty, options: Options) -> Penalty:
@@ -129,10 +136,25 @@ def decomposed(penalty: Penalty, options: Options) -> Penalty:
     return penalty._replace(**changes)
 
 
+def unknown_noise(arrays: dict[str, Any]) -> UnknownNoise | None:
+    """The one whose arrays are among these, if any."""
+    if "unknown_dof" not in arrays:
+        return None
+    return UnknownNoise(arrays["unknown_scale"], arrays["unknown_dof"])
+
+
 def build_problem(aligned: Aligned, family: Family, max_steps: Array | None = None) -> Problem:
     """Group aligned arguments, among which are the arrays of a prior of this family."""
     arrays, rank = aligned.arrays, len(aligned.batch)
     X, y, weights = arrays["X"], arrays["y"], arrays.get("sample_weight")
+    noise, offset, observation = arrays["noise_scale"], arrays.get("offset"), None
+    if likelihood := family.build_likelihood(arrays):
+        observation = Observation(
+            likelihood, offset if y.shape[-1] else None, noise, unknown_noise(arrays)
+        )
+        noise = jnp.ones((1,) * rank, X.dtype)
+    elif offset is not None:
+        y = y - offset
     if X.shape[-2] == 0:
         # One absent row says the same as none, and spares every solver its empty case.
         X = jnp.zeros((*X.shape[:-2], 1, X.shape[-1]), X.dtype)
@@ -143,6 +165,7 @@ def build_problem(aligned: Aligned, family: Family, max_steps: Array | None = No
     return Problem(
         X,
         weights,
-        family.build(arrays)._penalty(arrays["noise_scale"]),
+        family.build(arrays)._penalty(noise),
         Target(y, arrays["loc"], arrays.get("init"), arrays.get("tol"), max_steps),
+        observation=observation,
     )

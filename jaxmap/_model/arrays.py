@@ -112,6 +112,18 @@ def new_rows(name: str, value: Any, coef: Array, owner: Any) -> Array:
     return X
 
 
+def new_offset(value: Any, X: Array, batch: tuple[int, ...]) -> Array:
+    """What to add to the predictor at these new rows, with an axis for them. None is 0."""
+    offset = jnp.atleast_1d(jnp.asarray(as_array("offset", 0 if value is None else value), X.dtype))
+    if offset.shape[-1] not in (1, X.shape[-2]):
+        raise ValueError(
+            f"There are {X.shape[-2]} new rows, so offset must have shape (..., {X.shape[-2]}), "
+            f"but has {offset.shape}."
+        )
+    broadcast_batches({"the result and the new rows": batch, "offset": offset.shape[:-1]})
+    return offset
+
+
 def needs_x64(dtype: Any) -> None:
     """Raise if JAX would now narrow a stored result of this dtype."""
     if np.dtype(dtype) == np.float64 and not jax.config.jax_enable_x64:

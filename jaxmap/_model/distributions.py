@@ -1,12 +1,15 @@
-"""Tails of the F and t distributions, with digits for any degrees of freedom, inf included."""
+"""Gamma functions and tails of F and t, with digits for any degrees of freedom, inf included."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import gammaln, ndtri
 
-# From here on, three terms of Stirling's series have all the digits of a double.
-_STIRLING = 100
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI
+
+# From here on, these terms of Stirling's series have all the digits of a double.
+_STIRLING = 16
+_STIRLING_TERMS = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 # This many degrees of freedom are as good as infinitely many.
 _LARGEST_DOF = 1e15
 # The continued fraction needs this many terms for each byte of a float, squared.
@@ -15,16 +18,26 @@ _TERMS_PER_SQUARE_BYTE = 1.5
 _QUANTILE_STEPS = 10
 
 
+def _stirling_series(inverse: Array) -> Array:
+    square = inverse * inverse
+    return inverse * sum(term * square**k for k, term in enumerate(_STIRLING_TERMS))
+
+
+def stirling_remainder(inverse: Array) -> Array:
+    """`log Γ(x) - (x - ½) log x + x - log √(2π)` at `x = 1 / inverse`, which is 0 at 0."""
+    large = inverse < 1 / _STIRLING
+    x = 1 / jnp.where(large, 1, inverse)
+    direct = gammaln(x) - (x - 0.5) * jnp.log(x) + x - LOG_ROOT_2PI
+    return jnp.where(large, _stirling_series(jnp.where(large, inverse, 0)), direct)
+
+
 def log_gamma_ratio(a: Array, b: Array) -> Array:
     """`log(Γ(a + b) / (Γ(a) aᵇ))`, which falls to 0 as a grows, without cancelling."""
-
-    def correction(x: Array) -> Array:
-        return (1 / 12 - (1 / 360 - 1 / (1260 * x * x)) / (x * x)) / x
-
     small, large = jnp.where(a < _STIRLING, a, 1), jnp.where(a < _STIRLING, _STIRLING, a)
     direct = gammaln(small + b) - gammaln(small) - b * jnp.log(small)
     series = (large + b - 0.5) * jnp.log1p(b / large) - b
-    return jnp.where(a < _STIRLING, direct, series + (correction(large + b) - correction(large)))
+    series += _stirling_series(1 / (large + b)) - _stirling_series(1 / large)
+    return jnp.where(a < _STIRLING, direct, series)
 
 
 def _fraction(a: Array, b: Array, x: Array, y: Array, terms: int) -> Array:

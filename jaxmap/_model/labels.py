@@ -15,9 +15,9 @@ _SHOWN = 4
 _ROWS, _FEATURES = "rows", "features"
 _ROLES = {
     **dict.fromkeys(("X", "X_new"), (_ROWS, _FEATURES)),
-    **dict.fromkeys(("y", "sample_weight", "folds", "groups"), (_ROWS,)),
+    **dict.fromkeys(("y", "sample_weight", "offset", "folds", "groups"), (_ROWS,)),
     **dict.fromkeys(("noise_scale", "intercept", "tol", "autocorrelation"), ()),
-    **dict.fromkeys(("unknown_scale", "unknown_dof"), ()),
+    **dict.fromkeys(("unknown_scale", "unknown_dof", "threshold", "dispersion"), ()),
     "contrast": ("contrasts", _FEATURES),
     **dict.fromkeys(("cov", "precision"), (_FEATURES, _FEATURES)),
     "scales": ("factors",),

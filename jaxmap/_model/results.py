@@ -1,7 +1,7 @@
 """What a fit returns, and what all results have in common."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._linalg.elementwise import length, ratio, square_root
-from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_rows
+from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_offset, new_rows
 from jaxmap._model.labels import agreed_labels, labels_of
+from jaxmap._model.likelihoods.base import INVERSE_LINKS
 from jaxmap._model.status import Failures, FitError, Status, blanked, gather_status, is_valid
 
 _WIDTH = 88  # fits a notebook cell
@@ -84,6 +85,9 @@ class Fit(Result):
         status: `(...)`, each dataset's `Status` as int32.
         num_steps: `(...)`, the solver steps that each dataset took.
         optimality: `(...)`, the largest violation of the optimality conditions, free of units.
+            Under a likelihood, the largest move of a predictor in the last Newton step.
+        noise_scale: `(...)`, the σ that was used: as given, or as found under `Huber`. It is 1 for
+            a likelihood that has none, and None in a fit that was stored in format 0.
     """
 
     coef: Array
@@ -91,12 +95,18 @@ class Fit(Result):
     status: Array
     num_steps: Array
     optimality: Array
+    noise_scale: Array | None = None
+    _link: str = field(default="identity", metadata={"static": True})
 
     def _estimates(self) -> tuple[str, Array]:
         return "coef", self.coef
 
-    def predict(self, X_new: ArrayLike) -> Array:
-        """Predict `(..., m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""
+    def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
+        """The mean of y, `(..., m)`, at the rows `X_new`, `(..., m, p)`; batch axes broadcast.
+
+        `offset`, `(..., m)`, is added to the predictor.
+        """
+        agreed_labels({"X_new": X_new, "offset": offset})
         X = new_rows("X_new", X_new, self.coef, self)
         batch = broadcast_batches({"the fit": self.coef.shape[:-1], "X_new": X.shape[:-2]})
         # The NaN of an invalid dataset must not reach the gradient of a shared X_new.
@@ -105,15 +115,26 @@ class Fit(Result):
         X = jax.lax.broadcast_to_rank(X, len(batch) + 2)
         coef = jax.lax.broadcast_to_rank(coef, len(batch) + 1)
         product = jnp.einsum("...mp,...p->...m", X, coef, precision=lax.Precision.HIGHEST)
-        return product + lax.broadcast_to_rank(self.intercept[..., None], product.ndim)
+        terms = product, self.intercept[..., None], new_offset(offset, X, batch)
+        rank = max(term.ndim for term in terms)
+        return INVERSE_LINKS[self._link](sum(lax.broadcast_to_rank(x, rank) for x in terms))
 
-    def score(self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None) -> Array:
+    def score(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        sample_weight: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> Array:
         """`(...)`, the share of the weighted variance of y that the predictions explain.
 
         Rows of weight 0 are absent. As in scikit-learn, a constant y scores 1 if it is predicted
         exactly and 0 if not. With no rows, or an invalid one, the score is NaN.
         """
-        agreed_labels({"X": X, "y": y, "sample_weight": sample_weight}, labels_of(self))
+        agreed_labels(
+            {"X": X, "y": y, "sample_weight": sample_weight, "offset": offset}, labels_of(self)
+        )
         X = new_rows("X", X, self.coef, self)
         rows = {
             "y": y,
@@ -127,14 +148,14 @@ class Fit(Result):
                     f"has {array.shape}. Targets are a batch axis and come first."
                 )
         batches = {name: array.shape[:-1] for name, array in arrays.items()}
-        broadcast_batches({"the fit": self.status.shape, "X": X.shape[:-2]} | batches)
-        return _r_squared(self, X, *arrays.values())
+        batch = broadcast_batches({"the fit": self.status.shape, "X": X.shape[:-2]} | batches)
+        return _r_squared(self, X, new_offset(offset, X, batch), *arrays.values())
 
 
 @jax.jit
-def _r_squared(fit: Fit, X: Array, y: Array, weights: Array) -> Array:
+def _r_squared(fit: Fit, X: Array, offset: Array, y: Array, weights: Array) -> Array:
     finite = jnp.isfinite(X).all(-1)
-    parts = (fit.predict(jnp.where(finite[..., None], X, 0)), y, weights, finite)
+    parts = (fit.predict(jnp.where(finite[..., None], X, 0), offset=offset), y, weights, finite)
     rank = max(part.ndim for part in parts)
     predicted, y, weights, finite = jnp.broadcast_arrays(
         *(lax.broadcast_to_rank(x, rank) for x in parts)

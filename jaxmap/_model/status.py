@@ -37,12 +37,15 @@ _MESSAGES = {
     ),
     Status.ILL_CONDITIONED: (
         "Rounding hides the answer in this precision. Try float64 (`jax_enable_x64`), a tighter "
-        "prior, removing columns that nearly repeat others, or a looser `tol` if you set one."
+        "prior, removing columns that nearly repeat others, or a looser `tol` if you set one. "
+        "Under a `likelihood` there may be no maximum, as with separable classes or all-zero "
+        "counts: give every coefficient a proper prior, and the intercept too, as a column of ones."
     ),
     Status.INVALID_INPUT: (
-        "Look for NaN or inf in `X` or `y` (give such rows `sample_weight` 0) or in `loc`, a "
-        "negative weight, scale or `dof`, `noise_scale <= 0`, an `autocorrelation` outside "
-        "(-1, 1), or a `cov` or `precision` that is not symmetric positive semidefinite."
+        "Look for NaN or inf in `X`, `y` or `offset` (give such rows `sample_weight` 0) or in "
+        "`loc`, a `y` that the likelihood rules out, a negative weight, scale, `dispersion` or "
+        "`dof`, `noise_scale <= 0`, an `autocorrelation` outside (-1, 1), or a `cov` or "
+        "`precision` that is not symmetric positive semidefinite."
     ),
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._model.arrays import broadcast_batches, is_concrete, new_rows
+from jaxmap._model.arrays import broadcast_batches, is_concrete, new_offset, new_rows
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.results import Fit, Result
 from jaxmap._model.status import Status
@@ -42,11 +42,13 @@ class Path(Result):
     def _estimates(self) -> tuple[str, Array]:
         return "fit.coef", self.fit.coef
 
-    def predict(self, X_new: ArrayLike) -> Array:
+    def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """Predict `(..., k, m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""
         X = new_rows("X_new", X_new, self.fit.coef, self)
-        broadcast_batches({"the path": self.scales.shape[:-1], "X_new": X.shape[:-2]})
-        return self.fit.predict(X[..., None, :, :])
+        batch = broadcast_batches({"the path": self.scales.shape[:-1], "X_new": X.shape[:-2]})
+        return self.fit.predict(
+            X[..., None, :, :], offset=new_offset(offset, X, batch)[..., None, :]
+        )
 
     def __repr__(self) -> str:
         if not _has_values(self.scales):

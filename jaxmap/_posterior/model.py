@@ -14,7 +14,7 @@ from jaxmap._linalg.elementwise import LOG_ROOT_2PI, reciprocal, square_root
 from jaxmap._linalg.pairs import split
 from jaxmap._linalg.products import dot, power_of_two, row_dot
 from jaxmap._linalg.semidefinite import Spectrum, pseudo_inverse
-from jaxmap._model.likelihoods.gaussian import GaussianNoise
+from jaxmap._model.likelihoods.gaussian import is_noise
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._posterior.rules import over_scale, with_derivative, with_rule
 
@@ -116,7 +116,7 @@ def model_stage(penalty: Penalty, options: Options, use: Callable, floats: int) 
     def run(state: Any, arguments: tuple[Penalty, Any]) -> Any:
         (penalty, prior), valid = arguments, arguments[0].valid()
         prior = prior or Scales(jnp.where(penalty.scales[0] >= 0, penalty.scales[0], 1))
-        noise = jnp.where(GaussianNoise(penalty.noise).is_valid(), penalty.noise, 1)
+        noise = jnp.where(is_noise(penalty.noise), penalty.noise, 1)
         return use(state, Model(noise, prior, valid, options.dtype))
 
     if given is not None:

@@ -18,6 +18,7 @@ from jaxmap._data.problem import Options, decomposed
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._model.likelihoods.base import INVERSE_LINKS, Likelihood
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import blanked, is_valid
 from jaxmap._posterior.covariance import Dense
@@ -142,6 +143,22 @@ def predictive(options: Options, noisy: bool, belief: Belief, X: Array) -> tuple
     return jnp.where(finite, mean, jnp.nan), jnp.where(
         finite, belief.estimate.noise.spread(std), jnp.nan
     )
+
+
+@partial(jax.jit, static_argnums=0)
+def through_link(
+    link: str, linear: Array, std: Array, offset: Array, noise: tuple[Likelihood, Array] | None
+) -> tuple[Array, Array]:
+    """The mean and the spread of y from those of the predictor, with a likelihood's own noise."""
+    rank = max(linear.ndim, offset.ndim)
+    linear, std, offset = jnp.broadcast_arrays(
+        *(lax.broadcast_to_rank(x, rank) for x in (linear, std, offset))
+    )
+    mean, std = jax.jvp(INVERSE_LINKS[link], (linear + offset,), (std,))
+    if noise is None:
+        return mean, std
+    likelihood, scale = jax.tree.map(lambda x: lax.broadcast_to_rank(x[..., None], rank), noise)
+    return mean, jnp.hypot(std, square_root(likelihood._variance(mean, scale)))
 
 
 def _draw(fit_intercept: bool, system: System, mean: Array, level: Pair, normals: Array) -> tuple:

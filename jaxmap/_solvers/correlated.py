@@ -7,10 +7,9 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._data.autocorrelation import lag_one, whitened
-from jaxmap._data.problem import Options, Problem
+from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.products import apply
-from jaxmap._model.results import Fit
 from jaxmap._solvers.cascade import Task, blank, differentiable, map_widely
 
 
@@ -40,7 +39,7 @@ def solve(task: Task, options: Options, problem: Problem, rho: Array) -> tuple[A
     return map_widely(pipeline, options, (problem, rho), problem.rank, shapes)
 
 
-def estimate(options: Options, problem: Problem, fit: Fit) -> Array:
+def estimate(options: Options, problem: Problem, fit: Solution) -> Array:
     """ρ, from the residuals of a fit that took the rows as independent."""
     n, p = problem.X.shape[-2:]
 

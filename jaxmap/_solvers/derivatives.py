@@ -31,6 +31,7 @@ from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import is_valid
 from jaxmap._solvers import cascade, fixed_point
 from jaxmap._solvers.gaussian.normal_equations import penalise
+from jaxmap._solvers.reweighting import rules
 from jaxmap._solvers.routes import SOLVE
 
 
@@ -172,6 +173,8 @@ def _stages(moving: Problem, standing: Problem, result: Solution, options: Optio
 
 
 def _smooth(moving: Problem, standing: Problem, result: Solution, options: Options) -> dict:
+    if moving.observation is not None:
+        return rules.smooth(FIT, moving, standing, result, options)
     rule = _stages if moving.penalty.other is None else fixed_point.derivative_stages
     stages = rule(moving, standing, result, options)
     coef, intercept = map_stages(stages, moving.rank, options.chunking)

@@ -20,7 +20,6 @@ from jaxmap._data.rows import Block, block_of, centre
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
-from jaxmap._model.likelihoods.gaussian import GaussianNoise
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, is_valid, status_of
@@ -40,7 +39,7 @@ class _Map(NamedTuple):
     block: Block
     y: Array
     level: Array  # the mean of y
-    noise: GaussianNoise
+    noise: Array
     prior: Prior
     hessian: Array
     unit: Array  # gives the Hessian a unit diagonal
@@ -48,7 +47,7 @@ class _Map(NamedTuple):
 
     def gradient(self, w: Array) -> Array:
         rows = self.block.rows
-        return row_dot(self.noise.gradient(self.y, dot(rows, w), 1.0), rows)
+        return row_dot((dot(rows, w) - self.y) / self.noise / self.noise, rows)
 
     def apply(self, w: Array) -> Array:
         return self.prior.prox(w - self.step_size * self.gradient(w), self.step_size)
@@ -78,8 +77,8 @@ def _map(
 ) -> _Map:
     (block, gram), penalty = design, jax.tree.map(lambda x: jnp.where(valid, x, 1), penalty)
     y, level = centre(jnp.where(valid & (block.weights > 0), y, 0), block.weights, fit_intercept)
-    noise, prior = GaussianNoise(penalty.noise), penalty.other.prior
-    hessian = noise.curvature(gram)
+    noise, prior = penalty.noise, penalty.other.prior
+    hessian = gram / noise / noise
     constant = lax.stop_gradient(hessian)
     largest = jnp.where(constant.any(), jnp.diag(constant).max(), 1)
     unit = lax.rsqrt(jnp.where(jnp.diag(constant) > 0, jnp.diag(constant), largest))
@@ -107,7 +106,7 @@ def _solve(
     valid = block.valid & penalty.valid() & target.valid() & penalty.other.prior._is_valid(p)
     valid &= jnp.all(jnp.isfinite(target.y) | (block.weights == 0))
     mapping = _map(options.fit_intercept, design, penalty, target.y, valid)
-    loc, y_length = jnp.broadcast_to(target.loc, p), norm(mapping.y) / mapping.noise.scale
+    loc, y_length = jnp.broadcast_to(target.loc, p), norm(mapping.y) / mapping.noise
     size, shares = y_length + norm(loc / mapping.unit), mapping.step_size / mapping.unit**2
     limit = _MOST_STEPS if target.max_steps is None else target.max_steps
     optimiser = fista(mapping.prior.prox, mapping.step_size)

@@ -1,5 +1,7 @@
 """Choose the solvers of a fit, by the prior, the shapes and the platform."""
 
+from functools import partial
+
 import numpy as np
 
 from jaxmap._batching.stages import count
@@ -9,6 +11,7 @@ from jaxmap._solvers.cascade import Solver, Task, blank, staged
 from jaxmap._solvers.gaussian import dual, normal_equations, refined_qr, spectral
 from jaxmap._solvers.kernels import call as kernels
 from jaxmap._solvers.kernels.plan import may_outgrow
+from jaxmap._solvers.reweighting import newton
 from jaxmap._solvers.sparse import pivoting, support_newton
 
 # A kernel gives each design to one thread. With fewer designs than this, and a Gram matrix that
@@ -55,6 +58,11 @@ def _products_dominate(problem: Problem, options: Options) -> bool:
 
 def solvers(problem: Problem, options: Options) -> list[Solver]:
     """The solvers to try, quickest first."""
+    if problem.observation is not None:
+        return [
+            *[kernels.reweighted] * kernels.reweighs(problem, options),
+            partial(newton.solve, SOLVE),
+        ]
     in_jax, penalty = _jax_solvers(problem, options), problem.penalty
     if not kernels.serve(problem, options):
         return in_jax
@@ -69,7 +77,7 @@ def _shapes(problem: Problem, _: Options) -> Solution:
     (n, p), dtype, counts = problem.X.shape[-2:], problem.X.dtype, blank(np.int32)
     shapes = Solution(blank(dtype, p), blank(dtype), counts, counts, blank(dtype))
     if problem.target.tilt is None:
-        return shapes
+        return shapes._replace(noise=problem.observation and blank(dtype))
     alpha = None if problem.penalty.cov is None else shapes.coef
     return shapes._replace(residual=blank(dtype, n), alpha=alpha)
 

@@ -18,7 +18,7 @@ _DESCRIPTION = "jaxmap"
 
 
 def save(path: str | os.PathLike[str], result: Any) -> None:
-    """Store any of jaxmap's priors, results and summaries, or an `UnknownNoise`.
+    """Store any of jaxmap's priors, likelihoods, results and summaries.
 
     The file is a versioned `.npz` with no pickle inside, which every later jaxmap opens. It
     replaces any file at `path` only once it is whole.

@@ -6,6 +6,10 @@ A change to a record needs a new `VERSION`, and a migration of the older ones in
 from jaxmap._api.posterior_result import Choices, Given, Memory, Posterior
 from jaxmap._data.summary import Means, Sums
 from jaxmap._linalg.pairs import Pair
+from jaxmap._model.likelihoods.bernoulli import Bernoulli
+from jaxmap._model.likelihoods.huber import Huber
+from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
+from jaxmap._model.likelihoods.poisson import Poisson
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
@@ -31,10 +35,14 @@ INPUTS: dict[str, Record] = {
     "Laplace": (Laplace, "loc scale positive"),
     "ElasticNet": (ElasticNet, "loc laplace_scale gaussian_scale positive"),
     "UnknownNoise": (UnknownNoise, "scale dof"),
+    "Huber": (Huber, "threshold"),
+    "Bernoulli": (Bernoulli, ""),
+    "Poisson": (Poisson, ""),
+    "NegativeBinomial": (NegativeBinomial, "dispersion"),
     "Padded": (Padded, "X y sample_weight labels"),
 }
 PUBLIC = INPUTS | {
-    "Fit": (Fit, "coef intercept status num_steps optimality"),
+    "Fit": (Fit, "coef intercept status num_steps optimality noise_scale link"),
     "Path": (Path, "scales fit"),
     "Tuned": (Tuned, "prior noise_scale score status at_edge fit"),
     "Posterior": (Posterior, "mean intercept status log_evidence state options"),
@@ -49,7 +57,7 @@ RECORDS = PUBLIC | {
     "posterior options": (Choices, "fit_intercept chunk_size"),
     "posterior state": (Memory, "std residual noise design model"),
     "posterior noise": (Noise, "scale dof rows residual_scale residual_dof least_scale"),
-    "posterior model": (Given, "prior noise_scale unknown_noise"),
+    "posterior model": (Given, "prior noise_scale unknown_noise likelihood"),
     "residual sums": (ResidualSums, "y_mean correlations squares"),
     "design rows": (Rows, "X sample_weight autocorrelation"),
     "design root": (Scatter, "root tangent mean weight rows log_weights"),

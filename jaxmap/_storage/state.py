@@ -23,7 +23,7 @@ def describe(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     arrays: dict[str, Any] = {}
 
     def node(value: Any, path: tuple[str, ...]) -> Any:
-        if value is None or type(value) in (bool, int, float):
+        if value is None or type(value) in (bool, int, float, str):
             return value
         if type(value) is Status:
             return {"status": value.name}

@@ -11,10 +11,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxmap._api.arguments import given as given_arguments
-from jaxmap._api.arguments import split_autocorrelation, unknown_noise, whole_number
+from jaxmap._api.arguments import split_autocorrelation, whole_number
 from jaxmap._api.fit import fit
+from jaxmap._data.problem import unknown_noise
 from jaxmap._model.arrays import as_array
 from jaxmap._model.labels import agreed_labels, features_of
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._streaming.stored import (
@@ -33,7 +35,7 @@ from jaxmap._streaming.stream import Batch, FitStream, Job
 # does, when the array does and slices hold a multiple of this many datasets.
 _ALIGNED_DATASETS = 16
 _TUPLE_ORDER = ("X", "y", "sample_weight")
-_BATCH_KEYS = (*_TUPLE_ORDER, "noise_scale", "init", "prior")
+_BATCH_KEYS = (*_TUPLE_ORDER, "noise_scale", "init", "offset", "dispersion", "threshold", "prior")
 
 
 def fit_stream(
@@ -53,6 +55,8 @@ def fit_stream(
     start: int = 0,
     progress: bool | None = None,
     autocorrelation: Any = None,
+    likelihood: Likelihood | None = None,
+    offset: Any = None,
 ) -> FitStream:
     """`fit`, for more datasets than memory holds, a batch of the leading axis at a time.
 
@@ -76,6 +80,7 @@ def fit_stream(
     given = {"X": X, "y": y, "noise_scale": noise_scale, "sample_weight": sample_weight}
     job = _fitting(fit_intercept, method, max_steps, chunk_size)
     given |= {"init": init, "tol": tol, "autocorrelation": autocorrelation}
+    given |= {"likelihood": likelihood, "offset": offset}
     return sliced(job, prior, given, batch_size, start, progress)
 
 
@@ -88,7 +93,8 @@ def sliced(
     progress: bool | None,
 ) -> FitStream:
     """The stream that does a job on slices of these arguments."""
-    rho, estimates = split_autocorrelation(given.get("autocorrelation"))
+    likelihood = given["likelihood"]
+    rho, estimates = split_autocorrelation(given.get("autocorrelation"), likelihood)
     job = job._replace(options=job.options | ({"estimates": True} if estimates else {}))
     arrays = _unread_arrays(prior, given | {"autocorrelation": rho})
     coef_shape, varying = _layout(arrays)
@@ -109,7 +115,9 @@ def sliced(
             for part in parts.values():
                 fetch_pages(part)
             sent = {name: _send(name, part, size) for name, part in parts.items()}
-            yield Batch(where, _fit_arguments(prior, shared | sent), list(parts.values()))
+            yield Batch(
+                where, _fit_arguments(prior, likelihood, shared | sent), list(parts.values())
+            )
 
     return FitStream(batches(), job, start, coef_shape, progress)
 
@@ -129,6 +137,8 @@ def fit_batches(
     chunk_size: int | None = None,
     start: int = 0,
     progress: bool | None = None,
+    likelihood: Likelihood | None = None,
+    offset: Any = None,
 ) -> FitStream:
     """`fit` each batch of an iterable, while the next is read.
 
@@ -137,7 +147,8 @@ def fit_batches(
 
     Args:
         batches: Each is `(X, y)`, `(X, y, sample_weight)`, or a dict with any of `X`, `y`,
-            `sample_weight`, `noise_scale`, `init` and `prior`, which replace the shared ones.
+            `sample_weight`, `noise_scale`, `init`, `offset` and `prior`, which replace the shared
+            ones. The likelihood's arrays, such as `dispersion`, can be replaced too.
         start: How many datasets to pass over, counted along the batches' leading axis.
         progress: Whether to show a tqdm bar. The default shows one on a terminal.
 
@@ -149,6 +160,7 @@ def fit_batches(
         [[[1.0, 1.0]], [[2.0, 2.0]]]
     """
     given = {"noise_scale": noise_scale, "sample_weight": sample_weight, "init": init, "tol": tol}
+    given |= {"likelihood": likelihood, "offset": offset}  # type: ignore[dict-item]
     given |= {} if X is None else {"X": X}
     # Without a shared prior each batch brings its own, which replaces this stand-in.
     common = _unread_arrays(Gaussian() if prior is None else prior, given)
@@ -177,7 +189,7 @@ def fit_batches(
                 for name, array in own.items()
             }
             where = slice(end - length + skipped, end)
-            yield Batch(where, _fit_arguments(batch_prior, inherited | sent), [])
+            yield Batch(where, _fit_arguments(batch_prior, likelihood, inherited | sent), [])
         if end < start:
             raise ValueError(f"start is {start}, but the batches hold only {end} datasets.")
 
@@ -238,12 +250,18 @@ def _send(name: str, value: Any, size: int | None = None) -> jax.Array:
     return jax.device_put(array)
 
 
-def _fit_arguments(prior: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+def _fit_arguments(
+    prior: Any, likelihood: Likelihood | None, arrays: dict[str, Any]
+) -> dict[str, Any]:
     parameters = Family.of(prior).pick(arrays)
     rest = {name: array for name, array in arrays.items() if name not in parameters}
     if noise := unknown_noise(rest):
         del rest["unknown_scale"], rest["unknown_dof"]
         rest["noise_scale"] = noise
+    if likelihood is not None:
+        rest["likelihood"] = replace(likelihood, **{k: rest.pop(k) for k in likelihood._arrays()})
+        if not likelihood._has_noise:
+            del rest["noise_scale"]
     return rest | {"prior": replace(prior, **parameters)}
 
 
@@ -264,7 +282,8 @@ def _unpack(
         )
     given = {name: value for name, value in item.items() if value is not None}
     if "prior" in given:
-        shared = {name: array for name, array in shared.items() if name in (*_BATCH_KEYS, "tol")}
+        kept = (*_BATCH_KEYS, "tol", "unknown_scale", "unknown_dof")
+        shared = {name: array for name, array in shared.items() if name in kept}
     if "prior" in given or prior is None:
         prior = given.pop("prior", None)
         given = given_arguments(prior, given)

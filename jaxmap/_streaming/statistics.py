@@ -14,6 +14,7 @@ from jaxmap._api.arguments import known_noise
 from jaxmap._api.posterior import posterior
 from jaxmap._api.posterior_result import Posterior
 from jaxmap._api.tune import tune
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.tuning_results import Tuned
@@ -52,6 +53,8 @@ def posterior_stream(
     batch_size: int | None = None,
     start: int = 0,
     progress: bool | None = None,
+    likelihood: Likelihood | None = None,
+    offset: Any = None,
 ) -> FitStream:
     """`posterior`, a batch of the leading axis at a time, as `fit_stream` is for `fit`.
 
@@ -74,9 +77,8 @@ def posterior_stream(
     options = {"fit_intercept": bool(fit_intercept), "chunk_size": chunk_size}
     job = Job(_posterior, options, read, _OF_A_POSTERIOR + _OF_A_TEST)
     given = {"X": X, "y": y, "noise_scale": noise_scale, "sample_weight": sample_weight}
-    return sliced(
-        job, prior, given | {"autocorrelation": autocorrelation}, batch_size, start, progress
-    )
+    given |= {"autocorrelation": autocorrelation, "likelihood": likelihood, "offset": offset}
+    return sliced(job, prior, given, batch_size, start, progress)
 
 
 def tune_stream(
@@ -95,6 +97,8 @@ def tune_stream(
     batch_size: int | None = None,
     start: int = 0,
     progress: bool | None = None,
+    likelihood: Likelihood | None = None,
+    offset: Any = None,
 ) -> FitStream:
     """`tune`, a batch of the leading axis at a time, as `fit_stream` is for `fit`.
 
@@ -121,7 +125,13 @@ def tune_stream(
         return getattr(owner, name)
 
     own = [name for name in Family.of(prior).names if name != "loc"]
-    given = {"X": X, "y": y, "sample_weight": sample_weight}
+    given = {
+        "X": X,
+        "y": y,
+        "sample_weight": sample_weight,
+        "likelihood": likelihood,
+        "offset": offset,
+    }
     given["noise_scale"] = (
         1.0 if noise_scale is None else known_noise(noise_scale, "None tunes the noise.")
     )

@@ -22,7 +22,7 @@ class Job(NamedTuple):
     function: Any
     options: dict[str, Any]
     read: Callable[[Any, str], Any] = getattr  # a field of the result, for `write_into`
-    fields: tuple[str, ...] = ("intercept", "num_steps", "optimality")
+    fields: tuple[str, ...] = ("intercept", "num_steps", "optimality", "noise_scale")
 
 
 class Batch(NamedTuple):

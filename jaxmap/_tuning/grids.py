@@ -7,13 +7,15 @@ import numpy as np
 from jax import Array
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.stages import map_stages
+from jaxmap._batching.stages import absorbing_vmap, map_stages
 from jaxmap._data.moments import moment_stages
-from jaxmap._data.problem import Options, Problem, Target, decomposed
+from jaxmap._data.problem import Options, Problem, Solution, Target, decomposed
 from jaxmap._linalg.digits import widened
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
+from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers import cascade
+from jaxmap._solvers.reweighting import working
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._solvers.sparse.form import Hessian, pose, scale_columns
 from jaxmap._tuning import directions
@@ -31,6 +33,8 @@ _LEAST_SHARE = 1e-2
 # reach their limit as the noise vanishes, and beyond that only get harder to solve.
 _LEAST_LOSS = 1e-6
 LEAST_SATURATED_LOSS = 1e-3
+# Under a likelihood the first fit is known to about this share, so a grid begins that much sooner.
+_START_MARGIN = 1e-4
 
 
 def gaussian_taus(design: Directions) -> Array:
@@ -70,8 +74,40 @@ def _usable(factor: Array) -> Array:
     return jnp.where((factor > 0) & jnp.isfinite(factor), factor, 1)
 
 
+def _only_flat(penalty: Penalty) -> Penalty:
+    """With every coefficient pinned that has a Laplace penalty."""
+    scale = penalty.laplace_scale
+    assert scale is not None
+    return penalty._replace(laplace_scale=jnp.where(jnp.isposinf(scale), scale, 0))
+
+
+def _under_likelihood(maybe_flat: bool, problem: Problem, options: Options) -> Array:
+    """The grid of the weighted fit that stands for the likelihood where the path begins."""
+    penalty = problem.penalty
+    if penalty.is_sparse:
+        penalty = _only_flat(penalty)
+    else:
+        penalty = Penalty(penalty.noise, jnp.zeros_like(penalty.noise[..., None]))
+    start = cascade.run(SOLVE, options, problem._replace(penalty=penalty))
+
+    def grid(data: working.Dataset, start: Solution) -> Array:
+        assert start.noise is not None
+        data, linear = data.at(start.noise), data.linear(start.coef, start.intercept)
+        # At `loc` a mean may be far from its count, and would say little of the rest of the path.
+        if not penalty.is_sparse and data.likelihood._link == "log":
+            linear = data.likelihood._start(data.rows.y) - data.offset
+        weighted = data.working(linear, data.weights(linear, damping=1.0))
+        found = absorbing_vmap(partial(default_grid, maybe_flat, options=options))(weighted)
+        return found * (1 - _START_MARGIN)
+
+    stages = widened(working.stages([problem], start, grid), options.platform, problem.X.dtype)
+    return map_stages(stages, problem.rank, options.chunking)
+
+
 def default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
     """`(..., GRID_POINTS)`, of length 1 along the batch axes that share it, once lowered."""
+    if problem.observation is not None:
+        return _under_likelihood(maybe_flat, problem, options)
     (n, p), penalty, target = problem.X.shape[-2:], problem.penalty, problem.target
     if penalty.laplace_scale is None:
         problem = problem._replace(penalty=decomposed(penalty, options))
@@ -81,8 +117,7 @@ def default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
         return map_stages(stages, problem.rank, options.chunking)
     if maybe_flat:
         # Coefficients with no penalty are fitted before any other leaves `loc`.
-        only_flat = jnp.where(jnp.isposinf(penalty.laplace_scale), penalty.laplace_scale, 0)
-        held = problem._replace(penalty=penalty._replace(laplace_scale=only_flat))
+        held = problem._replace(penalty=_only_flat(penalty))
         target = target._replace(init=cascade.run(SOLVE, options, held, turn=0).coef)
     stages = [
         *moment_stages(problem, options, with_gram=False),

@@ -8,20 +8,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import while_loop
 from jaxmap._batching.stages import absorbing_vmap
-from jaxmap._data.problem import Options, Problem, Solution, Target
-from jaxmap._data.rows import typical_row
+from jaxmap._data.problem import Observation, Options, Problem, Solution, Target
+from jaxmap._data.rows import finite_rows, typical_row
 from jaxmap._linalg.elementwise import length
 from jaxmap._linalg.products import dot, power_of_two, roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, worst
 from jaxmap._solvers import cascade
+from jaxmap._solvers.reweighting import working
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.choice import Choice, noise_floor, pick
 from jaxmap._tuning.factors import spread_out
@@ -46,7 +48,12 @@ class _Dataset(NamedTuple):
     floor: Array
 
     def squared_errors(self, fits: Solution, weights: Array) -> Array:
-        """At each factor, the weighted sums of the squared residuals, and of their errors."""
+        """At each factor, the weighted sums of the squared residuals, and of their errors.
+
+        Under a likelihood, deviances take the place of squared residuals.
+        """
+        if self.problem.observation is not None:
+            return self._deviances(fits, weights)
         X, y = self.problem.X, self.problem.target.y
         residuals = (y[None] - dot(fits.coef, X.T) - fits.intercept[:, None]) / self.size
         squares = jnp.where(weights[None] > 0, weights[None] * residuals**2, 0).sum(1)
@@ -54,6 +61,20 @@ class _Dataset(NamedTuple):
         lengths = length(terms * jnp.sqrt(weights)[:, None], 0) / self.size
         sizes = jnp.sum((fits.coef * lengths[None, :-1]) ** 2, 1) + lengths[-1] ** 2
         return jnp.stack([squares, (_FIT_ROUNDINGS * roundoff(y)) ** 2 * sizes])
+
+    def _deviances(self, fits: Solution, weights: Array) -> Array:
+        data = working.dataset(finite_rows(self.problem.X), self.problem._replace(weights=weights))
+
+        def deviance(coef: Array, intercept: Array) -> Array:
+            predictor = data.linear(coef, intercept) + data.offset
+            return jnp.where(
+                data.valid, 2 * data.likelihood._loss(data.rows, predictor).sum(), jnp.nan
+            )
+
+        deviances = jax.vmap(deviance)(fits.coef, fits.intercept)
+        # A held-out mean that overflows is a bad prediction, and no sign of bad input.
+        deviances = jnp.minimum(deviances, jnp.finfo(weights.dtype).max ** 0.5)
+        return jnp.stack([deviances, jnp.zeros_like(deviances)])
 
     def judged(self, status: Array, errors: Array) -> Array:
         """The fits' status, but flagged where float32 has lost their residuals."""
@@ -67,12 +88,13 @@ def _prepare(settings: Settings, options: Options, turn: int | None, problem: Pr
     y = problem.target.y
     weights = jnp.ones(len(y), y.dtype) if problem.weights is None else problem.weights
     present, shift = weights != 0, jnp.zeros((), y.dtype)
-    if options.fit_intercept:
+    if options.fit_intercept and problem.observation is None:
         shift = typical_row(y, problem.weights)
         y = y - shift
     y = jnp.where(present, y, 0)
     weighted = jnp.abs(y) * jnp.sqrt(weights)
     size = power_of_two(jnp.where(weighted.any(), weighted.max(), jnp.abs(shift)))
+    size = size if problem.observation is None else jnp.ones_like(size)
     mean_square = jnp.sum((weighted / size) ** 2) / jnp.maximum(present.sum(dtype=y.dtype), 1)
     floor = noise_floor(options.dtype) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1))
     problem = problem._replace(target=problem.target._replace(y=y))
@@ -151,10 +173,15 @@ def _search(
     options: Options,
     turn: int | None,
     rows: tuple[Array, Array | None],
-    arguments: tuple[Penalty, Target, Array | None, Array | None],
+    arguments: tuple[Penalty, Target, Array | None, Array | None, Observation | None],
 ) -> Choice:
-    penalty, target, scales, labels = arguments
-    data = _prepare(settings, options, turn, Problem(*rows, penalty, target, extra=scales))
+    penalty, target, scales, labels, observation = arguments
+    data = _prepare(
+        settings,
+        options,
+        turn,
+        Problem(*rows, penalty, target, extra=scales, observation=observation),
+    )
     if settings.criterion == "bic":
         scores, mean_squares, status = _information(settings, data)
     else:
@@ -182,7 +209,7 @@ def stages(
         Stage(centre, problem.weights, 2 * n * p),
         Stage(
             partial(_search, settings, options, turn),
-            (problem.penalty, problem.target, scales, labels),
+            (problem.penalty, problem.target, scales, labels, problem.observation),
             points * (n + p),
         ),
     ]

@@ -25,6 +25,8 @@ def _run(solver: Solver, problem: Problem, options: Options, previous: Choice | 
 def _solvers(settings: Settings, problem: Problem, options: Options) -> list[Solver]:
     module = {"evidence": evidence, "loo": leave_one_out}.get(settings.criterion, refitting)
     quick = careful = partial((relevance if settings.per_feature else module).stages, settings)
+    if problem.observation is not None:
+        return [partial(_run, staged(careful, wide=True))]
     if module is refitting:
         quick = partial(refitting.stages, settings, turn=0)
     elif problem.X.dtype == np.float64 or not options.platform.has_float64:

@@ -1,33 +1,39 @@
-"""Gaussian noise, of variance `scale² / weight` in each row."""
+"""Gaussian noise, of variance `σ² / weight` in each row."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI
+from jaxmap._model.likelihoods.base import Likelihood, Observed
 
 
-class GaussianNoise(NamedTuple):
-    """One dataset's likelihood, as a function of its predictor `X coef + intercept`."""
+def is_noise(scale: Array) -> Array:
+    """Whether this can be σ."""
+    return (scale > 0) & jnp.isfinite(scale)
 
-    scale: Array
 
-    def is_valid(self) -> Array:
-        """Whether this describes a distribution."""
-        return (self.scale > 0) & jnp.isfinite(self.scale)
+def log_spread(rows: Observed) -> Array:
+    """The log of each row's own σ."""
+    return jnp.log(rows.noise) - jnp.log(jnp.where(rows.weights == 0, 1, rows.weights)) / 2
 
-    def neg_log_density(self, y: Array, predictor: Array, weights: Array) -> Array:
-        """`-log p(y)` with every constant, over the rows that have weight."""
-        absent = weights == 0
-        log_spread = jnp.log(self.scale) - jnp.log(jnp.where(absent, 1, weights)) / 2
-        terms = weights * ((y - predictor) / self.scale) ** 2 / 2 + log_spread + LOG_ROOT_2PI
-        return jnp.where(absent, 0, terms).sum()
 
-    def gradient(self, y: Array, predictor: Array, weights: Array | float) -> Array:
-        """That of `neg_log_density` in each row's predictor."""
-        return self.curvature(weights * (predictor - y))
+@dataclass(frozen=True, eq=False)
+class GaussianNoise(Likelihood):
+    """What `likelihood=None` stands for. The solvers need no Newton steps for it."""
 
-    def curvature(self, weights: Array) -> Array:
-        """The second derivative in each row's predictor, which is linear in the weights."""
-        return weights / self.scale / self.scale
+    _has_noise: ClassVar = True
+
+    def _loss(self, rows: Observed, predictor: Array) -> Array:
+        return rows.weights * ((rows.y - predictor) / rows.noise) ** 2 / 2
+
+    def _least(self, rows: Observed) -> Array:
+        return log_spread(rows) + LOG_ROOT_2PI
+
+    def _gradient(self, rows: Observed, predictor: Array) -> Array:
+        return rows.weights * (predictor - rows.y) / rows.noise / rows.noise
+
+    def _curvature(self, rows: Observed, predictor: Array) -> Array:
+        return rows.weights / rows.noise / rows.noise

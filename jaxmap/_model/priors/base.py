@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.priors.penalty import Penalty
 
 
@@ -93,13 +94,14 @@ class FormedPrior(Prior):
 
 
 class Family(NamedTuple):
-    """A prior without its arrays, which is fixed at compile time."""
+    """A prior and a likelihood without their arrays, which is fixed at compile time."""
 
     cls: type[Prior]
     settings: tuple[tuple[str, Any], ...]
+    likelihood: type[Likelihood] | None = None
 
     @staticmethod
-    def of(prior: Prior) -> "Family":
+    def of(prior: Prior, likelihood: Likelihood | None = None) -> "Family":
         """A subclass that changes no mathematics is of its parent's family."""
         if not isinstance(prior, Prior):
             raise TypeError(
@@ -110,7 +112,8 @@ class Family(NamedTuple):
         cls = next(base for base in bases if {"prox", "_form"} & vars(base).keys())
         cls = type(prior) if "prox" in vars(cls) else cls
         known = cls.__dataclass_fields__
-        return Family(cls, tuple(item for item in prior._settings().items() if item[0] in known))
+        settings = tuple(item for item in prior._settings().items() if item[0] in known)
+        return Family(cls, settings, None if likelihood is None else type(likelihood))
 
     @property
     def names(self) -> list[str]:
@@ -134,6 +137,17 @@ class Family(NamedTuple):
     def build(self, arguments: Mapping[str, Any]) -> Prior:
         """The prior whose arrays are among these."""
         return self.cls(**self.pick(arguments), **dict(self.settings))
+
+    def build_likelihood(self, arguments: Mapping[str, Any]) -> Likelihood | None:
+        """Likewise, if there is one."""
+        if self.likelihood is None:
+            return None
+        return self.likelihood(*(arguments[field.name] for field in fields(self.likelihood)))
+
+    @property
+    def link(self) -> str:
+        """The name of the likelihood's."""
+        return (self.likelihood or Likelihood)._link
 
 
 @jax.tree_util.register_dataclass

@@ -11,7 +11,7 @@ from jax import Array
 from jaxmap._linalg.elementwise import over, reciprocal, times
 from jaxmap._linalg.products import dot
 from jaxmap._linalg.semidefinite import Spectrum
-from jaxmap._model.likelihoods.gaussian import GaussianNoise
+from jaxmap._model.likelihoods.gaussian import is_noise
 
 
 class Penalty(NamedTuple):
@@ -37,7 +37,7 @@ class Penalty(NamedTuple):
 
     def valid(self) -> Array:
         """Whether one dataset's noise and factors describe a distribution."""
-        valid = GaussianNoise(self.noise).is_valid()
+        valid = is_noise(self.noise)
         for scale in self.scales:
             valid &= (scale >= 0).all()
         return valid if self.spectrum is None else valid & self.spectrum.valid
@@ -75,6 +75,22 @@ class Penalty(NamedTuple):
         )
         scale = jnp.inf if self.gaussian_scale is None else self.gaussian_scale
         return Penalty(self.noise, jnp.where(held, 0, scale).astype(signs.dtype))
+
+    def in_units_of(self, sigma: Array) -> "Penalty":
+        """One dataset's, for the prior with its spread multiplied by σ."""
+        slopes = None if self.laplace_scale is None else self.laplace_scale / sigma
+        return self._replace(noise=self.noise / sigma, laplace_scale=slopes)
+
+    def flat_part(self, step: Array, positive: bool) -> Array:
+        """The part of a step that the prior would let go on for ever."""
+        if self.precision is not None and self.spectrum is not None:
+            _, vectors, scale, *_ = self.spectrum
+            along = jnp.where(self.spectrum.kept, 0, dot(step * scale, vectors))
+            return dot(vectors, along) / scale
+        flat = (step > 0) | (not positive)
+        for scale in self.scales:
+            flat &= jnp.isposinf(scale)
+        return jnp.where(flat & bool(self.scales), step, 0)
 
     def widened(self, factors: Array) -> "Penalty":
         """One with the same fit as the prior has with these factors on its scale."""

@@ -10,6 +10,10 @@ from jaxmap._batching.chunks import Chunking
 from jaxmap._batching.platform import Platform
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Options, Problem, Solution, Target
+from jaxmap._model.likelihoods.bernoulli import Bernoulli
+from jaxmap._model.likelihoods.huber import Huber
+from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
+from jaxmap._model.likelihoods.poisson import Poisson
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers.kernels import cuda, library, plan
 
@@ -25,6 +29,10 @@ _MOST_COLUMNS = 2**24
 # A team of threads has a dataset to itself. A larger one is better spread over the card by XLA.
 _LARGEST_CUDA_DESIGN = 2**17
 _LARGEST_CUDA_SYSTEM = 128
+# As `Likelihood` in `job.h`.
+_LIKELIHOODS = {Huber: 1, Bernoulli: 2, Poisson: 3, NegativeBinomial: 3}
+# Newton's method keeps copies of a group's designs. Larger ones repay XLA's loop instead.
+_LARGEST_REWEIGHTED = 2**17
 
 
 def serve(problem: Problem, options: Options) -> bool:
@@ -76,6 +84,7 @@ def _instruction_set(shape: plan.Shape) -> np.int64:
     # A row that fits the narrower registers would only waste the wider ones.
     narrow = shape.p * (4 << shape.doubles) <= _AVX2_BYTES
     narrow |= shape.abreast > 0 and shape.p > _WIDEST_FULLY_ABREAST
+    narrow &= not shape.likelihood  # which works along the rows
     return np.int64(min(library.instruction_set(), library.AVX2 if narrow else library.AVX512))
 
 
@@ -85,10 +94,13 @@ def _launch(
     options: Options,
     previous: Solution | None = None,
     along_path: bool = False,
+    likelihood: int = 0,
 ) -> list[Array]:
     on_cpu = options.platform.name == "cpu"
     hardware = plan.CPU if on_cpu else plan.CUDA
-    job = plan.make_plan(inputs | results, options, hardware, previous is not None, along_path)
+    job = plan.make_plan(
+        inputs | results, options, hardware, previous is not None, along_path, likelihood
+    )
     shapes = list(results.values())
     attributes: dict[str, Any] = {"plan": job.encoded()}
     if on_cpu:
@@ -111,19 +123,42 @@ def solve_with(
     given: dict[str, Any] = {"X": X, "weights": weights} | penalty._asdict() | target._asdict()
     if not penalty.is_sparse:
         given |= {"init": None, "max_steps": None}
-    inputs = {name: given[name] for name in plan.INPUTS if given[name] is not None}
+    kind = 0
+    if problem.observation is not None:
+        likelihood, offset, sigma, unknown = problem.observation
+        kind, parameters = _LIKELIHOODS[type(likelihood)], [*likelihood._arrays().values(), None]
+        given |= {"offset": offset, "parameter": parameters[0], "sigma": sigma, "init": None}
+        given |= {"sigma": unknown.scale, "sigma_dof": unknown.dof} if unknown else {}
+    inputs = {name: given[name] for name in plan.INPUTS if given.get(name) is not None}
     floats, counts = ShapeDtypeStruct(batch, X.dtype), ShapeDtypeStruct(batch, np.int32)
     lengths = {"coef": X.shape[-1]} | more
     results = {name: floats.update(shape=(*batch, size)) for name, size in lengths.items()}
     results |= {"intercept": floats, "status": counts, "num_steps": counts, "optimality": floats}
+    results |= {"sigma_found": floats} if kind else {}
     results = {name: results[name] for name in plan.OPERANDS if name in results}
-    return _launch(inputs, results, options, previous, problem.path is not None)
+    return _launch(inputs, results, options, previous, problem.path is not None and not kind, kind)
 
 
 def solve(problem: Problem, options: Options, previous: Solution | None) -> Solution:
     """Finish every dataset, or those that `previous` left unfinished."""
     more = {} if problem.target.tilt is None else {"residual": problem.X.shape[-2]}
     return Solution(*solve_with(more, problem, options, previous))
+
+
+def reweighs(problem: Problem, options: Options) -> bool:
+    """Whether `reweighted` serves this batch, which has a likelihood."""
+    (n, p), observation, target = problem.X.shape[-2:], problem.observation, problem.target
+    assert observation is not None
+    plain = target.tol is None and target.max_steps is None and target.init is None
+    plain &= observation.unknown is None or not problem.penalty.is_sparse
+    plain &= type(observation.likelihood) in _LIKELIHOODS and n * p <= _LARGEST_REWEIGHTED
+    return plain and options.platform.name == "cpu" and serve(problem, options)
+
+
+def reweighted(problem: Problem, options: Options, _: None) -> Solution:
+    """Finish the datasets on which Newton's method needs no line search."""
+    *found, noise = solve_with({}, problem, options)
+    return Solution(*found)._replace(noise=noise)
 
 
 def triangulates(rows: Array, platform: Platform) -> bool:

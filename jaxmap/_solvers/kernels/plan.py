@@ -9,8 +9,9 @@ import numpy as np
 from jaxmap._data.problem import Options
 
 _MODEL = ("X", "weights", "y", "loc", "noise", "gaussian_scale", "laplace_scale")
-INPUTS = (*_MODEL, "init", "tol", "max_steps", "tilt", "intercept_tilt")
-_SOLUTION = ("coef", "intercept", "status", "num_steps", "optimality", "residual")
+_OBSERVATION = ("offset", "parameter", "sigma", "sigma_dof")
+INPUTS = (*_MODEL, "init", "tol", "max_steps", "tilt", "intercept_tilt", *_OBSERVATION)
+_SOLUTION = ("coef", "intercept", "status", "num_steps", "optimality", "sigma_found", "residual")
 OPERANDS = (*INPUTS, *_SOLUTION, "spread", "slope", "sums", "upper", "inverse")
 SOLVERS = ("Primal", "Dual", "Lasso", "Posterior", "Triangle")
 MOST_AXES = 8
@@ -75,6 +76,7 @@ class Shape(NamedTuple):
     diagonalises: int
     abreast: int
     path_length: int
+    likelihood: int
 
 
 class Plan(NamedTuple):
@@ -142,6 +144,7 @@ def make_plan(
     hardware: Hardware,
     resumes: bool = False,
     along_path: bool = False,
+    likelihood: int = 0,
 ) -> Plan:
     """Plan a job. `along_path` says that the last batch axis runs over a Laplace path."""
     X, (n, p) = operands["X"], operands["X"].shape[-2:]
@@ -149,6 +152,8 @@ def make_plan(
     axes, datasets = _axes(operands, batch), math.prod(batch)
     uses = _run_length(axes, "X", "weights")
     solves = _run_length(axes, "X", "weights", "noise", "gaussian_scale")
+    if likelihood:  # each dataset has its own weights at each step
+        uses = solves = 1
     solver = "Lasso" if "laplace_scale" in operands else "Dual" if p > n else "Primal"
     solver = "Triangle" if "upper" in operands else "Posterior" if "sums" in operands else solver
 
@@ -199,6 +204,7 @@ def make_plan(
         diagonalises=int(diagonalises and not abreast),
         abreast=min(n, _ABREAST_ROWS) if abreast else 0,
         path_length=batch[-1] if along_path else 1,
+        likelihood=likelihood,
     )
     return Plan(shape, datasets, _grain(shape, datasets, uses, hardware), axes)
 

@@ -4,6 +4,13 @@
 
 namespace jaxmap {
 
+// What one thread runs: it works on the datasets from `first` up to `last`, and returns false if
+// memory ran out.
+struct Worker {
+  virtual bool run(const Job& job, Index first, Index last) = 0;
+  virtual ~Worker() = default;
+};
+
 struct Entry {
   bool (*suits)(const Shape& shape);
   Index own_bytes;

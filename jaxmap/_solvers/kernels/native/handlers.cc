@@ -55,10 +55,14 @@ ffi::Future run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Rem
   auto work = [shared, instruction_set, most_rungs, done]() mutable {
     const Job& job = shared->job;
     const Index grain = job.batch.grain, datasets = job.batch.datasets;
-    Ladder ladder(job.shape, instruction_set, most_rungs);
-    bool enough_memory = true;
+    const Shape weighted = weighted_shape(job.shape);
+    Ladder ladder(weighted, instruction_set, most_rungs);
+    std::unique_ptr<Worker> newton;
+    if (job.shape.likelihood) newton.reset(make_newton(job.shape, instruction_set, ladder));
+    Worker* const worker = job.shape.likelihood ? newton.get() : &ladder;
+    bool enough_memory = worker;
     for (Index first; enough_memory && (first = shared->next.fetch_add(grain)) < datasets;)
-      enough_memory = ladder.run(job, first, std::min(first + grain, datasets));
+      enough_memory = worker->run(job, first, std::min(first + grain, datasets));
     done.CountDown(error_of(enough_memory ? "" : "a kernel's scratch does not fit in memory"));
   };
   for (Index k = 1; k < workers; ++k) pool.Schedule(decltype(work)(work));

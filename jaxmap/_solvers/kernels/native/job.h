@@ -8,6 +8,8 @@ using Index = long long;
 enum Status { kUnfinished = -1, kConverged, kMaxSteps, kIllConditioned, kInvalidInput };
 enum Method { kPrimal, kDual, kLasso, kPosterior, kTriangle, kMethods };
 
+enum Likelihood { kGaussianNoise, kHuber, kBernoulli, kCounts };
+
 enum Operand {
   kX,
   kWeights,
@@ -21,11 +23,16 @@ enum Operand {
   kStepLimit,
   kTilt,
   kInterceptTilt,
+  kOffset,
+  kParameter,  // the likelihood's
+  kSigma,
+  kSigmaDof,
   kCoef,
   kIntercept,
   kStatus,
   kSteps,
   kOptimality,
+  kSigmaFound,
   kResidual,
   kSpread,
   kSlope,
@@ -51,6 +58,7 @@ struct Shape {
   Index diagonalises;  // so many strengths of prior share a design that it is diagonalised
   Index abreast;       // the rows in a slab, if small ridge fits share a CPU's registers; else 0
   Index path_length;   // runs of this many datasets each start from the answer before
+  Index likelihood;    // with one, the sizes above are those of its weighted fits
 };
 
 constexpr int kMostAxes = 8;

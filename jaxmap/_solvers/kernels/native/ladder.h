@@ -11,7 +11,8 @@
   namespace set##_Dual { extern const jaxmap::Build build; }      \
   namespace set##_Lasso { extern const jaxmap::Build build; }     \
   namespace set##_Posterior { extern const jaxmap::Build build; } \
-  namespace set##_Triangle { extern const jaxmap::Build build; }
+  namespace set##_Triangle { extern const jaxmap::Build build; }  \
+  namespace set##_Newton { jaxmap::Worker* make_newton(const jaxmap::Shape&, jaxmap::Worker&); }
 #define JAXMAP_BUILDS(set)                                       \
   {&set##_Primal::build, &set##_Dual::build, &set##_Lasso::build, \
    &set##_Posterior::build, &set##_Triangle::build}
@@ -38,7 +39,7 @@ inline InstructionSet best_instruction_set() {
 #endif
 }
 
-class Ladder {
+class Ladder final : public Worker {
  public:
   // The job may have been planned on a better processor than this, or name a lesser one for a test.
   Ladder(const Shape& shape, Index instruction_set, Index most_rungs = kMostRungs) : shape_(shape) {
@@ -55,7 +56,7 @@ class Ladder {
           rungs_[count_++] = {entry, by_method[shape.method]->lanes};
   }
   Ladder(const Ladder&) = delete;
-  ~Ladder() {
+  ~Ladder() override {
     for (const Rung& rung : rungs_) std::free(rung.memory);
   }
 
@@ -67,8 +68,7 @@ class Ladder {
     return std::free(place), bytes;
   }
 
-  // Finishes the datasets from `first` up to `last`. Returns false if memory ran out.
-  bool run(const Job& job, Index first, Index last) {
+  bool run(const Job& job, Index first, Index last) override {
     for (int k = 0; k < count_; ++k) {
       if (!rungs_[k].memory && !make(k)) return false;
       if (!rungs_[k].entry->run(rungs_[k].memory, job, first, last, !k && !shape_.resumes)) break;
@@ -97,5 +97,23 @@ class Ladder {
   Rung rungs_[kMostRungs];
   int count_ = 0;
 };
+
+// The shape of the fits that a job comes down to.
+inline Shape weighted_shape(Shape shape) {
+  if (shape.likelihood) shape.given |= 1 << kWeights, shape.resumes = 1;
+  return shape;
+}
+
+// Null if memory ran out.
+inline Worker* make_newton(const Shape& shape, Index instruction_set, Worker& weighted) {
+  static Worker* (*const builds[])(const Shape&, Worker&) = {
+      baseline_Newton::make_newton,
+#ifdef __x86_64__
+      avx2_Newton::make_newton,
+      avx512_Newton::make_newton,
+#endif
+  };
+  return builds[std::min<Index>(instruction_set, best_instruction_set())](shape, weighted);
+}
 
 }  // namespace jaxmap

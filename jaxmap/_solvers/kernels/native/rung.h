@@ -20,6 +20,7 @@ struct Rung : Shaped {
   INLINE bool run(const Job& job, Index first, Index last, bool fresh) {
     bool unfinished = false;
     Response<In, Real> panel[kLargestPanel];
+    if (shape.likelihood) solver.design.X = nullptr;  // the same place holds new weights
     Cursor<In> cursor(job, first);
     while (cursor.index < last) {
       int size = 0;

@@ -1,0 +1,88 @@
+"""What every likelihood has. Its methods are for one dataset, and give a value for each row."""
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap._linalg.products import roundoff
+
+# The mean of y, from the predictor. Results hold these names.
+INVERSE_LINKS = {"identity": lambda x: x, "logit": jax.nn.sigmoid, "log": jnp.exp}
+
+
+class Observed(NamedTuple):
+    """All that a likelihood knows of the rows. Each must be valid, if need be as a stand-in."""
+
+    y: Array
+    weights: Array
+    noise: Array  # σ, or 1
+
+
+@dataclass(frozen=True, eq=False)
+class Likelihood:
+    """A log-concave density of y, given the predictor `X coef + intercept + offset`.
+
+    Each field is an array with batch axes alone.
+    """
+
+    _link: ClassVar[str] = "identity"
+    _has_noise: ClassVar[bool] = False
+    # With a continuous curvature, the error after a Newton step is about that step's square.
+    _smooth: ClassVar[bool] = True
+
+    def _arrays(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def _is_valid(self) -> Array:
+        """Whether the fields describe a distribution."""
+        return jnp.bool_(True)
+
+    def _supports(self, y: Array) -> Array:
+        """Whether each y can occur. 0 must."""
+        return jnp.isfinite(y)
+
+    def _loss(self, rows: Observed, predictor: Array) -> Array:
+        """How far `-log p(y)` is above its least value, which is half the deviance."""
+        raise NotImplementedError
+
+    def _least(self, rows: Observed) -> Array:
+        """That least value, with every constant."""
+        raise NotImplementedError
+
+    def _gradient(self, rows: Observed, predictor: Array) -> Array:
+        """That of the loss in the predictor, written out."""
+        raise NotImplementedError
+
+    def _curvature(self, rows: Observed, predictor: Array) -> Array:
+        """The second derivative."""
+        raise NotImplementedError
+
+    def _variance(self, mean: Array, noise: Array) -> Array:
+        """That of y in a row of weight 1."""
+        raise NotImplementedError
+
+    def _start(self, y: Array) -> Array:
+        """A finite predictor that suits each y."""
+        return y
+
+    def _open_side(self, y: Array) -> Array:
+        """The sign of the direction in which each loss falls for ever, or 0."""
+        return jnp.zeros_like(y)
+
+    def _resolution(self, rows: Observed) -> Array | float:
+        """A change in the predictor over which the curvature may change wholly."""
+        return 1.0
+
+    def _least_curvature(self, rows: Observed, predictor: Array, damping: Array | float) -> Array:
+        """What Newton's method takes for a curvature near 0, whose step would have no digits."""
+        return roundoff(predictor) ** 0.5 * jnp.abs(self._gradient(rows, predictor))
+
+    def _neg_log_density(self, rows: Observed, predictor: Array) -> Array:
+        """`-log p(y)` of all the rows that have weight; NaN for invalid input."""
+        terms = self._loss(rows, predictor) + self._least(rows)
+        total = jnp.where(rows.weights == 0, 0, terms).sum()
+        valid = self._is_valid() & jnp.all(self._supports(rows.y) & (rows.weights >= 0))
+        return jnp.where(valid, total, jnp.nan)

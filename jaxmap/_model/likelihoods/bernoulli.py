@@ -1,0 +1,63 @@
+"""Binary outcomes, with the logit link."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap._model.likelihoods.base import Likelihood, Observed
+
+
+def _odds(predictor: Array) -> tuple[Array, Array]:
+    """Whether 1 is the likelier outcome, and the odds of the other, which cannot overflow."""
+    likely = predictor >= 0
+    return likely, jnp.exp(jnp.where(likely, -predictor, predictor))
+
+
+def _entropy(y: Array) -> Array:
+    inside = (y > 0) & (y < 1)
+    y = jnp.where(inside, y, 0.5)
+    return jnp.where(inside, -y * jnp.log(y) - (1 - y) * jnp.log1p(-y), 0)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Bernoulli(Likelihood):
+    """Logistic regression: y is 1 with probability `1 / (1 + exp(-predictor))`.
+
+    y may lie anywhere in [0, 1], so a binomial is its share of successes, with the trials as its
+    weight.
+    """
+
+    _link: ClassVar = "logit"
+
+    def _supports(self, y: Array) -> Array:
+        return (y >= 0) & (y <= 1)
+
+    def _loss(self, rows: Observed, predictor: Array) -> Array:
+        likely, odds = _odds(predictor)
+        terms = jnp.log1p(odds) + predictor * jnp.where(likely, 1 - rows.y, -rows.y)
+        return rows.weights * (terms - _entropy(rows.y))
+
+    def _least(self, rows: Observed) -> Array:
+        return rows.weights * _entropy(rows.y)
+
+    def _gradient(self, rows: Observed, predictor: Array) -> Array:
+        likely, odds = _odds(predictor)
+        rare = odds / (1 + odds)
+        return rows.weights * jnp.where(likely, (1 - rows.y) - rare, rare - rows.y)
+
+    def _curvature(self, rows: Observed, predictor: Array) -> Array:
+        odds = _odds(predictor)[1]
+        return rows.weights * odds / (1 + odds) ** 2
+
+    def _variance(self, mean: Array, noise: Array) -> Array:
+        return mean * (1 - mean)
+
+    def _start(self, y: Array) -> Array:
+        return jnp.zeros_like(y)
+
+    def _open_side(self, y: Array) -> Array:
+        return (y == 1).astype(y.dtype) - (y == 0).astype(y.dtype)

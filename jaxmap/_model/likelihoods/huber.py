@@ -1,0 +1,81 @@
+"""Huber's density: Gaussian in the middle, with exponential tails."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import erf
+
+from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.products import roundoff
+from jaxmap._model.likelihoods.base import Likelihood, Observed
+from jaxmap._model.likelihoods.gaussian import log_spread
+
+# Beyond this threshold the tails hold less than any float can show.
+_NO_TAILS = 40.0
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Huber(Likelihood):
+    """Noise with outliers. For `r = √weight · residual / σ`, the loss is `r² / 2` up to the
+    threshold, and goes on in a straight line.
+
+    σ is `noise_scale`. With an `UnknownNoise` it is the median of `|√weight · residual|` at the
+    fit itself, over 0.6745.
+
+    Attributes:
+        threshold: `(...)`, positive. The default loses 5% of efficiency on Gaussian noise.
+    """
+
+    threshold: Any = 1.345
+
+    _has_noise: ClassVar = True
+    _smooth: ClassVar = False
+
+    def _is_valid(self) -> Array:
+        return self.threshold > 0
+
+    def _standardised(self, rows: Observed, predictor: Array) -> tuple[Array, Array]:
+        """r, and r held to the threshold."""
+        r = square_root(rows.weights) / rows.noise * (predictor - rows.y)
+        return r, jnp.where(jnp.abs(r) > self.threshold, jnp.copysign(self.threshold, r), r)
+
+    def _loss(self, rows: Observed, predictor: Array) -> Array:
+        r, held = self._standardised(rows, predictor)
+        return held * (r - held / 2)
+
+    def _masses(self) -> tuple[Array, Array, Array]:
+        """The threshold, and the integrals of `exp(-loss)` over the middle and over the tails."""
+        c = jnp.minimum(self.threshold, _NO_TAILS)
+        return c, math.sqrt(2 * math.pi) * erf(c / math.sqrt(2)), 2 * jnp.exp(-c * c / 2) / c
+
+    def _least(self, rows: Observed) -> Array:
+        return log_spread(rows) + jnp.log(sum(self._masses()[1:]))
+
+    def _gradient(self, rows: Observed, predictor: Array) -> Array:
+        return square_root(rows.weights) / rows.noise * self._standardised(rows, predictor)[1]
+
+    def _curvature(self, rows: Observed, predictor: Array) -> Array:
+        r, held = self._standardised(rows, predictor)
+        return jnp.where(r == held, rows.weights / rows.noise / rows.noise, 0)
+
+    def _variance(self, mean: Array, noise: Array) -> Array:
+        c, middle, tails = self._masses()
+        return noise * noise * (middle + tails * (2 + 2 / c / c)) / (middle + tails) + 0 * mean
+
+    def _resolution(self, rows: Observed) -> Array:
+        roots = square_root(jnp.where(rows.weights > 0, rows.weights, 1))
+        return rows.noise * jnp.minimum(self.threshold, 1) / roots
+
+    def _least_curvature(self, rows: Observed, predictor: Array, damping: Array | float) -> Array:
+        # With a damping of 1 this is reweighted least squares, which is slow but never overshoots.
+        r, held = self._standardised(rows, predictor)
+        shares, present = jnp.where(r == held, 1, ratio(held, r)), rows.weights > 0
+        # A wild outlier is given as much as a typical row, or its working response would be wild.
+        typical = ratio(jnp.where(present, shares, 0).sum(), present.sum(dtype=r.dtype))
+        least = jnp.maximum(damping * shares, roundoff(r) ** 0.5 * typical)
+        return rows.weights / rows.noise / rows.noise * least

@@ -1,0 +1,52 @@
+// The gradient and the curvature of each likelihood's loss, as in `_model/likelihoods/`.
+#pragma once
+#include "dataset.h"
+
+namespace JAXMAP_BUILD {
+
+using Doubles = Lanes<double>;
+
+// exp(x) to a few roundings. It stops at the ends of the doubles' range, and keeps NaN.
+INLINE Doubles exponential(Doubles x) {
+  // Adding this leaves a whole number in the lowest bits, beside the exponent's bias.
+  constexpr double kRounder = 0x1.8p52 + 1023;
+  constexpr double kLog2 = 0.6931471803691238, kLog2Rest = 1.9082149292705877e-10;
+  constexpr int kTerms = 13;
+  x = -maximum(-maximum(x, -700), -700);
+  const Doubles shifted = multiply_add(x, 1 / kLog2, kRounder), power = shifted - kRounder;
+  const Doubles rest = multiply_add(power, -kLog2Rest, multiply_add(power, -kLog2, x));
+  Doubles series = 1;
+  UNROLL
+  for (int k = kTerms; k > 0; --k) series = multiply_add(series, rest * (1.0 / k), 1);
+  using Bits = VectorOf<unsigned long long, kLanes<double>>::Aligned;
+  return series * Doubles::of(Native<double>(Bits(shifted.value) << 52));
+}
+
+// Of a row of weight 1, times σ².
+struct Quadratic {
+  Doubles curvature, step;  // the second is minus the gradient over the first
+};
+
+// `bend` is the residual at which the loss becomes straight. An outlier's curvature is this share
+// of what reweighted least squares would give it.
+INLINE Quadratic huber(Doubles y, Doubles predictor, Doubles bend, double damping) {
+  const Doubles residual = y - predictor;
+  const auto outside = magnitude(residual) > bend;
+  return {where(outside, bend * damping / magnitude(residual), 1),
+          where(outside, residual * (1 / damping), residual)};
+}
+
+INLINE Quadratic bernoulli(Doubles y, Doubles predictor) {
+  const Doubles odds = exponential(-magnitude(predictor)), likely = 1 / (1 + odds);
+  const Doubles rare = odds * likely, curvature = rare * likely;
+  return {curvature, where(predictor >= 0, rare - (1 - y), y - rare) / curvature};
+}
+
+// Poisson's has no dispersion.
+INLINE Quadratic counts(Doubles y, Doubles predictor, double dispersion) {
+  const Doubles mean = exponential(predictor), spread = 1 + mean * dispersion;
+  const Doubles top = mean * (1 + y * dispersion);
+  return {top / (spread * spread), (y - mean) * spread / top};
+}
+
+}  // namespace JAXMAP_BUILD

@@ -1,0 +1,118 @@
+"""Derivatives of a fit under a likelihood, and its Gaussian approximation.
+
+A Newton step from the answer stays there, and does not care where exactly it starts. So the answer
+has the derivatives of the weighted fit, whatever the prior. An unknown σ adds one more equation.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap._data.problem import Options, Problem, Solution
+from jaxmap._linalg.elementwise import ratio
+from jaxmap._model.likelihoods.base import Observed
+from jaxmap._model.likelihoods.gaussian import GaussianNoise
+from jaxmap._model.status import is_valid
+from jaxmap._solvers import cascade
+from jaxmap._solvers.cascade import Task, blank, map_widely
+from jaxmap._solvers.reweighting import working
+from jaxmap._solvers.reweighting.working import Dataset
+
+
+class Point(NamedTuple):
+    """One dataset's answer, finite whatever the input."""
+
+    coef: Array
+    intercept: Array
+    noise: Array
+
+
+def _point(answer: Solution) -> Point:
+    valid = is_valid(answer.status)
+    assert answer.noise is not None
+    coef, intercept = (jnp.where(valid, x, 0) for x in answer[:2])
+    return Point(coef, intercept, jnp.where(valid, answer.noise, 1))
+
+
+def _step(fit: Task, options: Options, data: Dataset, weights: Array, point: Point) -> Point:
+    """Where a Newton step ends, and the σ that goes with that."""
+    data = data.at(point.noise)
+    problem = data.working(data.linear(*point[:2]), weights, point.coef)
+    found = _point(cascade.differentiable(fit, options, problem)._replace(noise=data.rows.noise))
+    if data.observation.unknown is None:
+        return found
+    return found._replace(noise=data.robust_noise(data.linear(*found[:2]), options.platform))
+
+
+def _weights(data: Dataset, point: Point) -> Array:
+    return data.at(point.noise).weights(data.linear(*point[:2]))
+
+
+def _moved(
+    fit: Task, options: Options, moving: Dataset, standing: Dataset, answer: Solution
+) -> Point:
+    point = _point(answer)
+    weights = _weights(standing, point)
+    moved = _step(fit, options, moving, weights, point)
+    if standing.observation.unknown is None:
+        return moved
+
+    def at_noise(noise: Array) -> Point:
+        return _step(fit, options, standing, weights, point._replace(noise=noise))
+
+    rates = jax.jvp(at_noise, (point.noise,), (jnp.ones_like(point.noise),))[1]
+    # At its floor, σ has no equation to follow.
+    follows = jnp.abs(moved.noise - point.noise) < point.noise / 8
+    change = jnp.where(follows, moved.noise - point.noise, 0) / jnp.where(
+        follows, 1 - rates.noise, 1
+    )
+    return jax.tree.map(lambda value, rate: value + rate * change, moved, rates)
+
+
+def smooth(
+    fit: Task, moving: Problem, standing: Problem, answer: Solution, options: Options
+) -> dict:
+    """The `smooth` of a task under a likelihood. `fit` is the one for Gaussian noise."""
+
+    def pipeline(tree: tuple, options: Options) -> list:
+        return working.stages(tree[:2], tree[2], partial(_moved, fit, options))
+
+    number = blank(moving.X.dtype)
+    shapes = Point(blank(number.dtype, moving.X.shape[-1]), number, number)
+    return map_widely(pipeline, options, (moving, standing, answer), moving.rank, shapes)._asdict()
+
+
+class Approximation(NamedTuple):
+    """The Gaussian density of y that has the likelihood's value and curvature at the mode."""
+
+    weights: Array  # at the noise that was used
+    level: Array  # their mean of `X coef + intercept`
+    log_factor: Array  # the likelihood, over that of a perfect fit with these weights
+    rows: Array
+
+
+def _approximate(fit: Task, options: Options, data: Dataset, answer: Solution) -> Approximation:
+    # The step restores the digits that the answer lost when it was rounded.
+    point = _point(answer)
+    linear = data.linear(*_step(fit, options, data, _weights(data, point), point)[:2])
+    rows, predictor = data.at(point.noise).rows, linear + data.offset
+    weights = data.likelihood._curvature(rows, predictor) * rows.noise * rows.noise
+    weights = jnp.where(weights > 2 * float(jnp.finfo(options.dtype).tiny), weights, 0)
+    perfect = GaussianNoise()._neg_log_density(Observed(linear, weights, rows.noise), linear)
+    log_factor = perfect - data.likelihood._neg_log_density(rows, predictor)
+    level = ratio(jnp.sum(weights * linear), weights.sum())
+    return Approximation(weights, level, log_factor, data.present.sum(dtype=level.dtype))
+
+
+def approximation(fit: Task, options: Options, problem: Problem, answer: Solution) -> Approximation:
+    """For a batch, differentiably."""
+
+    def pipeline(tree: tuple, options: Options) -> list:
+        return working.stages(tree[:1], tree[1], partial(_approximate, fit, options))
+
+    number = blank(problem.X.dtype)
+    shapes = Approximation(blank(number.dtype, problem.X.shape[-2]), number, number, number)
+    return map_widely(pipeline, options, (problem, answer), problem.rank, shapes)
