@@ -28,7 +28,7 @@ target_link_libraries(_jaxmap_kernels PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _jaxmap_kernels DESTINATION .)
 
 function(add_builds name vector_bytes)
-  foreach(solver Primal Lasso Dual Posterior Triangle Newton)
+  foreach(solver Primal Lasso Bounded Groups Dual Posterior Triangle Newton)
     set(source cpu.cc)
     if(solver STREQUAL Newton AND name MATCHES last)
       continue()

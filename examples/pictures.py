@@ -15,7 +15,7 @@ FLAT = jm.Gaussian(scale=np.inf)
 def robust() -> Figure:
     """Weekly CO₂ at Mauna Loa (Keeling and Whorf), with some late readings spoilt on purpose."""
     series, rng = co2.load_pandas().data["co2"]["1994":], np.random.default_rng(0)
-    years = np.asarray(series.index.year + series.index.dayofyear / 365.25)
+    years = np.asarray(series.index.year + series.index.day_of_year / 365.25)
     spoilt = rng.random(len(years)) < np.interp(years, [1996, 2002], [0.02, 0.3])
     y = series.to_numpy() - spoilt * rng.uniform(5, 30, len(years))
     waves = [wave(2 * np.pi * k * years) for k in (1, 2) for wave in (np.sin, np.cos)]
@@ -29,7 +29,7 @@ def robust() -> Figure:
         fit = jm.fit(X, y, FLAT, likelihood=likelihood, noise_scale=noise, fit_intercept=True)
         axes.plot(years, fit.predict(X), label=f"{name}: {fit.coef[0]:.2f} ppm a year")
     axes.set(ylabel="CO₂ at Mauna Loa, ppm", title="Data of Keeling and Whorf, with faults added")
-    axes.legend(frameon=False, loc="lower left")
+    axes.legend(loc="lower left")
     return figure
 
 

@@ -12,8 +12,10 @@ from jaxmap._model.likelihoods.huber import Huber
 from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
 from jaxmap._model.likelihoods.poisson import Poisson
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+from jaxmap._model.priors.bounded import Bounded
 from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.priors.group_laplace import GroupLaplace
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.results import Fit
 from jaxmap._model.significance import Significance
@@ -31,12 +33,14 @@ from jaxmap._streaming.summary import RowSummary, summarize
 
 __all__ = [
     "Bernoulli",
+    "Bounded",
     "ConvergenceWarning",
     "ElasticNet",
     "Fit",
     "FitError",
     "FitStream",
     "Gaussian",
+    "GroupLaplace",
     "Huber",
     "Laplace",
     "NegativeBinomial",

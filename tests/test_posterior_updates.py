@@ -91,6 +91,7 @@ def test_statuses_through_updates():
         case.with_entry("sample_weight", 10, -1),
         case.with_entry("sample_weight", 10, 0).with_entry("y", 10, np.nan),
         flat.with_scales(1e7),
+        flat.with_scales(1e9),
     ]
     _, found, (status, std, log_evidence, mean) = stream(cases)
     # The first row settles the intercept and leaves every column untouched; P more settle the rest.
@@ -105,8 +106,8 @@ def test_statuses_through_updates():
     assert all(np.isnan(part).all() for part in member(found, slice(2, 5)))
     assert_array_equal(mean[10, 5], mean[9, 5])
     assert_array_equal(log_evidence[10, 5], log_evidence[9, 5])
-    assert (status[P:, 6] == 0).all()  # a prior too vague to resolve at first leaves no trace
-    assert_allclose(found.mean[6], found.mean[0], atol=1e-5)
+    assert (status[P:, 6:8] == 0).all()  # a prior too vague to resolve at first leaves no trace
+    assert_allclose(found.mean[6:8], found.mean[[0, 0]], atol=1e-5)
 
 
 def test_a_wide_posterior_takes_a_block_of_shared_rows():

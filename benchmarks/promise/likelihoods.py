@@ -15,6 +15,8 @@ from benchmarks.promise.truth import Lasso, Ridge
 THRESHOLD = float(np.float32(1.345))
 # What stands for an outlier's curvature, as a share of an inlier's.
 LEAST_CURVATURE = 1e-10
+# Beyond this, the reference's own rounding, which grows as its square, exceeds the promise.
+LARGEST_CONDITION = 1e8
 
 
 class Extras(NamedTuple):
@@ -37,15 +39,14 @@ def observe(name: str, batch: Batch) -> tuple[Batch, Extras]:
         return batch._replace(y=y), Extras(offset, dispersion)  # type: ignore[arg-type]
     size = np.abs(batch.y - batch.y.mean(-1, keepdims=True) * batch.setting.fit_intercept)
     gain = 10 ** rng.uniform(-1, 0.9, (*shape, 1)) / size.max(-1, keepdims=True)
-    offset = np.float32(
-        some(0.3, rng.normal(size=offset.shape)) + some(0.2, rng.uniform(-30, 30, gain.shape))
-    )
+    offset = some(0.3, rng.normal(size=offset.shape)) + some(0.2, rng.uniform(-30, 30, gain.shape))
+    offset = offset.astype(np.float32)
     signal = gain * (batch.y - batch.y.mean(-1, keepdims=True) * batch.setting.fit_intercept)
     predictor = signal + offset - offset.mean(-1, keepdims=True)
     if name == "Bernoulli":
         y = rng.binomial(trials := rng.choice([1, 1, 20], gain.shape), expit(predictor)) / trials
     else:
-        dispersion = np.float32(some(0.6, 10 ** rng.uniform(-6, 1, gain.shape)))[..., 0]
+        dispersion = some(0.6, 10 ** rng.uniform(-6, 1, gain.shape)).astype(np.float32)[..., 0]
         spread = np.maximum(dispersion[..., None], 1e-12)
         mean = np.exp(predictor + rng.uniform(-2, rng.choice([4, 16], gain.shape)))
         y = rng.poisson(rng.gamma(1 / spread, spread * mean))
@@ -53,9 +54,8 @@ def observe(name: str, batch: Batch) -> tuple[Batch, Extras]:
     if batch.setting.prior in SPARSE:
         scale = gain * 10 ** rng.uniform(-3, 1, gain.shape)
         spread = np.float32(np.concatenate([scale, spread[..., 1:]], -1))
-    return batch._replace(y=np.float32(y), noise=np.ones_like(batch.noise), spread=spread), Extras(
-        offset, dispersion
-    )  # type: ignore[arg-type]
+    batch = batch._replace(y=np.asarray(y, "f4"), noise=np.ones_like(batch.noise), spread=spread)
+    return batch, Extras(offset, dispersion)
 
 
 def _slopes(name: str, data: Batch, predictor: np.ndarray, alpha: float) -> tuple[np.ndarray, ...]:
@@ -82,6 +82,8 @@ def _mode(name: str, data: Batch, extras: Extras, coef: np.ndarray, intercept: f
         if not np.isfinite(working.y).all():
             break
         truth: Any = Lasso(working) if data.setting.prior in SPARSE else Ridge(working)
+        if isinstance(truth, Ridge) and truth.condition() > LARGEST_CONDITION:
+            break
         coef = truth.coef(coef if isinstance(truth, Lasso) else 1 / data.noise)
         last, linear = linear, data.X @ coef
         linear += (

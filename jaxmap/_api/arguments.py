@@ -10,7 +10,7 @@ from jax import lax
 from jaxmap._batching.chunks import chunking_for
 from jaxmap._data.problem import Aligned, Options
 from jaxmap._model.arrays import as_array, broadcast_batches, warn_of_lost_data, working_dtype
-from jaxmap._model.labels import Axis, agreed_labels
+from jaxmap._model.labels import Axis, agreed_labels, labels_of
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Prior
@@ -23,6 +23,8 @@ _CORE_AXES = {
     "offset": ("n",),
     "threshold": (),
     "dispersion": (),
+    "total": (),
+    "group_scale": ("groups",),
     "noise_scale": (),
     "unknown_scale": (),
     "unknown_dof": (),
@@ -47,7 +49,8 @@ def given(prior: Prior, arguments: dict[str, Any]) -> dict[str, Any]:
         present |= likelihood._arrays()
     if isinstance(noise := present.get("noise_scale"), UnknownNoise):
         present |= {"noise_scale": 1.0, "unknown_scale": noise.scale, "unknown_dof": noise.dof}
-    present |= Family.of(prior).arrays(prior)
+    Family.of(prior)  # refuses what is no prior
+    present |= prior._arrays()
     for name, value in present.items():
         if value is None:
             raise TypeError(f"{name} must be a number or an array, but is None.")
@@ -59,7 +62,7 @@ def collect(
 ) -> tuple[dict[str, Any], list[Axis]]:
     """What is `given`, as arrays, and the labels that they share with those `beside` them."""
     present = given(prior, arguments)
-    labels = agreed_labels(present | (beside or {}))
+    labels = agreed_labels(present | (beside or {}), labels_of(prior))
     arrays = {name: as_array(name, value) for name, value in present.items()}
     warn_of_lost_data(arrays, stacklevel=3)
     return arrays, labels
@@ -122,9 +125,10 @@ def align(arguments: dict[str, Any]) -> Aligned:
         array = jnp.asarray(value, dtype)
         if name == "offset" and not array.ndim:
             array = jnp.broadcast_to(array, y.shape[-1:])
-        if _CORE_AXES.get(name, _LIKE_LOC) == _LIKE_LOC:
+        if _CORE_AXES.get(name, _LIKE_LOC) in (_LIKE_LOC, ("groups",)):
             array = jnp.atleast_1d(array)
-        _check_core(name, array.shape, X.shape)
+        if name != "group_scale":  # which its prior checks
+            _check_core(name, array.shape, X.shape)
         arrays[name] = array
         batches[name] = array.shape[: array.ndim - len(_CORE_AXES.get(name, _LIKE_LOC))]
     batch = broadcast_batches(batches)

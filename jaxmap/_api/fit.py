@@ -55,7 +55,7 @@ def fit(
     Args:
         X: `(..., n, p)`, one row an observation.
         y: `(..., n)`.
-        prior: A `Gaussian`, `Laplace` or `ElasticNet`.
+        prior: A `Gaussian`, `Laplace`, `ElasticNet`, `GroupLaplace` or `Bounded`.
         noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1. Under a
             Gaussian prior an `UnknownNoise` gives the same fit as 1 does.
         sample_weight: `(..., n)`. A row's noise variance is `noise_scale² / weight`. A row of
@@ -65,9 +65,9 @@ def fit(
             native kernels, and `"jax"` uses JAX operations alone. For a Gaussian, `"solve"` is the
             closed form through `jnp.linalg.solve`, and `"qr"` never forms `XᵀX`. For the others,
             `"fista"` is the proximal loop followed by exact solves on the support.
-        init: `(..., p)`, where to start a Laplace or elastic net fit.
+        init: `(..., p)`, where to start, under any prior but a plain Gaussian.
         tol: A bound on `optimality`. The default, None, asks for the accuracy promise.
-        max_steps: The most steps that a Laplace or elastic net fit may take for one dataset.
+        max_steps: The most steps that such a fit may take for one dataset.
         chunk_size: How many datasets JAX operations work on at a time. The default suits the
             device. The kernels hold a few for each thread, whatever this is.
         autocorrelation: `(...)`, the ρ for which rows i and j correlate as `ρ^|i - j|`; or

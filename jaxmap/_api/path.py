@@ -46,7 +46,7 @@ def path(
     Args:
         X: `(..., n, p)`, one row an observation.
         y: `(..., n)`.
-        prior: A `Gaussian`, `Laplace` or `ElasticNet`.
+        prior: A `Gaussian`, `Laplace`, `ElasticNet`, `GroupLaplace` or `Bounded`.
         scales: `(..., k)`, positive and finite factors in any order. The default is each dataset's
             own 50, ascending from a fit at or near `loc` toward least squares.
         noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1.

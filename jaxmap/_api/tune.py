@@ -1,6 +1,5 @@
 """The entry point for tuning: check, search, fit at the optimum, wrap."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Problem
 from jaxmap._linalg.elementwise import over
+from jaxmap._model.arrays import group_labels, is_concrete
 from jaxmap._model.labels import labelled
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.priors.base import Family, Prior
@@ -48,6 +48,7 @@ def tune(
     chunk_size: int | None = None,
     likelihood: Likelihood | None = None,
     offset: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
 ) -> Tuned:
     """Choose the prior's scale, and the noise, for each dataset of a batch, and fit with them.
 
@@ -57,10 +58,10 @@ def tune(
     Args:
         X: `(..., n, p)`, one row an observation.
         y: `(..., n)`.
-        prior: A `Gaussian`, `Laplace` or `ElasticNet`, whose scale is multiplied as in `path`.
+        prior: Any, as for `fit`. Its scale is multiplied as in `path`.
         criterion: For a Gaussian, `"evidence"` (the default: minus the log marginal likelihood),
             `"loo"` or `"cv"` (the mean squared held-out error). For the others, `"cv"` (the
-            default) or `"bic"`.
+            default), or for a `Laplace` or `ElasticNet` `"bic"`.
         scales: `(..., k)`, the factors to choose among. The default is each dataset's own grid,
             or for `"evidence"` a continuous search.
         folds: For `"cv"`, a number of contiguous folds, or `(..., n)` whole-number labels. A row
@@ -74,6 +75,8 @@ def tune(
         likelihood: As for `fit`. The criterion is then `"cv"`, the mean held-out deviance. Under
             `Huber` with no `noise_scale`, σ is first found by a fit under the given prior.
         offset: `(..., n)`, added to `X w + intercept`.
+        groups: `(p,)` labels from 0 to G - 1. With a Gaussian's `scale`, and `"evidence"` or
+            `"cv"`, tune a factor for each group of features: banded ridge regression.
 
     Examples:
         >>> import jaxmap as jm
@@ -84,7 +87,7 @@ def tune(
     noise = known_noise(1.0 if noise_scale is None else noise_scale, "None tunes the noise.")
     arguments, labels = collect(
         prior,
-        {"scales": scales, "folds": folds},
+        {"scales": scales, "folds": folds, "the groups": groups},
         X=X,
         y=y,
         noise_scale=noise,
@@ -95,10 +98,18 @@ def tune(
     family, options, settings = settings_for(
         prior, likelihood, arguments, fit_intercept, chunk_size
     )
-    criterion = _checked_criterion(prior, likelihood, criterion, per_feature, scales)
+    criterion = _checked_criterion(prior, likelihood, criterion)
+    if per_feature and groups is not None:
+        raise ValueError("Give per_feature=True or groups, but not both.")
+    if per_feature:
+        _check_scale_search("per_feature=True", ("evidence",), prior, criterion, scales)
     count, held_out = _checked_folds(criterion, folds)
     tunes_noise = noise_scale is None and likelihood is None
     settings = Settings(settings.maybe_flat, criterion, tunes_noise, bool(per_feature), count)
+    if groups is not None:
+        criteria = ("evidence", "cv") * (likelihood is None)
+        _check_scale_search("groups", criteria, prior, criterion, scales)
+        settings, held_out = _with_groups(settings, groups, np.shape(arguments["X"]), held_out)
     given = as_scales(scales)
 
     if noise_scale is None and likelihood is not None and likelihood._has_noise:
@@ -114,13 +125,11 @@ def tune(
     tuned, score, status, at_edge = _blank_invalid(tuned, choice, fit)
     warn_of_failures(status)
     noise = tuned.pop("noise_scale")
-    prior = replace(prior, loc=arguments["loc"], **tuned)
+    prior = prior._replaced(family.pick(arguments) | tuned)
     return Tuned(prior, noise, score, status, at_edge, labelled(fit, labels))
 
 
-def _checked_criterion(
-    prior: Prior, likelihood: Any, criterion: str | None, per_feature: bool, scales: Any
-) -> str:
+def _checked_criterion(prior: Prior, likelihood: Any, criterion: str | None) -> str:
     if likelihood is not None and criterion not in (None, "cv"):
         raise ValueError(
             f"Under a likelihood, criterion must be 'cv', not {criterion!r}. To go by the "
@@ -133,21 +142,44 @@ def _checked_criterion(
             f"For a {type(prior).__name__} prior, criterion must be one of {criteria}, "
             f"not {criterion!r}."
         )
-    if not per_feature:
-        return criterion
-    if not (isinstance(prior, Gaussian) and criterion == "evidence"):
+    return criterion
+
+
+def _check_scale_search(
+    option: str, criteria: tuple, prior: Prior, criterion: str, scales: Any
+) -> None:
+    if not criteria:
+        raise ValueError(f"{option} needs Gaussian noise, so likelihood must be None.")
+    if not (isinstance(prior, Gaussian) and criterion in criteria):
         raise ValueError(
-            "per_feature=True needs a Gaussian prior and criterion 'evidence', but got a "
-            f"{type(prior).__name__} prior and {criterion!r}."
+            f"{option} needs a Gaussian prior and criterion {' or '.join(map(repr, criteria))}, "
+            f"but got a {type(prior).__name__} prior and {criterion!r}."
         )
     if prior.cov is not None or prior.precision is not None:
         raise ValueError(
-            "per_feature=True tunes independent scales, but the prior has a cov or a precision. "
+            f"{option} tunes independent scales, but the prior has a cov or a precision. "
             "Give it a scale instead."
         )
     if scales is not None:
-        raise ValueError("per_feature=True searches no grid, so scales must be None.")
-    return criterion
+        raise ValueError(f"{option} searches no grid of yours, so scales must be None.")
+
+
+def _with_groups(
+    settings: Settings, groups: Any, shape: tuple, labels: Any
+) -> tuple[Settings, Any]:
+    """The settings, and any fold labels renumbered from 0, since their sizes fix the program's."""
+    settings = settings._replace(groups=group_labels(groups))
+    if shape[-1:] != (len(settings.groups),):
+        raise ValueError(f"X has shape {shape}, but groups has {len(settings.groups)} labels.")
+    if labels is None:
+        return settings, None
+    if not is_concrete(labels):
+        raise TypeError("With groups, fold labels are fixed at compile time: close over them.")
+    labels = np.asarray(labels)
+    folds = np.unique(labels[labels >= 0])
+    largest = max((int((labels == fold).sum(-1).max()) for fold in folds), default=1)
+    labels = np.where(labels < 0, -1, np.searchsorted(folds, labels)).astype(np.int32)
+    return settings._replace(folds=max(len(folds), 1), largest_fold=largest), labels
 
 
 def _checked_folds(criterion: str, folds: Any) -> tuple[int, Any]:
@@ -180,7 +212,7 @@ def _apply(
     # A noise of NaN makes the fit invalid too, and so stops its derivatives.
     noise = jnp.where(~is_valid(choice.status), jnp.nan, noise)
     tuned, factor = {"noise_scale": noise}, choice.factor
-    if settings.per_feature:
+    if settings.finds_scales:
         tuned["scale"] = factor
         return tuned, tuned
     # A penalty that was found at noise 1 is kept at noise σ by widening the prior to match.

@@ -13,7 +13,7 @@ from jaxmap._data.problem import Options, Problem, build_problem
 from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.priors.base import Family, Prior
-from jaxmap._model.priors.separable import SparsePrior
+from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._solvers import cascade
 from jaxmap._solvers.derivatives import FIT
@@ -35,9 +35,9 @@ def settings_for(
             f"A {family.cls.__name__} prior has no scale to vary. Give jaxmap.fit a batch of them."
         )
     options = options_for(family, arguments, fit_intercept, chunk_size)
-    scale = arguments.get("laplace_scale", arguments.get("scale", 1.0))
-    sparse = issubclass(family.cls, SparsePrior)
-    maybe_flat = sparse and (isinstance(scale, Array) or bool(np.isinf(scale).any()))
+    names = [name for name in ("laplace_scale", "group_scale", "scale") if name in arguments]
+    scale = arguments[names[0]] if names and family.cls is not Gaussian else 1.0
+    maybe_flat = isinstance(scale, Array) or bool(np.isinf(scale).any())
     return family, options, Settings(maybe_flat)
 
 

@@ -160,12 +160,13 @@ def build_problem(aligned: Aligned, family: Family, max_steps: Array | None = No
         X = jnp.zeros((*X.shape[:-2], 1, X.shape[-1]), X.dtype)
         y = jnp.zeros((*y.shape[:-1], 1), X.dtype)
         weights = jnp.zeros((*(y if weights is None else weights).shape[:-1], 1), X.dtype)
+    (prior := family.build(arrays))._check(X.shape[-1])
     if max_steps is not None:
         max_steps = lax.broadcast_to_rank(jnp.asarray(max_steps, jnp.int32), rank)
     return Problem(
         X,
         weights,
-        family.build(arrays)._penalty(noise),
+        prior._penalty(noise),
         Target(y, arrays["loc"], arrays.get("init"), arrays.get("tol"), max_steps),
         observation=observation,
     )

@@ -15,7 +15,7 @@ def square_root(x: Array) -> Array:
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
-def ratio(top: Array, bottom: Array) -> Array:
+def ratio(top: Array | float, bottom: Array) -> Array:
     """`top / bottom`, for a top that is 0 wherever the bottom is."""
     return top / jnp.where(bottom == 0, 1, bottom)
 

@@ -124,6 +124,20 @@ def new_offset(value: Any, X: Array, batch: tuple[int, ...]) -> Array:
     return offset
 
 
+def group_labels(groups: Any) -> tuple[int, ...]:
+    """Each feature's group, as a constant."""
+    if not is_concrete(groups):
+        raise TypeError("groups is fixed at compile time, so it cannot be an argument of a jit.")
+    labels = np.asarray(groups)
+    whole = labels.ndim == 1 and labels.size and labels.dtype.kind in "biuf"
+    if not whole or not np.array_equal(distinct := np.unique(labels), np.arange(len(distinct))):
+        raise ValueError(
+            "groups must give each feature a label from 0 to G - 1, and use them all, but is "
+            f"{labels!r}. Encode it, as np.unique(names, return_inverse=True)[1]."
+        )
+    return tuple(labels.astype(int).tolist())
+
+
 def needs_x64(dtype: Any) -> None:
     """Raise if JAX would now narrow a stored result of this dtype."""
     if np.dtype(dtype) == np.float64 and not jax.config.jax_enable_x64:

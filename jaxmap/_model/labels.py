@@ -17,10 +17,11 @@ _ROLES = {
     **dict.fromkeys(("X", "X_new"), (_ROWS, _FEATURES)),
     **dict.fromkeys(("y", "sample_weight", "offset", "folds", "groups"), (_ROWS,)),
     **dict.fromkeys(("noise_scale", "intercept", "tol", "autocorrelation"), ()),
-    **dict.fromkeys(("unknown_scale", "unknown_dof", "threshold", "dispersion"), ()),
+    **dict.fromkeys(("unknown_scale", "unknown_dof", "threshold", "dispersion", "total"), ()),
     "contrast": ("contrasts", _FEATURES),
     **dict.fromkeys(("cov", "precision"), (_FEATURES, _FEATURES)),
     "scales": ("factors",),
+    "group_scale": ("groups",),
 }
 
 

@@ -96,7 +96,7 @@ class Fit(Result):
     num_steps: Array
     optimality: Array
     noise_scale: Array | None = None
-    _link: str = field(default="identity", metadata={"static": True})
+    _link: str | None = field(default=None, metadata={"static": True})
 
     def _estimates(self) -> tuple[str, Array]:
         return "coef", self.coef

@@ -44,8 +44,9 @@ _MESSAGES = {
     Status.INVALID_INPUT: (
         "Look for NaN or inf in `X`, `y` or `offset` (give such rows `sample_weight` 0) or in "
         "`loc`, a `y` that the likelihood rules out, a negative weight, scale, `dispersion` or "
-        "`dof`, `noise_scale <= 0`, an `autocorrelation` outside (-1, 1), or a `cov` or "
-        "`precision` that is not symmetric positive semidefinite."
+        "`dof`, `noise_scale <= 0`, an `autocorrelation` outside (-1, 1), bounds and a `total` "
+        "that nothing satisfies, or a `cov` or `precision` that is not symmetric positive "
+        "semidefinite."
     ),
 }
 

@@ -41,9 +41,11 @@ class Dense(NamedTuple):
         """Whether the rows mix flat coefficients that they cannot tell apart."""
         return self.inverse.unbounded.any()
 
-    def trimmed(self) -> "Dense":
-        """Without the directions that rounding hides."""
-        return self._replace(inverse=self.inverse._replace(columns=self.inverse.resolved_root))
+    def trimmed(self, firmly: bool) -> "Dense":
+        """Without the directions that rounding hides; and if `firmly`, the shaky ones."""
+        columns = self.inverse.resolved_root
+        columns = jnp.where(self.inverse.shaky[None], 0, columns) if firmly else columns
+        return self._replace(inverse=self.inverse._replace(columns=columns))
 
     def project(self, X: Array) -> Array:
         """`X F`."""
@@ -155,9 +157,9 @@ class Wide(NamedTuple):
         """The flat directions that the rows settle."""
         return self.inner.flats
 
-    def trimmed(self) -> "Wide":
-        """Without the directions that rounding hides."""
-        return self._replace(inner=self.inner.trimmed())
+    def trimmed(self, firmly: bool) -> "Wide":
+        """As `Dense.trimmed`."""
+        return self._replace(inner=self.inner.trimmed(firmly))
 
     def _free_part(self, vectors: Array) -> Array:
         # The second pass removes what the first leaves through the basis's own rounding.

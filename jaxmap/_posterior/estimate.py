@@ -123,7 +123,9 @@ def estimate(
         return ResidualSums(level, slope, old.sums.misfit.plus(misfit))
 
     def improve(_: int, mean: Array) -> Array:
-        return lax.stop_gradient(mean + system.newton(sums_at(mean).slope, mean - loc)[0])
+        # A wild mean would leave its rounding in the sums for good.
+        step = system.newton(sums_at(mean).slope, mean - loc, firmly=old is not None)[0]
+        return lax.stop_gradient(mean + step)
 
     mean = fori_loop(_NEWTON_STEPS, improve, alike(start, y, system.std))
     finite = jnp.isfinite(mean.astype(dtype)).all()

@@ -16,6 +16,8 @@ from jaxmap._posterior.triangles import triangle_and_inverse
 # QR moves a unit column by about one rounding. A singular value counts as resolved while that is
 # under this share of it, which keeps the spread along it right to 1e-2.
 _RESOLVED_SHARE = 3e-3
+# An update's step is off by the rounding of the stored rows, times the square of their gain.
+_LARGEST_FEEDBACK = 1e-2
 
 _svd = lapack.looping_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix)))
 
@@ -29,6 +31,7 @@ class Inverse(NamedTuple):
     weak: Array  # the directions that rounding hides
     unbounded: Array  # those among them along which nothing bounds the spread
     slack: Array  # a unit row that has no more than this along those has it from rounding
+    shaky: Array  # the directions along which an update's step would magnify the stored rounding
 
     @property
     def root(self) -> Array:
@@ -71,7 +74,9 @@ def _invert(rows: Array, dtype: Any, proper: Array, flat: Array, unseen: Array) 
     log_determinant = 2 * jnp.sum(jnp.log(pivots) + jnp.log(lengths))
     unit = jnp.where(unseen, 0, 1 / lengths)
     slack = jnp.asarray(given**0.5, rows.dtype)
-    return Inverse(unit[:, None] * columns, log_determinant, unit, weak, weak & ~proper, slack)
+    shaky = norm(columns, 0) ** 2 * resolved * _RESOLVED_SHARE > _LARGEST_FEEDBACK
+    columns = unit[:, None] * columns
+    return Inverse(columns, log_determinant, unit, weak, weak & ~proper, slack, shaky)
 
 
 def _corrected(inverse: Inverse, remainder: Array) -> Inverse:

@@ -27,12 +27,12 @@ class System(NamedTuple):
     spread: Spread
     gains: tuple[Gains, Array] | None  # for a prior given by its covariance
 
-    def newton(self, slope: Array, offset: Array) -> tuple[Array, Array]:
+    def newton(self, slope: Array, offset: Array, firmly: bool = False) -> tuple[Array, Array]:
         """The step from `loc + offset` to the mean, and what to add to the misfit for the energy.
 
         The energy is twice the objective at the mean. `slope` is minus the data term's gradient.
         """
-        spread, prior = self.spread.trimmed(), self.model.prior
+        spread, prior = self.spread.trimmed(firmly), self.model.prior
         if not isinstance(prior, Covariance):
             gradient, energy = prior.gradient(offset)
             whitened = spread.project((slope - gradient)[None])

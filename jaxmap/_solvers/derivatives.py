@@ -27,9 +27,10 @@ from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.products import dot
 from jaxmap._linalg.semidefinite import symmetrised
+from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import is_valid
-from jaxmap._solvers import cascade, fixed_point
+from jaxmap._solvers import bounded, cascade, fixed_point
 from jaxmap._solvers.gaussian.normal_equations import penalise
 from jaxmap._solvers.reweighting import rules
 from jaxmap._solvers.routes import SOLVE
@@ -175,9 +176,14 @@ def _stages(moving: Problem, standing: Problem, result: Solution, options: Optio
 def _smooth(moving: Problem, standing: Problem, result: Solution, options: Options) -> dict:
     if moving.observation is not None:
         return rules.smooth(FIT, moving, standing, result, options)
-    rule = _stages if moving.penalty.other is None else fixed_point.derivative_stages
-    stages = rule(moving, standing, result, options)
-    coef, intercept = map_stages(stages, moving.rank, options.chunking)
+    if moving.penalty.other is None:
+        stages = _stages(moving, standing, result, options)
+        coef, intercept = map_stages(stages, moving.rank, options.chunking)
+    else:
+        step = (bounded if isinstance(moving.penalty.other, Box) else fixed_point).newton_step
+        pipeline, tree = partial(fixed_point.derivative_stages, step), (moving, standing, result)
+        shapes = SOLVE.shapes(moving, options)[:2]
+        coef, intercept = cascade.map_widely(pipeline, options, tree, moving.rank, shapes)
     return {"coef": coef, "intercept": intercept}
 
 

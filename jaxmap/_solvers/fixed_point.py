@@ -5,6 +5,7 @@ it. Newton's method on `T(w) = w` finishes the job, measures the error, and give
 The Jacobian of the prox stands for the active set and for the prior's curvature.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -61,7 +62,9 @@ class _Map(NamedTuple):
         of_prox = jax.jacfwd(self.prior.prox)(w - self.step_size * self.gradient(w), self.step_size)
         identity, steps = jnp.eye(len(w), dtype=w.dtype), jnp.broadcast_to(self.step_size, w.shape)
         change = dot(of_prox, identity - steps[:, None] * self.hessian)
-        return identity - change * self.unit[None] / self.unit[:, None]
+        jacobian = identity - change * self.unit[None] / self.unit[:, None]
+        # A coefficient of which nothing is known stays where it is.
+        return jnp.where(jacobian.any(1)[:, None], jacobian, identity)
 
     def intercept(self, w: Array) -> Array:
         return self.level - dot(self.block.mean.value, w)
@@ -73,19 +76,22 @@ def _summarise(fit_intercept: bool, X: Array, weights: Array | None) -> tuple[Bl
 
 
 def _map(
-    fit_intercept: bool, design: tuple[Block, Array], penalty: Penalty, y: Array, valid: Array
+    fit_intercept: bool, design: tuple[Block, Array], penalty: Penalty, target: Target, valid: Array
 ) -> _Map:
-    (block, gram), penalty = design, jax.tree.map(lambda x: jnp.where(valid, x, 1), penalty)
-    y, level = centre(jnp.where(valid & (block.weights > 0), y, 0), block.weights, fit_intercept)
-    noise, prior = penalty.noise, penalty.other.prior
+    block, gram = design
+    penalty, loc = jax.tree.map(lambda x: jnp.where(valid, x, 1), (penalty, target.loc))
+    y, level = centre(
+        jnp.where(valid & (block.weights > 0), target.y, 0), block.weights, fit_intercept
+    )
+    noise, prior = penalty.noise, penalty.other.prior(penalty, loc)
     hessian = gram / noise / noise
     constant = lax.stop_gradient(hessian)
     largest = jnp.where(constant.any(), jnp.diag(constant).max(), 1)
     unit = lax.rsqrt(jnp.where(jnp.diag(constant) > 0, jnp.diag(constant), largest))
-    metric = unit if prior._separable else unit.min()
+    metric = jnp.broadcast_to(prior._shared_steps(unit), unit.shape)
     # The Frobenius norm bounds the largest eigenvalue.
     lipschitz = norm(constant * jnp.outer(metric, metric))
-    step_size = metric * metric / jnp.maximum(lipschitz, 1)
+    step_size = prior._shared_steps(unit * unit) / jnp.maximum(lipschitz, 1)
     return _Map(block, y, level.value, noise, prior, hessian, unit, step_size)
 
 
@@ -103,9 +109,14 @@ def _solve(
 ) -> Solution:
     (penalty, target), block = arguments, design[0]
     p = block.rows.shape[1]
-    valid = block.valid & penalty.valid() & target.valid() & penalty.other.prior._is_valid(p)
+    valid = (
+        block.valid
+        & penalty.valid()
+        & target.valid()
+        & penalty.other.prior(penalty, target.loc)._is_valid(p)
+    )
     valid &= jnp.all(jnp.isfinite(target.y) | (block.weights == 0))
-    mapping = _map(options.fit_intercept, design, penalty, target.y, valid)
+    mapping = _map(options.fit_intercept, design, penalty, target, valid)
     loc, y_length = jnp.broadcast_to(target.loc, p), norm(mapping.y) / mapping.noise
     size, shares = y_length + norm(loc / mapping.unit), mapping.step_size / mapping.unit**2
     limit = _MOST_STEPS if target.max_steps is None else target.max_steps
@@ -150,46 +161,50 @@ def _solve(
     return solution(coef, mapping.intercept(coef), status, state.steps, state.optimality)
 
 
-def stages(problem: Problem, options: Options) -> list[Stage]:
-    """The pipeline for an opaque prior."""
+def stages(problem: Problem, options: Options, solve: Callable = _solve) -> list[Stage]:
+    """The pipeline for a prior that is known by its prox, or for another that needs the same."""
     n, p = problem.X.shape[-2:]
     return [
         Stage(lambda _, X: X, problem.X, 0),
         Stage(partial(_summarise, options.fit_intercept), problem.weights, (n + p) * p),
-        Stage(partial(_solve, options), (problem.penalty, problem.target), 2 * n + 4 * p * p),
+        Stage(partial(solve, options), (problem.penalty, problem.target), 2 * n + 4 * p * p),
     ]
 
 
-def _newton_step(options: Options, designs: list, arguments: tuple) -> tuple[Array, Array]:
-    penalties, ys, coef, valid = arguments
+def newton_step(options: Options, designs: list, arguments: tuple) -> tuple[Array, Array]:
+    """The `step` of `derivative_stages` for a prior that is known by its prox."""
+    penalties, targets, coef, valid = arguments
     moving, standing = map(
-        partial(_map, options.fit_intercept), designs, penalties, ys, (valid, valid)
+        partial(_map, options.fit_intercept), designs, penalties, targets, (valid, valid)
     )
+
+    def stepped(mapping: _Map, coef: Array) -> Array:
+        jacobian = jnp.where(valid, standing.jacobian(coef), jnp.eye(len(coef), dtype=coef.dtype))
+        jacobian, misfit = alike((jacobian, mapping.misfit(coef)))
+        constant = lax.stop_gradient(jacobian)
+
+        def solve(matrix: Array, side: Array) -> Array:
+            return jnp.nan_to_num(lapack.solve(matrix, side), posinf=0, neginf=0)
+
+        return coef + standing.unit * lax.custom_linear_solve(
+            partial(dot, jacobian),
+            misfit,
+            lambda _, side: solve(constant, side),
+            lambda _, side: solve(constant.T, side),
+        )
+
     coef = jnp.where(valid, coef, 0)
-    jacobian = jnp.where(valid, standing.jacobian(coef), jnp.eye(len(coef), dtype=coef.dtype))
-    jacobian, misfit = alike((jacobian, moving.misfit(coef)))
-    constant = lax.stop_gradient(jacobian)
-    coef += standing.unit * lax.custom_linear_solve(
-        partial(dot, jacobian),
-        misfit,
-        lambda _, side: lapack.solve(constant, side),
-        lambda _, side: lapack.solve(constant.T, side),
-    )
+    if coef.dtype != options.dtype:  # the first step restores the digits that rounding took
+        coef = stepped(standing, coef)
+    coef = stepped(moving, coef)
     return jnp.where(valid, coef, 0), jnp.where(valid, moving.intercept(coef), 0)
 
 
-def derivative_stages(
-    moving: Problem, standing: Problem, result: Solution, options: Options
-) -> list[Stage]:
-    """One Newton step, which has the answer's derivatives; see `derivatives`."""
-    n, p = standing.X.shape[-2:]
-    both = (moving, standing)
-    rest = (
-        [x.penalty for x in both],
-        [x.target.y for x in both],
-        result.coef,
-        is_valid(result.status),
-    )
+def derivative_stages(step: Callable, tree: tuple, options: Options) -> list[Stage]:
+    """The pipeline for one Newton step, which has the answer's derivatives; see `derivatives`."""
+    *both, result = tree
+    n, p = both[0].X.shape[-2:]
+    rest = [x.penalty for x in both], [x.target for x in both], result.coef, is_valid(result.status)
 
     def designs(rows: list[Array], weights: list[Array | None]) -> list:
         return list(map(partial(_summarise, options.fit_intercept), rows, weights))
@@ -197,5 +212,5 @@ def derivative_stages(
     return [
         Stage(lambda _, rows: rows, [x.X for x in both], 0),
         Stage(designs, [x.weights for x in both], (n + p) * p),
-        Stage(partial(_newton_step, options), rest, 2 * n + 4 * p * p),
+        Stage(partial(step, options), rest, 2 * n + 4 * p * p),
     ]

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxmap._batching.stages import count
 from jaxmap._data.problem import Options, Problem, Solution
-from jaxmap._solvers import fixed_point
+from jaxmap._model.priors.bounded import Box
+from jaxmap._solvers import bounded, fixed_point
 from jaxmap._solvers.cascade import Solver, Task, blank, staged
 from jaxmap._solvers.gaussian import dual, normal_equations, refined_qr, spectral
 from jaxmap._solvers.kernels import call as kernels
@@ -32,6 +33,8 @@ def _finish_lasso(problem: Problem, options: Options, previous: Solution | None)
 
 def _jax_solvers(problem: Problem, options: Options) -> list[Solver]:
     (n, p), penalty = problem.X.shape[-2:], problem.penalty
+    if isinstance(penalty.other, Box):
+        return [staged(partial(fixed_point.stages, solve=bounded.solve), wide=True)]
     if penalty.other is not None:
         return [staged(fixed_point.stages, wide=True)]
     if penalty.is_sparse:
@@ -66,7 +69,9 @@ def solvers(problem: Problem, options: Options) -> list[Solver]:
     in_jax, penalty = _jax_solvers(problem, options), problem.penalty
     if not kernels.serve(problem, options):
         return in_jax
-    if penalty.is_sparse:
+    if penalty.other is not None and not isinstance(penalty.other, Box):
+        return [kernels.solve, *in_jax]
+    if penalty.is_sparse or penalty.other is not None:
         outgrows = penalty.gaussian_scale is not None and may_outgrow(*problem.X.shape[-2:])
         return [kernels.solve, *in_jax[-1:] * outgrows]
     xla_first = options.method == "auto" and _products_dominate(problem, options)

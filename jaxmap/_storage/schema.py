@@ -11,8 +11,10 @@ from jaxmap._model.likelihoods.huber import Huber
 from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
 from jaxmap._model.likelihoods.poisson import Poisson
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+from jaxmap._model.priors.bounded import Bounded
 from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.priors.group_laplace import GroupLaplace
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.results import Fit
 from jaxmap._model.significance import Significance
@@ -34,6 +36,8 @@ INPUTS: dict[str, Record] = {
     "Gaussian": (Gaussian, "loc scale cov precision"),
     "Laplace": (Laplace, "loc scale positive"),
     "ElasticNet": (ElasticNet, "loc laplace_scale gaussian_scale positive"),
+    "GroupLaplace": (GroupLaplace, "groups loc scale"),
+    "Bounded": (Bounded, "prior lower upper total"),
     "UnknownNoise": (UnknownNoise, "scale dof"),
     "Huber": (Huber, "threshold"),
     "Bernoulli": (Bernoulli, ""),

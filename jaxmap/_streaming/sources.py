@@ -262,7 +262,7 @@ def _fit_arguments(
         rest["likelihood"] = replace(likelihood, **{k: rest.pop(k) for k in likelihood._arrays()})
         if not likelihood._has_noise:
             del rest["noise_scale"]
-    return rest | {"prior": replace(prior, **parameters)}
+    return rest | {"prior": prior._replaced(parameters)}
 
 
 def _unpack(

@@ -99,6 +99,7 @@ def tune_stream(
     progress: bool | None = None,
     likelihood: Likelihood | None = None,
     offset: Any = None,
+    groups: ArrayLike | None = None,
 ) -> FitStream:
     """`tune`, a batch of the leading axis at a time, as `fit_stream` is for `fit`.
 
@@ -108,23 +109,32 @@ def tune_stream(
     """
     if np.ndim(0 if scales is None else scales) > 1 or np.ndim(folds) > 1:
         raise ValueError("In a stream, scales and folds are shared, so each has one axis at most.")
-    search = {"criterion": criterion, "scales": scales, "folds": folds, "per_feature": per_feature}
+    search: dict[str, Any] = {
+        "criterion": criterion,
+        "scales": scales,
+        "folds": folds,
+        "per_feature": per_feature,
+    }
+    search["groups"] = groups
 
     @jax.jit
     def run(**arguments: Any) -> Tuned:
         arguments |= {"noise_scale": None} if noise_scale is None else {}
         tuned = tune(**arguments, **search, fit_intercept=fit_intercept, chunk_size=chunk_size)  # type: ignore[arg-type]
         # A stream cuts the padding from every leaf's leading axis, so that must be the batch's.
-        loc = lax.broadcast_to_rank(jnp.asarray(tuned.prior.loc), tuned.fit.coef.ndim)
-        return replace(tuned, prior=replace(tuned.prior, loc=loc))
+        ranks = {"total": 0, "cov": 2, "precision": 2}
+        arrays = {
+            name: lax.broadcast_to_rank(jnp.asarray(x), tuned.status.ndim + ranks.get(name, 1))
+            for name, x in tuned.prior._arrays().items()
+        }
+        return replace(tuned, prior=tuned.prior._replaced(arrays))
 
     def read(tuned: Tuned, name: str) -> Any:
-        owner = (
-            tuned.fit if name in ("coef", "intercept") else tuned.prior if name in own else tuned
-        )
-        return getattr(owner, name)
+        if name in own:
+            return tuned.prior._arrays()[own[name]]
+        return getattr(tuned.fit if name in ("coef", "intercept") else tuned, name)
 
-    own = [name for name in Family.of(prior).names if name != "loc"]
+    own = {name.removeprefix("group_"): name for name in Family.of(prior).names if name != "loc"}
     given = {
         "X": X,
         "y": y,

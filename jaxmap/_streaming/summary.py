@@ -26,7 +26,7 @@ from jaxmap._data.summary import BLOCK_ROWS, Sums
 from jaxmap._model.arrays import broadcast_batches, is_concrete, needs_x64
 from jaxmap._model.labels import agreed_labels, features_of, labelled, labels_of
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.priors.base import Family, Opaque, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._model.status import ConvergenceWarning, status_of, warn_of_failures
@@ -164,7 +164,7 @@ def _on_active_set(family: Family, arguments: dict, coef: Array) -> tuple[Gaussi
     """The Gaussian prior and the noise under which the objective has the same curvature."""
     problem, coef = lax.stop_gradient((pose(family, (arguments, None)), coef))
     penalty = problem.penalty.on_active_set(jnp.sign(coef - problem.target.loc), family.positive)
-    scale = jnp.inf if penalty.other else penalty.gaussian_scale
+    scale = jnp.inf if isinstance(penalty.other, Opaque) else penalty.gaussian_scale
     return Gaussian(0.0, scale, cov=penalty.cov, precision=penalty.precision), penalty.noise
 
 

@@ -13,6 +13,8 @@ from jaxmap._data.problem import Options, Problem, Solution, Target, decomposed
 from jaxmap._linalg.digits import widened
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
+from jaxmap._model.priors.bounded import Box
+from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers import cascade
 from jaxmap._solvers.reweighting import working
@@ -54,7 +56,9 @@ def _gaussian_factors(design: Directions, noise: Array) -> Array:
     return _usable(noise / design.gain) * jnp.sqrt(gaussian_taus(design))
 
 
-def _laplace_factors(positive: bool, system: Hessian, target: Target) -> Array:
+def _laplace_factors(
+    positive: bool, groups: Grouping | None, system: Hessian, target: Target
+) -> Array:
     lasso = pose(system, target, positive)
     descent = lasso.correlations
     if target.init is not None:
@@ -65,7 +69,8 @@ def _laplace_factors(positive: bool, system: Hessian, target: Target) -> Array:
     descent = jnp.where(positive & (descent > 0).any(), descent, jnp.abs(descent))
     # The margin keeps the first point at `loc` however a solver rounds its correlations.
     margin = 2 * lasso.noise(lasso.start)
-    first = 1 / jnp.where(penalised, (descent + margin) / lasso.l1, 0).max()
+    ratios = jnp.where(penalised, (descent + margin) / lasso.l1, 0)
+    first = 1 / (ratios if groups is None else groups.lengths(ratios)).max()
     return _usable(first) * jnp.asarray(np.geomspace(1, _LAPLACE_SPAN, GRID_POINTS), first.dtype)
 
 
@@ -106,6 +111,8 @@ def _under_likelihood(maybe_flat: bool, problem: Problem, options: Options) -> A
 
 def default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
     """`(..., GRID_POINTS)`, of length 1 along the batch axes that share it, once lowered."""
+    if isinstance(problem.penalty.other, Box):  # the grid is that of the prior inside
+        problem = problem._replace(penalty=problem.penalty._replace(other=None))
     if problem.observation is not None:
         return _under_likelihood(maybe_flat, problem, options)
     (n, p), penalty, target = problem.X.shape[-2:], problem.penalty, problem.target
@@ -118,10 +125,16 @@ def default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
     if maybe_flat:
         # Coefficients with no penalty are fitted before any other leaves `loc`.
         held = problem._replace(penalty=_only_flat(penalty))
-        target = target._replace(init=cascade.run(SOLVE, options, held, turn=0).coef)
+        target = target._replace(
+            init=cascade.run(SOLVE, options, held, turn=None if penalty.other else 0).coef
+        )
     stages = [
         *moment_stages(problem, options, with_gram=False),
         Stage(scale_columns, penalty, 2 * p),
-        Stage(partial(_laplace_factors, options.positive), target, n + 4 * p + GRID_POINTS),
+        Stage(
+            partial(_laplace_factors, options.positive, penalty.other),
+            target,
+            n + 4 * p + GRID_POINTS,
+        ),
     ]
     return map_stages(stages, problem.rank, options.chunking)

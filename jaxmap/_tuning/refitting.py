@@ -110,7 +110,7 @@ def _prepare(settings: Settings, options: Options, turn: int | None, problem: Pr
     return _Dataset(problem, solve, weights, scales, size, floor)
 
 
-def _contiguous_labels(present: Array, folds: int) -> Array:
+def contiguous_labels(present: Array, folds: int) -> Array:
     """Runs of the rows that are present, with any longer runs first."""
     place = jnp.cumsum(present, dtype=jnp.int32) - 1
     run, longer = jnp.divmod(place[-1] + 1, folds)
@@ -122,7 +122,7 @@ def _cross_validate(
 ) -> tuple[Array, Array]:
     """The mean squared held-out error and the status, at each factor."""
     present = data.weights != 0
-    labels = _contiguous_labels(present, settings.folds) if labels is None else labels
+    labels = contiguous_labels(present, settings.folds) if labels is None else labels
     tested = present & (labels >= 0)
     never = jnp.iinfo(labels.dtype).max
 

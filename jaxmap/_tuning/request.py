@@ -13,6 +13,13 @@ class Settings(NamedTuple):
     tunes_noise: bool = False
     per_feature: bool = False
     folds: int = 0
+    groups: tuple[int, ...] = ()
+    largest_fold: int = 0  # of the labels that were given with groups
+
+    @property
+    def finds_scales(self) -> bool:
+        """Whether the search gives each feature's scale, and not one factor."""
+        return self.per_feature or bool(self.groups)
 
 
 class Given(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxmap._data.problem import Options, Problem
 from jaxmap._model.status import UNFINISHED, Status
 from jaxmap._solvers.cascade import Solver, Task, blank, staged
-from jaxmap._tuning import evidence, leave_one_out, refitting, relevance
+from jaxmap._tuning import band_evidence, band_folds, evidence, leave_one_out, refitting, relevance
 from jaxmap._tuning.choice import Choice
 from jaxmap._tuning.request import Settings
 
@@ -23,6 +23,17 @@ def _run(solver: Solver, problem: Problem, options: Options, previous: Choice | 
 
 
 def _solvers(settings: Settings, problem: Problem, options: Options) -> list[Solver]:
+    if settings.groups and settings.criterion == "evidence":
+        return [staged(partial(band_evidence.stages, settings), wide=True)]
+    if settings.groups:
+        turns = (
+            [True, False]
+            if problem.X.dtype == np.float32 and options.platform.has_float64
+            else [False]
+        )
+        return [
+            staged(partial(band_folds.stages, settings, quick=quick), wide=True) for quick in turns
+        ]
     module = {"evidence": evidence, "loo": leave_one_out}.get(settings.criterion, refitting)
     quick = careful = partial((relevance if settings.per_feature else module).stages, settings)
     if problem.observation is not None:
@@ -42,7 +53,7 @@ def _solvers(settings: Settings, problem: Problem, options: Options) -> list[Sol
 
 def _shapes(settings: Settings, problem: Problem, _: Options) -> Choice:
     number = blank(problem.X.dtype)
-    factor = blank(number.dtype, problem.X.shape[-1]) if settings.per_feature else number
+    factor = blank(number.dtype, problem.X.shape[-1]) if settings.finds_scales else number
     return Choice(factor, number, number, blank(np.int32), blank(np.bool_))
 
 

@@ -10,7 +10,7 @@ from jax import Array
 from jaxmap._linalg.products import roundoff
 
 # The mean of y, from the predictor. Results hold these names.
-INVERSE_LINKS = {"identity": lambda x: x, "logit": jax.nn.sigmoid, "log": jnp.exp}
+INVERSE_LINKS = {None: lambda x: x, "logit": jax.nn.sigmoid, "log": jnp.exp}
 
 
 class Observed(NamedTuple):
@@ -28,7 +28,7 @@ class Likelihood:
     Each field is an array with batch axes alone.
     """
 
-    _link: ClassVar[str] = "identity"
+    _link: ClassVar[str | None] = None  # no string, so that `vars(fit)` can leave a jit
     _has_noise: ClassVar[bool] = False
     # With a continuous curvature, the error after a Newton step is about that step's square.
     _smooth: ClassVar[bool] = True

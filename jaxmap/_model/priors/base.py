@@ -1,7 +1,7 @@
 """What every prior has. A new one needs only `loc`, its fields, `neg_log_density` and `prox`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -43,6 +43,32 @@ class Prior:
         """The static fields."""
         return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("static")}
 
+    @classmethod
+    def _names(cls, settings: Mapping[str, Any]) -> list[str]:
+        """What a call names the arrays."""
+        return [f.name for f in fields(cls) if not f.metadata.get("static")]
+
+    @classmethod
+    def _built(cls, arrays: Mapping[str, Any], settings: Mapping[str, Any]) -> "Prior":
+        """The prior with these named arrays and static fields."""
+        return cls(**arrays, **settings)
+
+    def _arrays(self) -> dict[str, Any]:
+        """By those names, as they were given, without the optional ones that were not."""
+        given = {name: getattr(self, name) for name in Family.of(self).names}
+        return {k: x for k, x in given.items() if x is not None or k not in self._optional}
+
+    def _replaced(self, arrays: Mapping[str, Any]) -> "Prior":
+        """With some of the named arrays changed."""
+        return replace(self, **arrays)
+
+    def _check(self, p: int) -> None:
+        """Raise if the static fields do not suit this many features."""
+
+    def _shared_steps(self, sizes: Array) -> Array:
+        """The largest step sizes up to these, one a coefficient, that `prox` can take together."""
+        return sizes if self._separable else sizes.min()
+
     def _is_valid(self, p: int) -> Array:
         """Whether one dataset's arrays describe a distribution: if not, its density is NaN."""
         inside = self.prox(jnp.broadcast_to(self.loc, p), jnp.ones((), self.loc.dtype))
@@ -51,7 +77,7 @@ class Prior:
     def _penalty(self, noise: Array) -> Penalty:
         """What the solvers get. By default they know the prior by its methods alone."""
         family = Family.of(self)
-        return Penalty(noise, other=Opaque(family.arrays(self), family))
+        return Penalty(noise, other=Opaque(self._arrays(), family))
 
     def _rescaled(self, factor: Array, widening: Array) -> dict[str, Array]:
         """The arrays that change with a factor on the scale, and with noise `widening` times wider.
@@ -105,8 +131,8 @@ class Family(NamedTuple):
         """A subclass that changes no mathematics is of its parent's family."""
         if not isinstance(prior, Prior):
             raise TypeError(
-                "prior must be a jaxmap.Gaussian(...), Laplace(...) or ElasticNet(...), "
-                f"but got {prior!r}."
+                "prior must be a jaxmap.Gaussian(...), Laplace(...), ElasticNet(...), "
+                f"GroupLaplace(...) or Bounded(...), but got {prior!r}."
             )
         bases: tuple[Any, ...] = type(prior).__mro__
         cls = next(base for base in bases if {"prox", "_form"} & vars(base).keys())
@@ -118,17 +144,12 @@ class Family(NamedTuple):
     @property
     def names(self) -> list[str]:
         """Those of the arrays."""
-        return [f.name for f in fields(self.cls) if not f.metadata.get("static")]
+        return self.cls._names(dict(self.settings))
 
     @property
     def positive(self) -> bool:
         """Whether `coef >= loc` is required."""
         return dict(self.settings).get("positive", False)
-
-    def arrays(self, prior: Prior) -> dict[str, Any]:
-        """A prior's arrays as they were given, without the optional ones that were not."""
-        given = {name: getattr(prior, name) for name in self.names}
-        return {k: x for k, x in given.items() if x is not None or k not in self.cls._optional}
 
     def pick(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The prior's arrays among those of a call."""
@@ -136,7 +157,7 @@ class Family(NamedTuple):
 
     def build(self, arguments: Mapping[str, Any]) -> Prior:
         """The prior whose arrays are among these."""
-        return self.cls(**self.pick(arguments), **dict(self.settings))
+        return self.cls._built(self.pick(arguments), dict(self.settings))
 
     def build_likelihood(self, arguments: Mapping[str, Any]) -> Likelihood | None:
         """Likewise, if there is one."""
@@ -145,7 +166,7 @@ class Family(NamedTuple):
         return self.likelihood(*(arguments[field.name] for field in fields(self.likelihood)))
 
     @property
-    def link(self) -> str:
+    def link(self) -> str | None:
         """The name of the likelihood's."""
         return (self.likelihood or Likelihood)._link
 
@@ -158,10 +179,13 @@ class Opaque:
     arrays: dict[str, Array]
     family: Family = field(metadata={"static": True})
 
-    @property
-    def prior(self) -> Prior:
+    def prior(self, penalty: Penalty, loc: Array) -> Prior:
         """The prior itself."""
         return self.family.build(self.arrays)
+
+    def unbounded_part(self, step: Array) -> Array:
+        """Of a step, what no constraint would ever stop, as far as is known."""
+        return jnp.zeros_like(step)
 
 
 def aligned(coef: ArrayLike, *parameters: Any) -> Sequence[Array]:

@@ -23,7 +23,8 @@ class Penalty(NamedTuple):
     cov: Array | None = None
     precision: Array | None = None
     spectrum: Spectrum | None = None
-    other: Any = None  # an `Opaque` prior, which has none of the factors above
+    # A `Box` on the factors above, a `Grouping` of them, or an `Opaque` prior in their place.
+    other: Any = None
 
     @property
     def scales(self) -> list[Array]:
@@ -86,11 +87,13 @@ class Penalty(NamedTuple):
         if self.precision is not None and self.spectrum is not None:
             _, vectors, scale, *_ = self.spectrum
             along = jnp.where(self.spectrum.kept, 0, dot(step * scale, vectors))
-            return dot(vectors, along) / scale
-        flat = (step > 0) | (not positive)
-        for scale in self.scales:
-            flat &= jnp.isposinf(scale)
-        return jnp.where(flat & bool(self.scales), step, 0)
+            step = dot(vectors, along) / scale
+        else:
+            flat = ((step > 0) | (not positive)) & bool(self.scales)
+            for scale in self.scales:
+                flat &= jnp.isposinf(scale)
+            step = jnp.where(flat, step, 0)
+        return step if self.other is None else self.other.unbounded_part(step)
 
     def widened(self, factors: Array) -> "Penalty":
         """One with the same fit as the prior has with these factors on its scale."""

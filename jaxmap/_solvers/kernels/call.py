@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
@@ -14,6 +15,8 @@ from jaxmap._model.likelihoods.bernoulli import Bernoulli
 from jaxmap._model.likelihoods.huber import Huber
 from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
 from jaxmap._model.likelihoods.poisson import Poisson
+from jaxmap._model.priors.bounded import Box
+from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers.kernels import cuda, library, plan
 
@@ -59,8 +62,13 @@ def _obstacle(problem: Problem, options: Options) -> str | None:
         return f"the batch has more than {plan.MOST_AXES} axes"
     if p > _MOST_COLUMNS:
         return f"X has more than {_MOST_COLUMNS:,} columns"
+    is_grouped, target = isinstance(problem.penalty.other, Grouping), problem.target
+    if is_grouped and (target.tol is not None or target.max_steps is not None):
+        return "for groups they take no tol or max_steps"
     if options.platform.name == "cpu":
         return None
+    if is_grouped:
+        return "for groups they run only on CPUs"
     if options.platform.name != "cuda":
         return "they run only on CPUs and with CUDA"
     if options.method != "kernel" and (
@@ -82,7 +90,8 @@ def _known_answer() -> tuple[Array, list[float]]:
 
 def _instruction_set(shape: plan.Shape) -> np.int64:
     # A row that fits the narrower registers would only waste the wider ones.
-    narrow = shape.p * (4 << shape.doubles) <= _AVX2_BYTES
+    doubles = shape.doubles or plan.SOLVERS[shape.method] in ("Bounded", "Groups")
+    narrow = shape.p * (4 << doubles) <= _AVX2_BYTES
     narrow |= shape.abreast > 0 and shape.p > _WIDEST_FULLY_ABREAST
     narrow &= not shape.likelihood  # which works along the rows
     return np.int64(min(library.instruction_set(), library.AVX2 if narrow else library.AVX512))
@@ -121,7 +130,12 @@ def solve_with(
     """The fields of a `Solution`, and then `more` results, which have these names and lengths."""
     (X, weights, penalty, target, *_), batch = problem, batch_shape(problem, problem.rank)
     given: dict[str, Any] = {"X": X, "weights": weights} | penalty._asdict() | target._asdict()
-    if not penalty.is_sparse:
+    if isinstance(penalty.other, Box):
+        given |= penalty.other._asdict()
+    elif isinstance(penalty.other, Grouping):
+        labels = jnp.asarray(penalty.other.labels, X.dtype)
+        given["labels"] = jax.lax.broadcast_to_rank(labels, X.ndim - 1)
+    elif not penalty.is_sparse:
         given |= {"init": None, "max_steps": None}
     kind = 0
     if problem.observation is not None:
@@ -171,6 +185,6 @@ def triangulates(rows: Array, platform: Platform) -> bool:
 def triangles(rows: Array, inverted: bool) -> list[Array]:
     """The R of each matrix's `Q R`, with no negative pivot; and its inverse, if that is wanted."""
     square = ShapeDtypeStruct((*rows.shape[:-2], rows.shape[-1], rows.shape[-1]), rows.dtype)
-    results = {"upper": square} | ({"inverse": square} if inverted else {})
+    results = {"root": square} | ({"inverse": square} if inverted else {})
     options = Options(Chunking(None, on_cpu=True), platform=Platform("cpu"))
     return _launch({"X": rows}, results, options)

@@ -10,10 +10,11 @@ from jaxmap._data.problem import Options
 
 _MODEL = ("X", "weights", "y", "loc", "noise", "gaussian_scale", "laplace_scale")
 _OBSERVATION = ("offset", "parameter", "sigma", "sigma_dof")
-INPUTS = (*_MODEL, "init", "tol", "max_steps", "tilt", "intercept_tilt", *_OBSERVATION)
+_STRUCTURE = ("lower", "upper", "total", "labels")
+INPUTS = (*_MODEL, "init", "tol", "max_steps", "tilt", "intercept_tilt", *_OBSERVATION, *_STRUCTURE)
 _SOLUTION = ("coef", "intercept", "status", "num_steps", "optimality", "sigma_found", "residual")
-OPERANDS = (*INPUTS, *_SOLUTION, "spread", "slope", "sums", "upper", "inverse")
-SOLVERS = ("Primal", "Dual", "Lasso", "Posterior", "Triangle")
+OPERANDS = (*INPUTS, *_SOLUTION, "spread", "slope", "sums", "root", "inverse")
+SOLVERS = ("Primal", "Dual", "Lasso", "Posterior", "Triangle", "Bounded", "Groups")
 MOST_AXES = 8
 
 # Arrays, or their shapes and dtypes, by the names above. All have the same number of batch axes.
@@ -148,14 +149,15 @@ def make_plan(
 ) -> Plan:
     """Plan a job. `along_path` says that the last batch axis runs over a Laplace path."""
     X, (n, p) = operands["X"], operands["X"].shape[-2:]
-    batch = operands["upper" if "upper" in operands else "status"].shape[: X.ndim - 2]
+    batch = operands["root" if "root" in operands else "status"].shape[: X.ndim - 2]
     axes, datasets = _axes(operands, batch), math.prod(batch)
     uses = _run_length(axes, "X", "weights")
     solves = _run_length(axes, "X", "weights", "noise", "gaussian_scale")
     if likelihood:  # each dataset has its own weights at each step
         uses = solves = 1
     solver = "Lasso" if "laplace_scale" in operands else "Dual" if p > n else "Primal"
-    solver = "Triangle" if "upper" in operands else "Posterior" if "sums" in operands else solver
+    solver = "Triangle" if "root" in operands else "Posterior" if "sums" in operands else solver
+    solver = "Bounded" if "lower" in operands else "Groups" if "labels" in operands else solver
 
     held = p > n or (n * p <= hardware.held_entries and n <= _LONGEST_SLAB)
     rows = _SHORTEST_SLAB * max(hardware.slab_entries // (p * _SHORTEST_SLAB), 1)
@@ -163,7 +165,7 @@ def make_plan(
     slab = n if held else min(n, rows, _LONGEST_SLAB)
     whole_gram = solver in ("Primal", "Posterior")
     gram_rows = p * whole_gram
-    if solver == "Lasso":
+    if solver in ("Lasso", "Bounded", "Groups"):
         whole_gram = slab < n or p <= _LARGEST_WHOLE_GRAM or (uses >= p and p <= n)
         gram_rows = p if whole_gram else min(p, max(n, _SPARE_ENTRIES // p))
     # Projecting costs a product of the Gram matrix's size, and saves two solves at each use.
@@ -184,7 +186,7 @@ def make_plan(
     def bits(names: Any) -> int:
         return sum(1 << OPERANDS.index(name) for name in names)
 
-    scales = {"loc", "gaussian_scale", "laplace_scale"} & set(operands)
+    scales = {"loc", "gaussian_scale", "laplace_scale", "lower", "upper"} & set(operands)
     shape = Shape(
         method=SOLVERS.index(solver),
         doubles=int(X.dtype == np.float64),
@@ -199,7 +201,7 @@ def make_plan(
         panel=min(uses, hardware.panel),
         whole_gram=int(whole_gram),
         gram_rows=gram_rows,
-        history=history(n, p) if solver == "Lasso" else 0,
+        history=history(n, p) if solver in ("Lasso", "Bounded") else 0,
         projects=int(projects and solves == uses),
         diagonalises=int(diagonalises and not abreast),
         abreast=min(n, _ABREAST_ROWS) if abreast else 0,

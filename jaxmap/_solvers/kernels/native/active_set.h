@@ -58,6 +58,19 @@ struct ActiveSet : Shaped {
       return magnitude(gradient) - limit;
   }
 
+  // What the certificate asks, of this method and of `BoundedSet`.
+  INLINE Rough excess_at(int j) const { return excess(descent(j), l1(j)); }
+  INLINE Rough violation(int j) const {
+    const Rough x = rough(point(j)), away = rough(descent(j) - where(x < 0, -l1(j), l1(j)));
+    return where(x == 0, maximum(excess_at(j), 0), magnitude(away));
+  }
+  INLINE Rough room(int j) const { return where(signs(j) == 0, kHuge, magnitude(rough(point(j)))); }
+  INLINE bool strays(int j) const {
+    return any((rough(diagonal(j)) >= 0) & (rough(point(j)) != 0));
+  }
+  INLINE void constrain_descent() const {}
+  INLINE double constraint_error() const { return 0; }
+
   // Starts a fresh tableau from `point` and `descent`, and goes on until no column is violated.
   // This spoils `descent`.
   INLINE Outcome minimise() {
@@ -98,7 +111,7 @@ struct ActiveSet : Shaped {
     return (growth_of_rounding() - 1) / -rough(diagonal[k]);
   }
 
- private:
+ protected:
   Row<Number> active;  // 1 or 0
   Row<Number> bar;     // l1 for the columns that may be driven, and huge for the others
   Row<Real> driven;    // the tableau's row for the column that is being driven

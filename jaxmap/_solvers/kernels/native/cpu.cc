@@ -5,6 +5,7 @@
 #include <new>
 
 #include "abreast.h"
+#include "groups.h"
 #include "rung.h"
 #include "spectral.h"
 #include "triangle.h"
@@ -32,14 +33,16 @@ constexpr const Entry* abreast = &entry<Abreast<In, Real>>;
 
 extern const Build build = {
     kLanes<float>,
-#if defined(JAXMAP_LAST) && (defined(JAXMAP_Posterior) || defined(JAXMAP_Triangle))
+#if defined(JAXMAP_LAST) && \
+    (defined(JAXMAP_Posterior) || defined(JAXMAP_Triangle) || defined(JAXMAP_Groups))
     {},
-#elif defined(JAXMAP_Posterior)
-    {{rung<float, double>}, {rung<double, double>}},
 #elif defined(JAXMAP_Triangle)
     {{}, {rung<double, double>}},
 #elif defined(JAXMAP_LAST)
     {{rung<float, Twofold<double>>}, {rung<double, Twofold<double>>}},
+#elif defined(JAXMAP_Posterior) || defined(JAXMAP_Bounded) || defined(JAXMAP_Groups)
+    // Floats would finish too few of these to repay their attempt and their compilation.
+    {{rung<float, double>}, {rung<double, double>}},
 #elif defined(JAXMAP_Primal)
     {{abreast<float, float>, abreast<float, double>, rung<float, float, Spectral>,
       rung<float, float>, rung<float, double>},

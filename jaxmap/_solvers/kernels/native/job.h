@@ -6,7 +6,7 @@ namespace jaxmap {
 using Index = long long;
 
 enum Status { kUnfinished = -1, kConverged, kMaxSteps, kIllConditioned, kInvalidInput };
-enum Method { kPrimal, kDual, kLasso, kPosterior, kTriangle, kMethods };
+enum Method { kPrimal, kDual, kLasso, kPosterior, kTriangle, kBounded, kGroups, kMethods };
 
 enum Likelihood { kGaussianNoise, kHuber, kBernoulli, kCounts };
 
@@ -27,6 +27,10 @@ enum Operand {
   kParameter,  // the likelihood's
   kSigma,
   kSigmaDof,
+  kLower,
+  kUpper,
+  kTotal,
+  kLabels,
   kCoef,
   kIntercept,
   kStatus,
@@ -37,8 +41,8 @@ enum Operand {
   kSpread,
   kSlope,
   kSums,
-  kUpper,
-  kUpperInverse,
+  kTriangleRoot,
+  kTriangleInverse,
   kOperands
 };
 

@@ -12,10 +12,13 @@
   namespace set##_Lasso { extern const jaxmap::Build build; }     \
   namespace set##_Posterior { extern const jaxmap::Build build; } \
   namespace set##_Triangle { extern const jaxmap::Build build; }  \
+  namespace set##_Bounded { extern const jaxmap::Build build; }   \
+  namespace set##_Groups { extern const jaxmap::Build build; }    \
   namespace set##_Newton { jaxmap::Worker* make_newton(const jaxmap::Shape&, jaxmap::Worker&); }
 #define JAXMAP_BUILDS(set)                                       \
   {&set##_Primal::build, &set##_Dual::build, &set##_Lasso::build, \
-   &set##_Posterior::build, &set##_Triangle::build}
+   &set##_Posterior::build, &set##_Triangle::build, \
+   &set##_Bounded::build, &set##_Groups::build}
 // clang-format on
 
 JAXMAP_DECLARE(baseline)
@@ -100,7 +103,7 @@ class Ladder final : public Worker {
 
 // The shape of the fits that a job comes down to.
 inline Shape weighted_shape(Shape shape) {
-  if (shape.likelihood) shape.given |= 1 << kWeights, shape.resumes = 1;
+  if (shape.likelihood) shape.given |= Index(1) << kWeights, shape.resumes = 1;
   return shape;
 }
 

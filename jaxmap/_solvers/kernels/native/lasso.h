@@ -1,7 +1,7 @@
-// Laplace and elastic net priors: pose the problem for the active-set method, and certify its
-// answer against the Gram matrix itself, so that no error of the tableau can pass.
+// Laplace, elastic net and bounded priors: pose the problem for the active-set method, and certify
+// its answer against the Gram matrix itself, so that no error of the tableau can pass.
 #pragma once
-#include "active_set.h"
+#include "bounded_set.h"
 #include "gaussian.h"
 
 namespace JAXMAP_BUILD {
@@ -10,8 +10,8 @@ namespace JAXMAP_BUILD {
 template <class In>
 constexpr double kPromisedGap = sizeof(In) == 4 ? 1e-6 : 1e-12;
 
-template <class In, class Real>
-struct Lasso : Shaped {
+template <class In, class Real, class Method, bool kConfined>
+struct Pivoting : Shaped {
   using Rough = RoughPart<Real>;
   using Number = Plain<Real>;
   using One = Response<In, Real>;
@@ -32,12 +32,12 @@ struct Lasso : Shaped {
   Design<In, Real> design;
   Responses<In, Real> responses;
   Penalty<In, Real> penalty;
-  ActiveSet<In, Real> method;
+  Method method;
   Row<Real> offset, change, before_rounding;
 
   static INLINE bool suits(Known) { return true; }
 
-  INLINE Lasso(Known shape, Arena& arena)
+  INLINE Pivoting(Known shape, Arena& arena)
       : Shaped(shape),
         design(shape, arena),
         responses(design, arena),
@@ -52,13 +52,22 @@ struct Lasso : Shaped {
   // `start` holds coefficients to start from, or is null.
   INLINE Status solve(const One& one, int slot, int steps, const In* start) {
     penalty.adopt(one.data);
-    if (!one.valid || !penalty.valid) return one.data.refuse(shape), kInvalidInput;
+    bool feasible = true;
+    if constexpr (kConfined) feasible = method.is_feasible(one.data);
+    if (!one.valid || !penalty.valid || !feasible) return one.data.refuse(shape), kInvalidInput;
     const Row<Real> correlations = responses.correlations[slot];
-    const double size = one.size() > 0 ? one.size() : 1;
     // With fewer digits the point may have drifted far along a null direction. The last rung
     // starts afresh, unless steps are rationed.
     if (kLast && !has(shape, kStepLimit)) start = nullptr;
-    const bool usable = pose(one, start) && one.usable && penalty.usable;
+    bool usable = pose(one, start) && one.usable && penalty.usable;
+    double forced = 0;  // how far from `loc` the search begins, if constraints may demand that
+    if constexpr (kConfined) {
+      method.confine(one.data, one.gain, correlations);
+      forced = norm<Real>(p, method.point);
+      usable &= kLast || (forced * forced < Digits<Real>::kRange &&
+                          (one.size() > 0 || forced * forced > 1 / Digits<Real>::kRange));
+    }
+    const double extent = one.size() + forced, size = extent > 0 ? extent : 1;
     // Room for every column to leave, and for a full support to be exchanged many times over.
     const Index own_limit = steps + 100 + p + 20 * lesser(shape.history, shape.p);
     const Index user_limit = has(shape, kStepLimit) ? *one.data.integer(kStepLimit) : own_limit;
@@ -68,7 +77,7 @@ struct Lasso : Shaped {
 
     // A share of the objective at `loc` is a small difference of large numbers if `loc` fits well.
     const double length =
-        greater(square_root(one.target_squares) / size - 2 * design.rounding, 0.0);
+        greater((square_root(one.target_squares) + forced) / size - 2 * design.rounding, 0.0);
     const double allowed = kPromisedGap<In> * length * length / (kLast ? 4 : 16);
     Outcome outcome = Outcome::kSettled;
     double gap = Digits<double>::kHuge;
@@ -81,7 +90,7 @@ struct Lasso : Shaped {
       outgrown = outcome == Outcome::kFull && method.steps - earlier_steps <= shape.history / 8;
       if (outcome == Outcome::kOutOfSteps || outgrown) break;
       if (outcome != Outcome::kSettled) continue;
-      gap = one.size() > 0 ? certified_gap(size) : 0, ++attempts;
+      gap = extent > 0 ? certified_gap(size) : 0, ++attempts;
       // No objective is below zero, which vouches for a fit that is exact but for rounding.
       if constexpr (kLast)
         if (!(gap <= allowed) && square_root(objective(one)) <= allowed * size) gap = 0;
@@ -89,7 +98,10 @@ struct Lasso : Shaped {
 
     for (int j : parts<Real>(p)) offset.set(j, method.point(j) * penalty.unit(j));
     const bool finite = responses.answer(one, offset);
-    if (sizeof(Real) > sizeof(In) || one.has_loc) gap += cost_of_rounding(correlations, size);
+    if constexpr (kConfined)
+      method.write_exactly(one.data);
+    else if (sizeof(Real) > sizeof(In) || one.has_loc)
+      gap += cost_of_rounding(correlations, size);
     const double optimality = worst_violation() / size;
     const bool sound = usable && finite && !method.singular;
     const bool stopped = outcome == Outcome::kOutOfSteps && (kLast || method.steps >= user_limit);
@@ -142,6 +154,7 @@ struct Lasso : Shaped {
         for (int j : parts<Real>(p)) descent.set(j, multiply_add(factor, gram(j), descent(j)));
       }
     for (int j : parts<Real>(p)) descent.set(j, descent(j) * penalty.unit(j));
+    method.constrain_descent();
   }
 
   // From the rows, where nothing cancels but the residual itself.
@@ -156,16 +169,9 @@ struct Lasso : Shaped {
     return sum(terms);
   }
 
-  // How far each optimality condition fails.
-  INLINE Rough violation(int j) const {
-    const Rough point = rough(method.point(j)), l1 = method.l1(j);
-    const Rough away = rough(method.descent(j) - where(point < 0, -l1, l1));
-    return where(point == 0, maximum(method.excess(method.descent(j), l1), 0), magnitude(away));
-  }
-
   INLINE double worst_violation() const {
     Rough worst = 0;
-    for (int j : parts<Real>(p)) worst = maximum(worst, violation(j));
+    for (int j : parts<Real>(p)) worst = maximum(worst, method.violation(j));
     return largest(worst);
   }
 
@@ -180,17 +186,18 @@ struct Lasso : Shaped {
     bool stray = false;
     for (int j : parts<Real>(p)) {
       const Rough diagonal = rough(method.diagonal(j)), point = rough(method.point(j)) * shrink;
-      const Rough failing = where(diagonal < 0, violation(j) * shrink, 0);
+      const Rough failing = where(diagonal < 0, method.violation(j) * shrink, 0);
       traces = traces + maximum(-diagonal, 0), counts = counts + where(diagonal < 0, Rough(1), 0);
       failings = multiply_add(failing, failing, failings);
       squares = multiply_add(point, point, squares);
-      stray |= any((diagonal >= 0) & (point != 0));
+      stray |= method.strays(j);
     }
     const double trace = sum(traces), length = square_root(double(sum(squares)));
-    const double noise = design.rounding * (1 + length) / 2;
+    const double drift = method.constraint_error() / size;
+    const double noise = design.rounding * (1 + length) / 2 + drift;
     const double error = square_root(double(sum(failings))) + noise;  // of the active gradients
     const double likely_error = square_root(sum(failings) / greater<double>(sum(counts), 1)) +
-                                likely_product_error<Real>(shape.n) * (1 + length) / 2;
+                                likely_product_error<Real>(shape.n) * (1 + length) / 2 + drift;
     const double reference = greater(length, kNearZero);
     if (stray || !(design.rounding * trace < kLargestDrift) ||
         !(trace * error <= kWorstError * reference))
@@ -204,12 +211,11 @@ struct Lasso : Shaped {
     const Number pivot_error = design.rounding * (kSmallestPivot + trace);
     Rough gains = 0, moves = 0, doubtful = 0;
     for (int j : parts<Real>(p)) {
-      const Rough diagonal = rough(method.diagonal(j)), point = rough(method.point(j)) * shrink;
-      const Rough doubt = method.excess(method.descent(j), method.l1(j)) * shrink + hidden;
+      const Rough diagonal = rough(method.diagonal(j)), room = method.room(j) * shrink;
+      const Rough doubt = method.excess_at(j) * shrink + hidden;
       const auto open = (diagonal >= 0) & (penalty.unit(j) != 0) & (doubt > 0);
       // An active one is, if its sign is in doubt.
-      const auto faint =
-          (method.signs(j) != 0) & (point * point < -diagonal * Number(trace * error * error));
+      const auto faint = (room * room < -diagonal * Number(trace * error * error));
       if (!any(open | faint)) continue;
       const Rough curvature = maximum(diagonal - pivot_error, kResolution * kResolution);
       const Rough l1 = method.l1(j) * shrink, reach = doubt / curvature;
@@ -244,5 +250,10 @@ struct Lasso : Shaped {
     return magnitude(sum(bend)) / 2;
   }
 };
+
+template <class In, class Real>
+using Lasso = Pivoting<In, Real, ActiveSet<In, Real>, false>;
+template <class In, class Real>
+using Bounded = Pivoting<In, Real, BoundedSet<In, Real>, true>;
 
 }  // namespace JAXMAP_BUILD

@@ -59,7 +59,7 @@ class Newton final : public Worker, Shaped {
       Cursor<In> cursor(whole, first);
       const int size = lesser<Index>(lesser(last, cursor.run_end) - first, group);
       job.batch.datasets = job.batch.sizes[0] = size, job.batch.axes = 1, first += size;
-      for (Operand k : {kX, kLoc, kGaussianScale, kLaplaceScale})
+      for (Operand k : {kX, kLoc, kGaussianScale, kLaplaceScale, kLower, kUpper, kTotal, kLabels})
         job.operands[k] = cursor.data.operands[k],
         job.batch.strides[0][k] = whole.batch.strides[0][k];
       bool waiting = false;

@@ -52,10 +52,22 @@ struct Penalty : Shaped {
       const auto held = pinned | (diagonal == 0);
       if constexpr (!kIsTwofold<Real>) usable &= !any(!(held | in_range(diagonal)));
       ridge.set(j, where(held, 0, root * root));
-      slope.set(j, where(held, 0, own_slope));
+      slope.set(j, where(has(shape, kTotal) ? pinned : held, 0, own_slope));
       unit.set(j, where(held, 0, 1 / square_root(diagonal)));
+      if (has(shape, kTotal)) unit.set(j, where(held & !pinned, -1, unit(j)));
     }
+    if (has(shape, kTotal)) free_idle_columns();
     return true;
+  }
+
+ private:
+  // A column of zeros can still make up a sum, so it moves as the shortest of the others does.
+  OUTLINE void free_idle_columns() const {
+    Rough longest = 0;
+    for (int j : parts<Real>(p)) longest = maximum(longest, unit(j) * design.gain_at(j));
+    const Plain<Real> stand_in = largest(longest) > 0 ? largest(longest) : 1;
+    for (int j : parts<Real>(p))
+      unit.set(j, where(unit(j) < 0, stand_in / design.gain_at(j), unit(j)));
   }
 };
 

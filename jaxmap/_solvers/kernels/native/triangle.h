@@ -16,7 +16,7 @@ struct Triangle : Shaped {
       : Shaped(shape),
         design(shape, arena),
         upper(arena.matrix<Real>(p, p)),
-        inverse(arena.matrix<Real>(has(shape, kUpperInverse) ? p : 0, p)),
+        inverse(arena.matrix<Real>(has(shape, kTriangleInverse) ? p : 0, p)),
         sums(arena.row<Real>(p)) {}
 
   INLINE void read(Response<In, Real>*, int) {}
@@ -28,8 +28,8 @@ struct Triangle : Shaped {
       for (int k = 0; k < p; ++k) reflect(k);
       design.rows_first = -1;
     }
-    write_out(one.data[kUpper], upper);
-    if (!has(shape, kUpperInverse)) return kConverged;
+    write_out(one.data[kTriangleRoot], upper);
+    if (!has(shape, kTriangleInverse)) return kConverged;
 
     for (int k = p - 1; k >= 0; --k) {
       sums.fill(p, 0);
@@ -38,7 +38,7 @@ struct Triangle : Shaped {
       const Real weight = 1 / upper[k][k];
       for (int j : parts<Real>(p)) inverse[k].set(j, beyond(k, j, weight, sums(j) * -weight));
     }
-    write_out(one.data[kUpperInverse], inverse);
+    write_out(one.data[kTriangleInverse], inverse);
     return kConverged;
   }
 

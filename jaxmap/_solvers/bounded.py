@@ -1,0 +1,249 @@
+"""Bounds and a given sum, by an active-set method in JAX operations; and their derivatives.
+
+A held coefficient rests on a bound or at its kink. Each step is Newton's on the free ones, within
+the plane of the sum, and ends where the first of them comes to rest. After a whole step, the held
+coefficient with the largest gradient is freed. So the free columns stay independent.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._batching.control import linear_solve, select, while_loop
+from jaxmap._data.problem import Options, Solution, Target
+from jaxmap._data.rows import Block, centre
+from jaxmap._linalg import lapack
+from jaxmap._linalg.elementwise import ratio
+from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._linalg.semidefinite import symmetrised
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
+from jaxmap._model.priors.bounded import Box
+from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.status import Status, status_of
+from jaxmap._solvers.certify import optimality_of, solution
+
+# A gradient is off by this many roundings of its terms.
+_ROUNDINGS = 4
+# Each whole step on the same free set refines the last. This many in a row end the search.
+_REFINEMENTS = 3
+# A column counts as in the others' span within the precision to this power.
+_DEPENDENT_POWER = 0.75
+
+
+class _Quadratic(NamedTuple):
+    """One dataset's objective, times σ². It is finite whatever the input."""
+
+    block: Block
+    y: Array
+    level: Array
+    loc: Array
+    ridge: Array  # p × p
+    slope: Array
+    box: Box
+    hessian: Array
+    unit: Array
+
+    def descent(self, w: Array) -> Array:
+        rows = self.block.rows
+        return row_dot(self.y - dot(rows, w), rows) - dot(self.ridge, w - self.loc)
+
+    def shortfall(self, w: Array) -> Array:
+        return jnp.zeros_like(w[0]) if self.box.total is None else self.box.total - w.sum()
+
+    def intercept(self, w: Array) -> Array:
+        return self.level - dot(self.block.mean.value, w)
+
+    def system(self, free: Array) -> tuple[Array, Array]:
+        """The matrix of the free coefficients and the sum's multiplier, and each one's unit."""
+        unit = jnp.where(free, self.unit, 0)
+        tied = free.any() & (self.box.total is not None)
+        scale = jnp.where(tied, ratio(1.0, norm(lax.stop_gradient(unit))), 0)
+        units, ones = jnp.append(unit, scale), jnp.ones_like(unit)
+        matrix = jnp.block([[self.hessian, ones[:, None]], [ones[None], 0 * ones[None, :1]]])
+        # A column that depends on the free ones takes a long step, until another comes to rest.
+        floor = jnp.append(ones * _ROUNDINGS * roundoff(unit), 0 * scale)
+        return matrix * units[:, None] * units[None] + jnp.diag(
+            jnp.where(units == 0, 1, floor)
+        ), units
+
+    def newton(self, free: Array, descent: Array, shortfall: Array) -> tuple[Array, Array]:
+        """The step in the free coefficients, and the multiplier."""
+        matrix, units = self.system(free)
+        found = units * linear_solve(
+            dot, lapack.solve, matrix, units * jnp.append(descent, shortfall)
+        )
+        return found[:-1], found[-1]
+
+
+def _quadratic(
+    fit_intercept: bool, design: tuple[Block, Array], penalty: Penalty, target: Target, valid: Array
+) -> _Quadratic:
+    (block, gram), p = design, len(design[1])
+    given = penalty._replace(spectrum=None), target.loc
+    penalty, loc = jax.tree.map(lambda x: jnp.where(valid, x, 1), given)
+    y, level = centre(
+        jnp.where(valid & (block.weights > 0), target.y, 0), block.weights, fit_intercept
+    )
+    if penalty.cov is not None:
+        identity = jnp.eye(p, dtype=gram.dtype)
+        cov = jnp.where(valid, symmetrised(penalty.cov), identity)
+        penalty = penalty._replace(precision=linear_solve(dot, lapack.solve, cov, identity))
+    ridge = penalty.ridge(p)
+    ridge = (
+        jnp.diag(ridge)
+        if ridge.ndim == 1
+        else symmetrised(jnp.nan_to_num(ridge, posinf=0, neginf=0))
+    )
+    squares = lax.stop_gradient(jnp.diag(gram + ridge))
+    least = jnp.where(squares.any(), jnp.where(squares > 0, squares, jnp.inf).min(), 1)
+    unit = lax.rsqrt(jnp.where(squares > 0, squares, least))
+    lower, upper, loc = (jnp.broadcast_to(x, p) for x in (*penalty.other[:2], loc))
+    box = Box(lower, upper, penalty.other.total)
+    return _Quadratic(block, y, level.value, loc, ridge, penalty.slope(p), box, gram + ridge, unit)
+
+
+class _State(NamedTuple):
+    w: Array
+    free: Array
+    signs: Array  # the side of its kink on which each free coefficient lies
+    steps: Array
+    calm: Array  # the whole steps since the free set changed
+    error: Array  # the length of the last
+    excess: Array  # how far each optimality condition fails, for columns of length 1
+
+
+def _feasible_start(q: _Quadratic, start: Array) -> Array:
+    lower, upper, _ = q.box
+    w = jnp.clip(start, lower, upper)
+    missing = q.shortfall(w)
+    end = jnp.where(missing > 0, upper, lower)
+    room = jnp.minimum(jnp.abs(end - w), jnp.abs(missing))
+    taken = jnp.clip(jnp.abs(missing) - (jnp.cumsum(room) - room), 0, room)
+    return jnp.where(taken >= jnp.abs(end - w), end, w + jnp.sign(missing) * taken)
+
+
+def _slack(q: _Quadratic, w: Array) -> Array:
+    return _ROUNDINGS * roundoff(w) * (norm(q.y) + norm(w / q.unit) + norm(q.loc / q.unit))
+
+
+def _step(q: _Quadratic, state: _State) -> _State:
+    (w, free, signs, *_), (lower, upper, total), index = state, q.box, jnp.arange(len(state.w))
+    step, multiplier = q.newton(free, q.descent(w) - q.slope * signs, q.shortfall(w))
+    kinked = q.slope > 0
+    floor = jnp.where(kinked & (signs > 0), jnp.maximum(lower, q.loc), lower)
+    ceiling = jnp.where(kinked & (signs < 0), jnp.minimum(upper, q.loc), upper)
+    end = jnp.where(step < 0, floor, ceiling)
+    # The only free coefficient of a sum moves by rounding alone.
+    moves = free & (step != 0) & ((free.sum() > 1) | (total is None))
+    shares = jnp.where(moves, jnp.maximum((end - w) / step, 0), jnp.inf)
+    share = jnp.minimum(shares.min(), 1)
+    stops = (index == jnp.argmin(shares)) & (share < 1)
+    w = jnp.where(stops, end, jnp.where(free, jnp.clip(w + share * step, floor, ceiling), w))
+
+    descent = q.descent(w) - multiplier
+    up = jnp.where(w < upper, descent - jnp.where(w < q.loc, -q.slope, q.slope), -jnp.inf)
+    down = jnp.where(w > lower, jnp.where(w > q.loc, q.slope, -q.slope) - descent, -jnp.inf)
+    excess = jnp.where(free, jnp.abs(descent - q.slope * signs), jnp.maximum(up, down)) * q.unit
+    beyond = jnp.where(free, 0, excess - _slack(q, w) - jnp.where(free, excess, 0).max())
+    enters = (index == jnp.argmax(beyond)) & (beyond > 0) & (share == 1)
+    side = jnp.where(w == q.loc, jnp.sign(up - down), jnp.sign(w - q.loc))
+    calm = jnp.where(jnp.any(enters | stops), 0, state.calm + 1)
+    steps = state.steps + (calm == 0).astype(jnp.int32)
+    free, signs = (free & ~stops) | enters, jnp.where(enters, side, signs)
+    return _State(w, free, signs, steps, calm, norm(step / q.unit), excess)
+
+
+def _error(q: _Quadratic, state: _State) -> Array:
+    """Of the coefficients, each times its column's length."""
+    (matrix, units), slack, p = q.system(state.free), _slack(q, state.w), len(state.w)
+    inverse = lapack.solve(matrix, jnp.eye(p + 1, dtype=slack.dtype))
+    gain = norm(jnp.where(state.free[:, None] & (units != 0)[None], inverse[:p], 0))
+    # Each column's curvature when the free ones follow it, from the rows, which keep its digits.
+    columns = jnp.concatenate([q.hessian, jnp.ones_like(q.hessian[:1])]) * units[:, None]
+    ways = (jnp.eye(p, dtype=slack.dtype) - (units[:, None] * dot(inverse, columns))[:p]) * q.unit[
+        None
+    ]
+    curvature = jnp.sum(dot(q.block.rows, ways) ** 2, 0) + jnp.sum(ways * dot(q.ridge, ways), 0)
+    doubt = state.excess + slack
+    doubtful = (
+        ~state.free
+        & (doubt > 0)
+        & (curvature > roundoff(slack) ** (2 * _DEPENDENT_POWER) * (1 + gain))
+    )
+    hidden = jnp.where(doubtful, doubt / curvature * norm(ways / q.unit[:, None], 0), 0).max()
+    return jnp.where(
+        gain * roundoff(slack) < ACCEPTED_ERROR,
+        state.error + gain * slack / _ROUNDINGS + hidden,
+        jnp.inf,
+    )
+
+
+def solve(
+    options: Options, design: tuple[Block, Array], arguments: tuple[Penalty, Target]
+) -> Solution:
+    """The `solve` of `fixed_point.stages`."""
+    (penalty, target), block, p = arguments, design[0], len(design[1])
+    valid = block.valid & penalty.valid() & target.valid() & penalty.other.is_feasible(p)
+    valid &= jnp.all(jnp.isfinite(target.y) | (block.weights == 0))
+    q = _quadratic(options.fit_intercept, design, penalty, target, valid)
+    start = (
+        q.loc if target.init is None else jnp.where(jnp.isfinite(target.init), target.init, q.loc)
+    )
+    limit = 100 + 20 * p if target.max_steps is None else target.max_steps
+    w, none = _feasible_start(q, start), jnp.int32(0)
+    first = _State(
+        w, jnp.zeros(p, bool), 0 * w, none, jnp.where(valid, none, _REFINEMENTS), 0 * w[0], 0 * w
+    )
+
+    def advance(last: tuple[_State, Array]) -> tuple[_State, Array]:
+        state = _step(q, last[0])
+        return select(state.steps > limit, last[0], state), state.steps > limit
+
+    state, stopped = while_loop(
+        lambda last: (last[0].calm < _REFINEMENTS) & ~last[1], advance, (first, jnp.bool_(False))
+    )
+    lengths = jnp.sqrt(jnp.diag(q.hessian))
+    size = jnp.maximum(norm(state.w * lengths), NEAR_ZERO * norm(q.y))
+    optimality = optimality_of(jnp.maximum(state.excess, 0), norm(q.y) + norm(state.w / q.unit))
+    trusted = (
+        ~stopped
+        & ((_error(q, state) <= ACCEPTED_ERROR / 3 * size) | ~lengths.any())
+        & target.accepts(optimality)
+    )
+    if penalty.cov is not None and penalty.spectrum is not None:
+        trusted &= penalty.spectrum.inverse_error < ACCEPTED_ERROR / 100
+    failure = jnp.where(stopped, Status.MAX_STEPS.value, Status.ILL_CONDITIONED.value)
+    status = status_of(trusted & jnp.isfinite(state.w).all(), valid, failure)
+    return solution(state.w, q.intercept(state.w), status, state.steps, optimality)
+
+
+def newton_step(options: Options, designs: list, arguments: tuple) -> tuple[Array, Array]:
+    """The `step` of `fixed_point.derivative_stages`. Whatever rests on something follows it."""
+    penalties, targets, coef, valid = arguments
+    moving, standing = map(
+        partial(_quadratic, options.fit_intercept), designs, penalties, targets, (valid, valid)
+    )
+    coef = jnp.where(valid, coef, 1)
+    rests = [
+        coef == standing.box.lower,
+        coef == standing.box.upper,
+        (coef == standing.loc) & (standing.slope > 0),
+    ]
+    free, signs = (
+        ~(rests[0] | rests[1] | rests[2]),
+        jnp.sign(lax.stop_gradient(coef - standing.loc)),
+    )
+
+    def stepped(q: _Quadratic, w: Array) -> Array:
+        w = jnp.where(
+            rests[0], q.box.lower, jnp.where(rests[1], q.box.upper, jnp.where(free, w, q.loc))
+        )
+        return w + standing.newton(free, q.descent(w) - q.slope * signs, q.shortfall(w))[0]
+
+    if coef.dtype != options.dtype:  # the first step restores the digits that rounding took
+        coef = stepped(standing, coef)
+    coef = stepped(moving, coef)
+    return jnp.where(valid, coef, 0), jnp.where(valid, moving.intercept(coef), 0)
