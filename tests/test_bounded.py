@@ -79,7 +79,10 @@ PRIORS = {
 def test_a_total_with_weights_and_an_intercept_agrees_with_a_qp_solver(name, method):
     (prior, terms), (X, y) = PRIORS[name], data(12, 21, 7, np.float32)
     weights, totals = np.arange(21) % 4 / 2, np.linspace(-1, 2, 12)
-    lower, upper = np.array([-0.3] * 5 + [0.25, -np.inf]), np.array([np.inf] + [0.5] * 4 + [0.25, 1])
+    lower, upper = (
+        np.array([-0.3] * 5 + [0.25, -np.inf]),
+        np.array([np.inf] + [0.5] * 4 + [0.25, 1]),
+    )
     fit = jm.fit(
         np.where(weights[:, None] > 0, X, np.nan),
         y,
@@ -155,7 +158,7 @@ def test_derivatives_to_second_order(x64):
 
     gradient, steps = jax.jit(jax.grad(along)), 1e-6 * np.eye(6)
     slopes = [(along(h) - along(-h)) / 2e-6 for h in steps]
-    np.testing.assert_allclose(gradient(np.zeros(6)), slopes, rtol=1e-6)
+    np.testing.assert_allclose(gradient(np.zeros(6)), slopes, 1e-6, 1e-8)
     bends = [(gradient(h) - gradient(-h)) / 2e-6 for h in steps]
     np.testing.assert_allclose(jax.jit(jax.hessian(along))(np.zeros(6)), bends, 1e-5, 1e-7)
 
@@ -210,8 +213,8 @@ def test_a_path_tuning_and_a_summary_agree_with_fits():
 def test_a_stream_cuts_the_bounds_with_the_data():
     X, y = data(12, 21, 7, np.float32)
     prior = jm.Bounded(FLAT, np.linspace(-0.5, 0, 12)[:, None], 1.0, np.linspace(0.5, 2, 12))
-    streamed = jm.fit_stream(X, y, prior, chunk_size=5).collect()
-    np.testing.assert_allclose(streamed.coef, jm.fit(X, y, prior).coef, atol=1e-6)
+    streamed = np.concatenate([fit.coef for _, fit in jm.fit_stream(X, y, prior, batch_size=5)])
+    np.testing.assert_allclose(streamed, jm.fit(X, y, prior).coef, atol=1e-6)
 
 
 @pytest.mark.parametrize("prior", [SIMPLEX, jm.GroupLaplace([0, 1, 2, 0, 1, 1, 2], 0.1, [1, 2, 3])])

@@ -99,7 +99,9 @@ def test_a_path_starts_at_zero_and_cross_validation_scores_its_fits():
     for scale, coef in zip(path.scales[::9], np.float64(path.fit.coef[::9]), strict=True):
         assert_optimal((y - X @ coef) @ X, coef, [scale] * 4, 5e-3)
     kept = np.arange(3)[:, None] != folds
-    fits = jm.fit(X, y, jm.GroupLaplace(GROUPS, 0.0, path.scales[:, None, None]), sample_weight=kept)
+    fits = jm.fit(
+        X, y, jm.GroupLaplace(GROUPS, 0.0, path.scales[:, None, None]), sample_weight=kept
+    )
     scores = np.sum((y - fits.predict(X)) ** 2 * ~kept, (1, 2)) / 31
     tuned = jm.tune(X, y, prior, folds=folds, noise_scale=1.0)
     np.testing.assert_allclose(tuned.score, scores.min(), rtol=1e-4)

@@ -107,7 +107,7 @@ def test_statuses_through_updates():
     assert_array_equal(mean[10, 5], mean[9, 5])
     assert_array_equal(log_evidence[10, 5], log_evidence[9, 5])
     assert (status[P:, 6:8] == 0).all()  # a prior too vague to resolve at first leaves no trace
-    assert_allclose(found.mean[6:8], found.mean[[0, 0]], atol=1e-5)
+    assert_allclose(found.mean[6:8], np.stack([found.mean[0]] * 2), atol=1e-5)
 
 
 def test_a_wide_posterior_takes_a_block_of_shared_rows():

@@ -32,7 +32,8 @@ CHECKS: dict[str, tuple[Check, tuple[str, ...], tuple[str, ...], float]] = {
     "loo": (partial(outputs.grid_search, "loo"), GAUSSIAN, ("auto",), 0.5),
     "cv": (partial(outputs.grid_search, "cv"), (*GAUSSIAN, "elastic net"), ("auto",), 0.125),
     "bic": (partial(outputs.grid_search, "bic"), ("lasso",), ("auto",), 0.25),
-} | {
+}
+CHECKS |= {
     name: (partial(likelihoods.fits, name), ("scale", "precision", "lasso"), ("auto", "jax"), 0.25)
     for name in ("Huber", "Bernoulli", "counts")
 }

@@ -35,8 +35,8 @@ def observe(name: str, batch: Batch) -> tuple[Batch, Extras]:
     if name == "Huber":
         wild = 10 ** rng.uniform(0, rng.choice([2, 6, 30], (*shape, 1)), batch.y.shape)
         spoilt = rng.random(wild.shape) < rng.uniform(0, 0.2, (*shape, 1))
-        y = np.float32(batch.y + spoilt * wild * batch.noise[..., None])
-        return batch._replace(y=y), Extras(offset, dispersion)  # type: ignore[arg-type]
+        y = (batch.y + spoilt * wild * batch.noise[..., None]).astype(np.float32)
+        return batch._replace(y=y), Extras(offset, dispersion)
     size = np.abs(batch.y - batch.y.mean(-1, keepdims=True) * batch.setting.fit_intercept)
     gain = 10 ** rng.uniform(-1, 0.9, (*shape, 1)) / size.max(-1, keepdims=True)
     offset = some(0.3, rng.normal(size=offset.shape)) + some(0.2, rng.uniform(-30, 30, gain.shape))
@@ -50,11 +50,11 @@ def observe(name: str, batch: Batch) -> tuple[Batch, Extras]:
         spread = np.maximum(dispersion[..., None], 1e-12)
         mean = np.exp(predictor + rng.uniform(-2, rng.choice([4, 16], gain.shape)))
         y = rng.poisson(rng.gamma(1 / spread, spread * mean))
-    spread = batch.spread
+    spreads: Any = batch.spread
     if batch.setting.prior in SPARSE:
         scale = gain * 10 ** rng.uniform(-3, 1, gain.shape)
-        spread = np.float32(np.concatenate([scale, spread[..., 1:]], -1))
-    batch = batch._replace(y=np.asarray(y, "f4"), noise=np.ones_like(batch.noise), spread=spread)
+        spreads = np.float32(np.concatenate([scale, spreads[..., 1:]], -1))
+    batch = batch._replace(y=np.asarray(y, "f4"), noise=np.ones_like(batch.noise), spread=spreads)
     return batch, Extras(offset, dispersion)
 
 

@@ -89,7 +89,9 @@ def concluded(
         # Of a perfect fit's noise, all that can be said is that it is below the rounding.
         error = jnp.where(perfect & (terms.error <= moved**2), 0, terms.error / scale**2 / 2)
         # An update needs the energy, so the caller's floats must hold it.
-        accurate = jnp.isfinite(energy.astype(dtype)) & (perfect | (energy > float(jnp.finfo(dtype).tiny)))
+        accurate = jnp.isfinite(energy.astype(dtype)) & (
+            perfect | (energy > float(jnp.finfo(dtype).tiny))
+        )
         accurate &= error <= ACCEPTED_ERROR * noise.dof
     allowed = jnp.maximum(EVIDENCE_ERROR, EVIDENCE_SHARE * jnp.abs(log_evidence)) / 2
     return jnp.where(terms.rows > 0, log_evidence, 0), noise, accurate & (error <= allowed)

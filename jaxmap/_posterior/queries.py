@@ -147,7 +147,11 @@ def predictive(options: Options, noisy: bool, belief: Belief, X: Array) -> tuple
 
 @partial(jax.jit, static_argnums=0)
 def through_link(
-    link: str | None, linear: Array, std: Array, offset: Array, noise: tuple[Likelihood, Array] | None
+    link: str | None,
+    linear: Array,
+    std: Array,
+    offset: Array,
+    noise: tuple[Likelihood, Array] | None,
 ) -> tuple[Array, Array]:
     """The mean and the spread of y from those of the predictor, with a likelihood's own noise."""
     rank = max(linear.ndim, offset.ndim)

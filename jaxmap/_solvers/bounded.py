@@ -65,16 +65,14 @@ class _Quadratic(NamedTuple):
         matrix = jnp.block([[self.hessian, ones[:, None]], [ones[None], 0 * ones[None, :1]]])
         # A column that depends on the free ones takes a long step, until another comes to rest.
         floor = jnp.append(ones * _ROUNDINGS * roundoff(unit), 0 * scale)
-        return matrix * units[:, None] * units[None] + jnp.diag(
-            jnp.where(units == 0, 1, floor)
-        ), units
+        floor = jnp.diag(jnp.where(units == 0, 1, floor))
+        return matrix * units[:, None] * units[None] + floor, units
 
     def newton(self, free: Array, descent: Array, shortfall: Array) -> tuple[Array, Array]:
         """The step in the free coefficients, and the multiplier."""
         matrix, units = self.system(free)
-        found = units * linear_solve(
-            dot, lapack.solve, matrix, units * jnp.append(descent, shortfall)
-        )
+        side = units * jnp.append(descent, shortfall)
+        found = units * linear_solve(dot, lapack.solve, matrix, side)
         return found[:-1], found[-1]
 
 
@@ -163,9 +161,8 @@ def _error(q: _Quadratic, state: _State) -> Array:
     gain = norm(jnp.where(state.free[:, None] & (units != 0)[None], inverse[:p], 0))
     # Each column's curvature when the free ones follow it, from the rows, which keep its digits.
     columns = jnp.concatenate([q.hessian, jnp.ones_like(q.hessian[:1])]) * units[:, None]
-    ways = (jnp.eye(p, dtype=slack.dtype) - (units[:, None] * dot(inverse, columns))[:p]) * q.unit[
-        None
-    ]
+    followers = (units[:, None] * dot(inverse, columns))[:p]
+    ways = (jnp.eye(p, dtype=slack.dtype) - followers) * q.unit[None]
     curvature = jnp.sum(dot(q.block.rows, ways) ** 2, 0) + jnp.sum(ways * dot(q.ridge, ways), 0)
     doubt = state.excess + slack
     doubtful = (
@@ -232,10 +229,8 @@ def newton_step(options: Options, designs: list, arguments: tuple) -> tuple[Arra
         coef == standing.box.upper,
         (coef == standing.loc) & (standing.slope > 0),
     ]
-    free, signs = (
-        ~(rests[0] | rests[1] | rests[2]),
-        jnp.sign(lax.stop_gradient(coef - standing.loc)),
-    )
+    free = ~(rests[0] | rests[1] | rests[2])
+    signs = jnp.sign(lax.stop_gradient(coef - standing.loc))
 
     def stepped(q: _Quadratic, w: Array) -> Array:
         w = jnp.where(
