@@ -26,6 +26,7 @@ from jaxmap._storage import format0 as _format0
 from jaxmap._storage.files import load, save
 from jaxmap._storage.state import restore as _restore  # noqa: F401 (pickles call it)
 from jaxmap._streaming.ragged import Padded, bucket_datasets, pad_datasets
+from jaxmap._streaming.rolling import rolling
 from jaxmap._streaming.sources import fit_batches, fit_stream
 from jaxmap._streaming.statistics import posterior_stream, tune_stream
 from jaxmap._streaming.stream import FitStream
@@ -69,6 +70,7 @@ __all__ = [
     "pool_noise",
     "posterior",
     "posterior_stream",
+    "rolling",
     "save",
     "summarize",
     "tune",

@@ -1,6 +1,7 @@
 """Check the types and shapes of a call, and give its arrays one dtype and one batch rank."""
 
 import operator
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmap._batching.chunks import chunking_for
-from jaxmap._data.problem import Aligned, Options
+from jaxmap._data.problem import Aligned, Options, unknown_noise
 from jaxmap._model.arrays import as_array, broadcast_batches, warn_of_lost_data, working_dtype
 from jaxmap._model.labels import Axis, agreed_labels, labels_of
 from jaxmap._model.likelihoods.base import Likelihood
@@ -21,6 +22,7 @@ _CORE_AXES = {
     "y": ("n",),
     "sample_weight": ("n",),
     "offset": ("n",),
+    "folds": ("n",),
     "threshold": (),
     "dispersion": (),
     "total": (),
@@ -55,6 +57,25 @@ def given(prior: Prior, arguments: dict[str, Any]) -> dict[str, Any]:
         if value is None:
             raise TypeError(f"{name} must be a number or an array, but is None.")
     return present
+
+
+def as_call(prior: Prior, likelihood: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments for which `given` returns these arrays."""
+    parameters = Family.of(prior).pick(arrays)
+    rest = {name: array for name, array in arrays.items() if name not in parameters}
+    if noise := unknown_noise(rest):
+        del rest["unknown_scale"], rest["unknown_dof"]
+        rest["noise_scale"] = noise
+    if likelihood is not None:
+        rest["likelihood"] = replace(likelihood, **{k: rest.pop(k) for k in likelihood._arrays()})
+        if not likelihood._has_noise:
+            del rest["noise_scale"]
+    return rest | {"prior": prior._replaced(parameters)}
+
+
+def core_axes(name: str) -> tuple[str, ...]:
+    """What the axes of one dataset's argument run over."""
+    return _CORE_AXES.get(name, _LIKE_LOC)
 
 
 def collect(
@@ -125,18 +146,15 @@ def align(arguments: dict[str, Any]) -> Aligned:
         array = jnp.asarray(value, dtype)
         if name == "offset" and not array.ndim:
             array = jnp.broadcast_to(array, y.shape[-1:])
-        if _CORE_AXES.get(name, _LIKE_LOC) in (_LIKE_LOC, ("groups",)):
+        if core_axes(name) in (_LIKE_LOC, ("groups",)):
             array = jnp.atleast_1d(array)
         if name != "group_scale":  # which its prior checks
             _check_core(name, array.shape, X.shape)
         arrays[name] = array
-        batches[name] = array.shape[: array.ndim - len(_CORE_AXES.get(name, _LIKE_LOC))]
+        batches[name] = array.shape[: array.ndim - len(core_axes(name))]
     batch = broadcast_batches(batches)
     return Aligned(
-        {
-            k: lax.broadcast_to_rank(a, len(batch) + len(_CORE_AXES.get(k, _LIKE_LOC)))
-            for k, a in arrays.items()
-        },
+        {k: lax.broadcast_to_rank(a, len(batch) + len(core_axes(k))) for k, a in arrays.items()},
         batch,
     )
 
@@ -163,7 +181,7 @@ def _check_data(X: tuple[int, ...], y: tuple[int, ...]) -> None:
 
 def _check_core(name: str, shape: tuple[int, ...], X: tuple[int, ...]) -> None:
     n, p = X[-2:]
-    axes = _CORE_AXES.get(name, _LIKE_LOC)
+    axes = core_axes(name)
     if axes == _LIKE_LOC:
         if shape[-1] not in (1, p):
             raise ValueError(

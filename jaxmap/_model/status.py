@@ -2,6 +2,9 @@
 
 import enum
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Self
 
 import jax.numpy as jnp
@@ -13,6 +16,8 @@ from jaxmap._model.arrays import is_concrete
 
 # The status of a dataset that a quick solver hands on to a more careful one.
 UNFINISHED = -1
+# Python's own warning filters are shared between threads.
+_QUIET = ContextVar("quiet", default=False)
 
 
 class Status(enum.IntEnum):
@@ -59,7 +64,7 @@ class FitError(RuntimeError):
     """Raised by `Fit.raise_for_status` when some datasets did not converge."""
 
 
-def gather_status(status: Array) -> np.ndarray:
+def gather_status(status: Array | np.ndarray) -> np.ndarray:
     """The statuses on the host. If they span several hosts, all of those must ask together."""
     if isinstance(status, Array) and not status.is_fully_addressable:
         return multihost_utils.process_allgather(status, tiled=True)
@@ -93,12 +98,28 @@ class Failures:
         return "\n".join(lines)
 
 
-def warn_of_failures(status: Array, stacklevel: int = 1) -> None:
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a caller that reports on the failures itself."""
+    token = _QUIET.set(True)
+    try:
+        yield
+    finally:
+        _QUIET.reset(token)
+
+
+def warn_of_failures(status: Array | np.ndarray, stacklevel: int = 1) -> None:
     """Outside `jit`, give one warning for all the failures of a batch."""
-    if is_concrete(status) and (codes := gather_status(status)).any():
+    if not _QUIET.get() and is_concrete(status) and (codes := gather_status(status)).any():
         warnings.warn(
             Failures().add(codes).describe(), ConvergenceWarning, stacklevel=stacklevel + 2
         )
+
+
+def warn_of_unexpected(status: Array, num_rows: Array, min_rows: int) -> None:
+    """The same, where too few rows are no surprise."""
+    if is_concrete(status) and (codes := gather_status(status)).any():
+        warn_of_failures(codes * (gather_status(num_rows) >= min_rows), stacklevel=2)
 
 
 def worst(status: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +9,13 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxmap._api.arguments import as_call, split_autocorrelation, whole_number
 from jaxmap._api.arguments import given as given_arguments
-from jaxmap._api.arguments import split_autocorrelation, whole_number
 from jaxmap._api.fit import fit
-from jaxmap._data.problem import unknown_noise
 from jaxmap._model.arrays import as_array
 from jaxmap._model.labels import agreed_labels, features_of
 from jaxmap._model.likelihoods.base import Likelihood
-from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._streaming.stored import (
     SLICE_BYTES,
@@ -115,9 +113,7 @@ def sliced(
             for part in parts.values():
                 fetch_pages(part)
             sent = {name: _send(name, part, size) for name, part in parts.items()}
-            yield Batch(
-                where, _fit_arguments(prior, likelihood, shared | sent), list(parts.values())
-            )
+            yield Batch(where, as_call(prior, likelihood, shared | sent), list(parts.values()))
 
     return FitStream(batches(), job, start, coef_shape, progress)
 
@@ -189,7 +185,7 @@ def fit_batches(
                 for name, array in own.items()
             }
             where = slice(end - length + skipped, end)
-            yield Batch(where, _fit_arguments(batch_prior, likelihood, inherited | sent), [])
+            yield Batch(where, as_call(batch_prior, likelihood, inherited | sent), [])
         if end < start:
             raise ValueError(f"start is {start}, but the batches hold only {end} datasets.")
 
@@ -248,21 +244,6 @@ def _send(name: str, value: Any, size: int | None = None) -> jax.Array:
     if size is not None and 0 < len(array) < size:
         array = array[np.arange(size) % len(array)]
     return jax.device_put(array)
-
-
-def _fit_arguments(
-    prior: Any, likelihood: Likelihood | None, arrays: dict[str, Any]
-) -> dict[str, Any]:
-    parameters = Family.of(prior).pick(arrays)
-    rest = {name: array for name, array in arrays.items() if name not in parameters}
-    if noise := unknown_noise(rest):
-        del rest["unknown_scale"], rest["unknown_dof"]
-        rest["noise_scale"] = noise
-    if likelihood is not None:
-        rest["likelihood"] = replace(likelihood, **{k: rest.pop(k) for k in likelihood._arrays()})
-        if not likelihood._has_noise:
-            del rest["noise_scale"]
-    return rest | {"prior": prior._replaced(parameters)}
 
 
 def _unpack(

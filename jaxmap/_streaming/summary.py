@@ -1,7 +1,6 @@
 """A summary of rows that can be merged with others, and fitted under any prior."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -29,7 +28,7 @@ from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Opaque, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import ConvergenceWarning, status_of, warn_of_failures
+from jaxmap._model.status import quietly, status_of, warn_of_failures
 from jaxmap._streaming.stored import (
     SLICE_BYTES,
     aligned_shapes,
@@ -118,7 +117,7 @@ class RowSummary:
         rows = equivalent_rows(self._sums, bool(fit_intercept))
         options = {"method": method, "init": init, "tol": tol, "max_steps": max_steps}
         model = {"noise_scale": noise_scale, "chunk_size": chunk_size}
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with quietly():
             result = fit(rows.X, rows.y, prior, **options, **model)  # type: ignore[arg-type]
             arguments = collect(prior, X=rows.X, y=rows.y, noise_scale=noise_scale)[0]
             active, noise = _on_active_set(Family.of(prior), arguments, result.coef)

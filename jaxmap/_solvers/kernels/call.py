@@ -93,7 +93,7 @@ def _instruction_set(shape: plan.Shape) -> np.int64:
     doubles = shape.doubles or plan.SOLVERS[shape.method] in ("Bounded", "Groups")
     narrow = shape.p * (4 << doubles) <= _AVX2_BYTES
     narrow |= shape.abreast > 0 and shape.p > _WIDEST_FULLY_ABREAST
-    narrow &= not shape.likelihood  # which works along the rows
+    narrow &= not (shape.likelihood or shape.window)  # which work along the rows
     return np.int64(min(library.instruction_set(), library.AVX2 if narrow else library.AVX512))
 
 
@@ -104,12 +104,14 @@ def _launch(
     previous: Solution | None = None,
     along_path: bool = False,
     likelihood: int = 0,
+    windows: tuple[int, int] | None = None,
 ) -> list[Array]:
     on_cpu = options.platform.name == "cpu"
     hardware = plan.CPU if on_cpu else plan.CUDA
     job = plan.make_plan(
         inputs | results, options, hardware, previous is not None, along_path, likelihood
     )
+    job = job.over_windows(*windows) if windows else job
     shapes = list(results.values())
     attributes: dict[str, Any] = {"plan": job.encoded()}
     if on_cpu:
@@ -173,6 +175,28 @@ def reweighted(problem: Problem, options: Options, _: None) -> Solution:
     """Finish the datasets on which Newton's method needs no line search."""
     *found, noise = solve_with({}, problem, options)
     return Solution(*found)._replace(noise=noise)
+
+
+def rolls(problem: Problem, options: Options) -> bool:
+    """Whether `rolled` serves this batch, which has a Gaussian prior."""
+    if options.platform.name == "cpu":
+        return serve(problem, options)
+    if options.method == "kernel":
+        raise ValueError("The kernel for windows runs only on CPUs. Use method='auto'.")
+    return False
+
+
+def rolled(problem: Problem, options: Options, window: int, min_rows: int) -> dict[str, Array]:
+    """The fits of the windows that end at each row, and their `num_rows`."""
+    X, weights, penalty, target, *_ = problem
+    given = {"X": X, "weights": weights} | penalty._asdict() | target._asdict()
+    inputs = {name: given[name] for name in plan.INPUTS if given.get(name) is not None}
+    rows = (*batch_shape(problem, problem.rank), X.shape[-2])
+    floats, counts = ShapeDtypeStruct(rows, X.dtype), ShapeDtypeStruct(rows, np.int32)
+    results = {"coef": floats.update(shape=(*rows, X.shape[-1])), "intercept": floats}
+    results |= {"status": counts, "optimality": floats, "num_rows": counts}
+    found = _launch(inputs, results, options, windows=(min(window, rows[-1]), min_rows))
+    return dict(zip(results, found, strict=True))
 
 
 def triangulates(rows: Array, platform: Platform) -> bool:

@@ -13,7 +13,7 @@ _OBSERVATION = ("offset", "parameter", "sigma", "sigma_dof")
 _STRUCTURE = ("lower", "upper", "total", "labels")
 INPUTS = (*_MODEL, "init", "tol", "max_steps", "tilt", "intercept_tilt", *_OBSERVATION, *_STRUCTURE)
 _SOLUTION = ("coef", "intercept", "status", "num_steps", "optimality", "sigma_found", "residual")
-OPERANDS = (*INPUTS, *_SOLUTION, "spread", "slope", "sums", "root", "inverse")
+OPERANDS = (*INPUTS, *_SOLUTION, "spread", "slope", "sums", "root", "inverse", "num_rows")
 SOLVERS = ("Primal", "Dual", "Lasso", "Posterior", "Triangle", "Bounded", "Groups")
 MOST_AXES = 8
 
@@ -78,6 +78,8 @@ class Shape(NamedTuple):
     abreast: int
     path_length: int
     likelihood: int
+    window: int = 0
+    min_rows: int = 0
 
 
 class Plan(NamedTuple):
@@ -94,6 +96,13 @@ class Plan(NamedTuple):
         sizes, strides = zip(*self.axes, *spare, strict=True)
         counts = (self.datasets, self.grain, max(len(self.axes), 1))
         return np.array([*self.shape, *counts, *sizes, *np.ravel(strides)], np.int64)
+
+    def over_windows(self, window: int, min_rows: int) -> "Plan":
+        """The plan to fit every window of each dataset, a register of blocks at a time."""
+        shape = self.shape._replace(window=window, min_rows=min_rows)
+        blocks = self.datasets * math.ceil(shape.n / window)
+        grain = _WIDEST_REGISTER // 2 * math.ceil(blocks / CPU.grains / _WIDEST_REGISTER)
+        return Plan(shape, blocks, grain, self.axes)
 
 
 def history(n: int, p: int) -> int:

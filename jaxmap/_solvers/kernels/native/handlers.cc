@@ -57,9 +57,10 @@ ffi::Future run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Rem
     const Index grain = job.batch.grain, datasets = job.batch.datasets;
     const Shape weighted = weighted_shape(job.shape);
     Ladder ladder(weighted, instruction_set, most_rungs);
-    std::unique_ptr<Worker> newton;
-    if (job.shape.likelihood) newton.reset(make_newton(job.shape, instruction_set, ladder));
-    Worker* const worker = job.shape.likelihood ? newton.get() : &ladder;
+    const bool plain = !job.shape.likelihood && !job.shape.window;
+    const std::unique_ptr<Worker> own(plain ? nullptr
+                                            : make_worker(job.shape, instruction_set, ladder));
+    Worker* const worker = plain ? &ladder : own.get();
     bool enough_memory = worker;
     for (Index first; enough_memory && (first = shared->next.fetch_add(grain)) < datasets;)
       enough_memory = worker->run(job, first, std::min(first + grain, datasets));

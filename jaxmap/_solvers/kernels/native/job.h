@@ -43,6 +43,7 @@ enum Operand {
   kSums,
   kTriangleRoot,
   kTriangleInverse,
+  kRowCount,
   kOperands
 };
 
@@ -63,6 +64,8 @@ struct Shape {
   Index abreast;       // the rows in a slab, if small ridge fits share a CPU's registers; else 0
   Index path_length;   // runs of this many datasets each start from the answer before
   Index likelihood;    // with one, the sizes above are those of its weighted fits
+  Index window;        // with one, each row has an answer, and `datasets` counts blocks this long
+  Index min_rows;      // that a window needs
 };
 
 constexpr int kMostAxes = 8;

@@ -14,6 +14,7 @@
   namespace set##_Triangle { extern const jaxmap::Build build; }  \
   namespace set##_Bounded { extern const jaxmap::Build build; }   \
   namespace set##_Groups { extern const jaxmap::Build build; }    \
+  namespace set##_Windows { jaxmap::Worker* make_windows(const jaxmap::Shape&); } \
   namespace set##_Newton { jaxmap::Worker* make_newton(const jaxmap::Shape&, jaxmap::Worker&); }
 #define JAXMAP_BUILDS(set)                                       \
   {&set##_Primal::build, &set##_Dual::build, &set##_Lasso::build, \
@@ -107,16 +108,20 @@ inline Shape weighted_shape(Shape shape) {
   return shape;
 }
 
-// Null if memory ran out.
-inline Worker* make_newton(const Shape& shape, Index instruction_set, Worker& weighted) {
-  static Worker* (*const builds[])(const Shape&, Worker&) = {
-      baseline_Newton::make_newton,
+// For a job with a likelihood or a window. Null if memory ran out.
+inline Worker* make_worker(const Shape& shape, Index instruction_set, Worker& weighted) {
+  static const struct {
+    Worker* (*newton)(const Shape&, Worker&);
+    Worker* (*windows)(const Shape&);
+  } builds[] = {
+      {baseline_Newton::make_newton, baseline_Windows::make_windows},
 #ifdef __x86_64__
-      avx2_Newton::make_newton,
-      avx512_Newton::make_newton,
+      {avx2_Newton::make_newton, avx2_Windows::make_windows},
+      {avx512_Newton::make_newton, avx512_Windows::make_windows},
 #endif
   };
-  return builds[std::min<Index>(instruction_set, best_instruction_set())](shape, weighted);
+  const auto& build = builds[std::min<Index>(instruction_set, best_instruction_set())];
+  return shape.window ? build.windows(shape) : build.newton(shape, weighted);
 }
 
 }  // namespace jaxmap

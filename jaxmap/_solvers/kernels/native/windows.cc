@@ -1,0 +1,292 @@
+// Ridge fits of rolling windows on a CPU, for one instruction set.
+//
+// Rows are cut into blocks as long as the window, so each window is the tail of one block and the
+// head of the next (van Herk). Heads and tails only ever gain rows, so nothing drifts, and a row
+// leaves no trace. Each lane has a block, and rows enter by Gentleman's rotations, in doubles.
+#include <algorithm>
+#include <cstdlib>
+#include <new>
+
+#include "cpu.h"
+#include "dataset.h"
+
+namespace JAXMAP_BUILD {
+
+using Doubles = Lanes<double>;
+
+// Rows of [X y] as their weighted mean, and the UᵀDU of their scatter about it. U is a unit upper
+// triangle, packed by rows, with D on its diagonal.
+struct Scatter {
+  enum { kTotal, kRows, kInvalidRows, kFaintRows, kCounts };
+  Doubles *counts, *anchor, *mean, *upper;  // the mean is measured from one of the rows
+
+  static Index size(Index p) { return kCounts + 2 * (p + 1) + (p + 1) * (p + 2) / 2; }
+  Scatter(Doubles* place, int p)
+      : counts(place), anchor(place + kCounts), mean(anchor + p + 1), upper(mean + p + 1) {}
+};
+
+template <class In>
+class Windows final : public Worker, Shaped {
+  static constexpr int kWidth = kLanes<double>;
+  // As `ACCEPTED_ERROR` and `NEAR_ZERO`.
+  static constexpr double kAcceptedError = 1e-2, kNearZero = 0.1;
+  // A square under the first may have underflowed, which a sum over the second would not notice.
+  static constexpr double kFaint = 1e-280, kClear = 1e-240;
+  static constexpr Index kShortestSegment = 64;
+
+  // Only every `segment`th tail is kept, and those between are found again when they are due.
+  const Index window, blocks, segment, segments, size;
+  char* memory = nullptr;
+  Doubles *head, *marks, *tails, *values, *row, *base, *unpinned, *squares, *coef, *work;
+  Dataset<In> data[kWidth];
+  Index starts[kWidth];
+
+ public:
+  Windows(const Shape& shape)
+      : Shaped(shape),
+        window(shape.window),
+        blocks((shape.n + window - 1) / window),
+        segment(lesser(window, greater<Index>(kShortestSegment, square_root(double(window))))),
+        segments((window + segment - 1) / segment),
+        size(Scatter::size(p)) {
+    memory = static_cast<char*>(std::aligned_alloc(64, lay_out()));
+    if (memory) lay_out();
+  }
+  ~Windows() override { std::free(memory); }
+
+  // These count blocks, through one series after another.
+  bool run(const Job& job, Index first, Index last) override {
+    for (; memory && first < last; first += kWidth) {
+      for (int k = 0; k < kWidth; ++k) {
+        const Index block = lesser(first + k, last - 1);
+        starts[k] = first + k < last ? block % blocks * window : shape.n + window;
+        data[k] = k && block % blocks ? data[k - 1] : Cursor<In>(job, block / blocks).data;
+      }
+      begin(marks + (segments - 1) * size);
+      for (Index s = segments - 1; s > 0; --s) {
+        std::copy_n(marks + s * size, size, marks + (s - 1) * size);
+        for (Index i = end_of(s) - 1; i >= s * segment; --i)
+          take(marks + (s - 1) * size, i - window);
+      }
+      std::fill_n(head, size, 0.0);
+      for (Index s = 0; s < segments; ++s) roll(s);
+    }
+    return memory;
+  }
+
+ private:
+  Index lay_out() {
+    Arena arena{memory, kWidth};
+    head = arena.take<Doubles>(size);
+    marks = arena.take<Doubles>(segments * size), tails = arena.take<Doubles>(segment * size);
+    for (Doubles** one : {&values, &row, &base, &unpinned, &squares, &coef, &work})
+      *one = arena.take<Doubles>(p + 1);
+    return arena.used;
+  }
+
+  Index end_of(Index s) const { return lesser((s + 1) * segment, window); }
+
+  // The prior, as the rows that every tail starts from. Coefficients are measured from `base`.
+  void begin(Doubles* place) {
+    const auto parameter = [&](Operand operand, int j) {
+      const int at = shape.per_feature >> operand & 1 ? j : 0;
+      return Doubles::make([&](int k) { return data[k][operand][at]; });
+    };
+    std::fill_n(place, size, 0.0);
+    const Scatter prior(place, p);
+    const Doubles noise = parameter(kNoise, 0);
+    Mask<double> valid = (noise > 0) & is_finite(noise);
+    Doubles* upper = prior.upper;
+    for (int j = 0; j < p; upper += p + 1 - j++) {
+      const Doubles loc = parameter(kLoc, j), scale = parameter(kGaussianScale, j);
+      const Doubles ridge = noise / scale * (noise / scale);
+      valid = valid & (scale >= 0) & is_finite(loc);
+      unpinned[j] = where(is_finite(ridge), Doubles(1), 0), base[j] = where(ridge > 0, loc, 0);
+      upper[0] = where(is_finite(ridge), ridge, 0), upper[p - j] = loc - base[j];
+    }
+    prior.counts[Scatter::kInvalidRows] = where(valid, Doubles(0), 1);
+  }
+
+  // The windows that end in one segment of each block.
+  void roll(Index s) {
+    const Index first = s * segment, count = end_of(s) - first;
+    std::copy_n(marks + s * size, size, tails + (count - 1) * size);
+    for (Index i = count - 1; i > 0; --i) {
+      std::copy_n(tails + i * size, size, tails + (i - 1) * size);
+      take(tails + (i - 1) * size, first + i - window);
+    }
+    for (Index i = 0; i < count; ++i) {
+      take(head, first + i);
+      const Scatter part(head, p), whole(tails + i * size, p);
+      add(whole, part.anchor, part.mean, part.counts[Scatter::kTotal]);
+      const Doubles* upper = part.upper;
+      for (int j = 0; j <= p; upper += p + 1 - j++) {
+        row[j] = 1, std::copy_n(upper + 1, p - j, row + j + 1);
+        rotate(whole.upper + (upper - part.upper), j, upper[0]);
+      }
+      for (int c = Scatter::kRows; c < Scatter::kCounts; ++c)
+        whole.counts[c] = whole.counts[c] + part.counts[c];
+      solve(whole, first + i);
+    }
+  }
+
+  // Adds the row at this distance from the start of each block.
+  void take(Doubles* place, Index distance) {
+    Index at[kWidth];
+    const Doubles weight = Doubles::make([&](int k) -> double {
+      const Index i = starts[k] + distance;
+      at[k] = i < 0 || i >= shape.n ? 0 : i;
+      return at[k] != i ? 0 : has(shape, kWeights) ? data[k][kWeights][i] : 1;
+    });
+    for (int j = 0; j < p; ++j)
+      values[j] = Doubles::make([&](int k) { return data[k][kX][at[k] * p + j]; });
+    values[p] = Doubles::make([&](int k) { return data[k][kY][at[k]]; });
+    Mask<double> present = (weight != 0) & (weight == weight);
+    Mask<double> valid = (weight > 0) & is_finite(weight), faint = weight < 0;
+    for (int j = 0; j <= p; ++j) {
+      const Doubles x = values[j];
+      present = present & (x == x), valid = valid & is_finite(x);
+      if (sizeof(In) == 8) faint = faint | ((x != 0) & (weight * x * x < kFaint));
+    }
+    for (int j = 0; j <= p; ++j) values[j] = where(valid, values[j], 0), work[j] = 0;
+    const Scatter into(place, p);
+    const auto count = [&](int c, Mask<double> m) {
+      into.counts[c] = into.counts[c] + where(present & m, Doubles(1), 0);
+    };
+    count(Scatter::kRows, present), count(Scatter::kInvalidRows, !valid);
+    count(Scatter::kFaintRows, faint);
+    add(into, values, work, where(valid, weight, 0));
+  }
+
+  // Adds a row, given as the user's values and a correction that is measured as `mean` is.
+  INLINE void add(const Scatter& into, const Doubles* given, const Doubles* more, Doubles weight) {
+    const Doubles before = into.counts[Scatter::kTotal], total = before + weight;
+    Doubles fitted = 0;
+    for (int j = 0; j <= p; ++j) {
+      if (shape.fit_intercept) into.anchor[j] = where(before == 0, given[j], into.anchor[j]);
+      const Doubles x = given[j] - into.anchor[j];
+      row[j] = more[j] + (j < p ? x * unpinned[j] : x - fitted);
+      if (j < p) fitted = multiply_add(x, base[j], fitted);
+    }
+    if (shape.fit_intercept) {
+      const Doubles inverse = where(total > 0, 1 / total, 0), old = before * inverse;
+      for (int j = 0; j <= p; ++j) {
+        // From whichever is the heavier, so that a constant column stays exactly constant.
+        const Doubles gap = row[j] - into.mean[j];
+        into.mean[j] = where(old > 0.5, into.mean[j] + weight * inverse * gap, row[j] - old * gap);
+        row[j] = gap;
+      }
+      into.counts[Scatter::kTotal] = total, weight = weight * old;
+    }
+    rotate(into.upper, 0, weight);
+  }
+
+  // Moves `row`, from entry `first` on, into the triangle whose row `first` is at `upper`.
+  INLINE void rotate(Doubles* upper, int first, Doubles weight) {
+    for (int j = first; j < p; upper += p + 1 - j++) {
+      const Doubles lead = row[j], product = weight * lead,
+                    pivot = multiply_add(product, lead, upper[0]);
+      const Mask<double> filled = pivot > kFaint;
+      const Doubles inverse = where(filled, 1 / pivot, 0), sine = product * inverse;
+      const Doubles cosine = where(filled, upper[0] * inverse, 1);
+      upper[0] = pivot, weight = weight * cosine;
+      for (int l = j + 1; l <= p; ++l) {
+        const Doubles x = row[l], u = upper[l - j];
+        row[l] = multiply_add(-lead, u, x), upper[l - j] = multiply_add(sine, x, cosine * u);
+      }
+    }
+    upper[0] = multiply_add(weight * row[p], row[p], upper[0]);
+  }
+
+  INLINE Doubles* row_of(const Scatter& whole, int j) const {
+    return whole.upper + Index(j) * (2 * p + 3 - j) / 2;
+  }
+
+  void solve(const Scatter& whole, Index distance) {
+    const Scatter part(head, p);
+    for (int j = 0; j <= p; ++j) squares[j] = row_of(whole, j)[0];
+    Doubles intercept = whole.anchor[p] + whole.mean[p];
+    for (int j = p - 1; j >= 0; --j) {
+      const Doubles* upper = row_of(whole, j) - j;
+      coef[j] = upper[p];
+      for (int l = j + 1; l < p; ++l) coef[j] = multiply_add(-upper[l], coef[l], coef[j]);
+      for (int l = j + 1; l <= p; ++l)
+        squares[l] = multiply_add(upper[j] * upper[l], upper[l], squares[l]);
+      intercept = intercept - whole.mean[j] * coef[j] - whole.anchor[j] * (base[j] + coef[j]);
+    }
+
+    // Rounding moves each column by a share of its length about the anchors. The gain is the
+    // squared norm of the inverse triangle, for columns of that length.
+    const auto moved = [&](int j) {
+      return squares[j] + whole.counts[Scatter::kTotal] * whole.mean[j] * whole.mean[j] +
+             part.counts[Scatter::kTotal] * part.mean[j] * part.mean[j];
+    };
+    Doubles gain = 0, terms = moved(p), length = 0, least = squares[p];
+    for (int j = p - 1; j >= 0; --j) {
+      const Doubles pivot = row_of(whole, j)[0], value = base[j] + coef[j];
+      Doubles sum = moved(j);
+      row[j] = 1;
+      for (int k = j - 1; k >= 0; --k) {
+        const Doubles* upper = row_of(whole, k) - k;
+        row[k] = 0;
+        for (int l = k + 1; l <= j; ++l) row[k] = multiply_add(-upper[l], row[l], row[k]);
+        sum = multiply_add(row[k] * row[k], moved(k), sum);
+      }
+      gain = gain + where(squares[j] == 0, 0, sum / pivot);
+      terms = terms + moved(j) * (coef[j] * coef[j] + base[j] * base[j]);
+      length = multiply_add(squares[j] * value, value, length);
+      least = where((unpinned[j] > 0) & (squares[j] < least), squares[j], least);
+    }
+    const double rounding = 4 * Digits<double>::kRoundoff * (p + 2 + square_root(double(window)));
+    const Doubles residual = row_of(whole, p)[0];
+    const Doubles error = rounding * rounding * gain * (terms + gain * residual);
+    const Doubles allowed =
+        kAcceptedError * kAcceptedError * maximum(length, kNearZero * kNearZero * residual);
+    const Mask<double> trusted = (allowed >= error) & is_finite(allowed) &
+                                 (gain * rounding * rounding < kAcceptedError * kAcceptedError) &
+                                 ((whole.counts[Scatter::kFaintRows] == 0) | (least > kClear));
+    report(whole, distance, intercept, trusted);
+  }
+
+  INLINE void report(const Scatter& whole, Index distance, Doubles intercept,
+                     Mask<double> trusted) {
+    // The gradient that is left once the coefficients are rounded.
+    Doubles violation = 0;
+    for (int j = 0; j < p; ++j) {
+      values[j] = rounded_to<In>(base[j] + coef[j]), work[j] = 0;
+      trusted = trusted & is_finite(values[j]);
+    }
+    for (int j = p - 1; j >= 0; --j) {
+      const Doubles* upper = row_of(whole, j) - j;
+      Doubles left = upper[p] - (values[j] - base[j]);
+      for (int l = j + 1; l < p; ++l) left = multiply_add(-upper[l], values[l] - base[l], left);
+      work[j] = left = left * upper[j];
+      for (int l = j + 1; l < p; ++l) work[l] = multiply_add(upper[l], left, work[l]);
+    }
+    for (int j = 0; j < p; ++j) violation = maximum(violation, work[j] / squares[j] * work[j]);
+    const Doubles optimality = where(squares[p] > 0, square_root(violation / squares[p]), 0);
+
+    const Doubles rows = whole.counts[Scatter::kRows];
+    const Mask<double> valid =
+        (whole.counts[Scatter::kInvalidRows] == 0) & (rows >= shape.min_rows);
+    const Doubles blank = where(valid, Doubles(0), __builtin_nan(""));
+    const Doubles status =
+        where(valid, where(trusted, Doubles(kConverged), kIllConditioned), kInvalidInput);
+    for (int k = 0; k < kWidth; ++k) {
+      const Index i = starts[k] + distance;
+      if (i >= shape.n) continue;
+      for (int j = 0; j < p; ++j) data[k][kCoef][i * p + j] = values[j].value[k] + blank.value[k];
+      data[k][kIntercept][i] = (shape.fit_intercept ? intercept.value[k] : 0) + blank.value[k];
+      data[k][kOptimality][i] = optimality.value[k] + blank.value[k];
+      data[k].integer(kStatus)[i] = status.value[k];
+      data[k].integer(kRowCount)[i] = rows.value[k];
+    }
+  }
+};
+
+Worker* make_windows(const Shape& shape) {
+  if (shape.doubles) return new (std::nothrow) Windows<double>(shape);
+  return new (std::nothrow) Windows<float>(shape);
+}
+
+}  // namespace JAXMAP_BUILD
