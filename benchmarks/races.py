@@ -38,7 +38,8 @@ def loop(name: str, one: Callable[[int], Any], count: int, total: int) -> Rival:
 
 
 def _require_agreement(race: Race, rival: Rival, ours: np.ndarray, theirs: np.ndarray) -> None:
-    theirs = theirs.reshape(len(theirs), -1)
+    # The first rolling windows have no answer.
+    ours, theirs = np.nan_to_num(ours), np.nan_to_num(theirs).reshape(len(theirs), -1)
     errors = np.abs(ours[: len(theirs)].reshape(theirs.shape) - theirs).max(1)
     error = np.quantile(errors / np.maximum(np.abs(theirs).max(1), 1e-30), 0.99)
     if not error <= race.tolerance:

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import jaxmap as jm
-from jaxmap import estimators
+from jaxmap import estimators, tables, xarray
 
 EXTRAS = {"sklearn", "pandas", "polars", "matplotlib", "tqdm", "zarr", "h5py", "flax", "numpyro"}
+EXTRAS |= {"xarray", "dask", "narwhals"}
 
 
 def bare_signature(function):
@@ -22,11 +23,12 @@ def bare_signature(function):
 
 
 def public_interface():
-    for module in (jm, estimators):
+    for module in (jm, estimators, tables, xarray):
         for name in module.__all__:
             value = getattr(module, name)
             if not inspect.isclass(value):
-                yield f"{name}{bare_signature(value)}"
+                prefix = "" if module is jm else f"{module.__name__}."
+                yield f"{prefix}{name}{bare_signature(value)}"
                 continue
             built_by_users = module is estimators or hasattr(value, "prox")
             yield f"{name}{bare_signature(value) if built_by_users else ''}"
@@ -47,7 +49,8 @@ def test_the_interface_is_the_released_one():
     released = Path(__file__).with_name("interface.txt").read_text().splitlines()
     assert list(public_interface()) == released
     assert [int(status) for status in jm.Status] == [0, 1, 2, 3]
-    assert {name for name in vars(jm) if name[0] != "_"} == {*jm.__all__, "estimators"}
+    modules = {"estimators", "tables", "xarray"}
+    assert {name for name in vars(jm) if name[0] != "_"} == {*jm.__all__, *modules}
 
 
 def test_importing_loads_no_extra():

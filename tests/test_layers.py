@@ -8,9 +8,9 @@ import pytest
 PACKAGE = Path(__file__).resolve().parents[1] / "jaxmap"
 # From the top down. Those on one line do not import each other.
 LAYERS = [
-    ("estimators",),
+    ("estimators", "xarray", "tables"),
     ("__init__",),
-    ("_storage",),
+    ("_storage", "_labelled"),
     ("_streaming",),
     ("_api",),
     ("_tuning", "_posterior"),

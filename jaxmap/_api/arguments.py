@@ -69,7 +69,7 @@ def as_call(prior: Prior, likelihood: Any, arrays: dict[str, Any]) -> dict[str, 
     if likelihood is not None:
         rest["likelihood"] = replace(likelihood, **{k: rest.pop(k) for k in likelihood._arrays()})
         if not likelihood._has_noise:
-            del rest["noise_scale"]
+            rest.pop("noise_scale", None)
     return rest | {"prior": prior._replaced(parameters)}
 
 

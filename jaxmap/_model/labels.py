@@ -102,6 +102,11 @@ def labels_of(result: Any) -> Sequence[Axis]:
     return getattr(result, "_labels", ())
 
 
+def feature_axis(owner: str, names: Sequence[Any]) -> Axis:
+    """The axis of features with these names."""
+    return Axis(owner, _FEATURES, None, names)
+
+
 def features_of(labels: Sequence[Axis]) -> list[Axis]:
     """Those that hold whatever the batch is."""
     return [axis for axis in labels if axis.role == _FEATURES]

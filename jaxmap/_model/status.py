@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -116,10 +116,10 @@ def warn_of_failures(status: Array | np.ndarray, stacklevel: int = 1) -> None:
         )
 
 
-def warn_of_unexpected(status: Array, num_rows: Array, min_rows: int) -> None:
+def warn_of_unexpected(status: Any, num_rows: Any, min_rows: int, stacklevel: int = 1) -> None:
     """The same, where too few rows are no surprise."""
     if is_concrete(status) and (codes := gather_status(status)).any():
-        warn_of_failures(codes * (gather_status(num_rows) >= min_rows), stacklevel=2)
+        warn_of_failures(codes * (gather_status(num_rows) >= min_rows), stacklevel + 1)
 
 
 def worst(status: Array) -> Array:

@@ -29,6 +29,18 @@ class Padded(NamedTuple):
     labels: np.ndarray
 
 
+def padded_rows(
+    order: np.ndarray, lengths: np.ndarray, members: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of some datasets, each repeating its last to one length; and which are repeats.
+
+    `order` has the rows of one dataset after another.
+    """
+    own = lengths[members, None]
+    starts, places = np.cumsum(lengths)[members, None] - own, np.arange(own.max(initial=0))
+    return order[starts + np.minimum(places, own - 1)], places >= own
+
+
 class _Table(NamedTuple):
     X: np.ndarray
     y: np.ndarray
@@ -38,14 +50,10 @@ class _Table(NamedTuple):
     order: np.ndarray  # the rows, one dataset after another
 
     def pad(self, members: np.ndarray) -> Padded:
-        lengths = self.lengths[members, None]
-        starts = np.cumsum(self.lengths)[members, None] - lengths
-        places = np.arange(lengths.max(initial=0))
-        rows = self.order[starts + np.minimum(places, lengths - 1)]
+        rows, absent = padded_rows(self.order, self.lengths, members)
         X, y, weights = self.X[rows], self.y[..., rows], self.weights[..., rows]
         # The padding still repeats each dataset's last row. Zeros would hide a lost column.
         warn_of_lost_data({"X": X, "y": y}, stacklevel=3)
-        absent = places >= lengths
         X[absent] = y[..., absent] = weights[..., absent] = 0
         return Padded(X, y, weights, self.labels[members])
 

@@ -122,7 +122,7 @@ def _fit(windows: Windows, family: Family, options: Options, arguments: dict) ->
     else:
         found = _by_summaries(windows, family, options, aligned)
     noise = blanked(aligned.arrays["noise_scale"][..., None], is_valid(found.status))
-    return Fit(*found[:-1], noise), found.num_rows
+    return Fit(*found[:5], noise), found.num_rows
 
 
 def _by_summaries(windows: Windows, family: Family, options: Options, aligned: Aligned) -> _Rolled:

@@ -32,7 +32,7 @@ def _running(rows: Sums) -> Sums:
     return lax.scan(step, alike(emptied(jax.tree.map(lambda x: x[0], rows)), rows), rows)[1]
 
 
-def _of_block(X: Array, y: Array, weights: Array, min_rows: int) -> tuple[RowSummary, Array]:
+def _of_block(min_rows: int, X: Array, y: Array, weights: Array) -> tuple[RowSummary, Array]:
     """The windows that end in a block, and their rows, from `(2, window)` rows that end with it."""
     absent = jnp.isnan(X).any(-1) | jnp.isnan(y) | jnp.isnan(weights) | (weights == 0)
 
@@ -78,7 +78,7 @@ def map_windows(
         )
 
     def run(_: None, block: tuple[list[Array], dict[str, Array]]) -> tuple[Any, Array]:
-        summary, count = _of_block(*block[0], min_rows)  # type: ignore[call-arg]
+        summary, count = _of_block(min_rows, *block[0])
         return read(summary, block[1]), count
 
     def joined(x: Array) -> Array:

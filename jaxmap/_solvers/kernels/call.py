@@ -189,8 +189,9 @@ def rolls(problem: Problem, options: Options) -> bool:
 def rolled(problem: Problem, options: Options, window: int, min_rows: int) -> dict[str, Array]:
     """The fits of the windows that end at each row, and their `num_rows`."""
     X, weights, penalty, target, *_ = problem
-    given = {"X": X, "weights": weights} | penalty._asdict() | target._asdict()
-    inputs = {name: given[name] for name in plan.INPUTS if given.get(name) is not None}
+    inputs = {"X": X} | ({} if weights is None else {"weights": weights})
+    inputs |= {"y": target.y, "loc": target.loc, "noise": penalty.noise}
+    inputs["gaussian_scale"] = penalty.scales[0]
     rows = (*batch_shape(problem, problem.rank), X.shape[-2])
     floats, counts = ShapeDtypeStruct(rows, X.dtype), ShapeDtypeStruct(rows, np.int32)
     results = {"coef": floats.update(shape=(*rows, X.shape[-1])), "intercept": floats}

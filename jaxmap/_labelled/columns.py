@@ -1,0 +1,86 @@
+"""Read the numbers and the groups of a table of any kind."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxmap._model.arrays import as_array
+
+# Padding this many rows costs less than compiling for another shape.
+_CHEAP_PADDING = 2**18
+
+
+def column(table: nw.DataFrame, name: Any) -> nw.Series:
+    """The one with this name."""
+    if name not in table.columns:
+        raise ValueError(f"The table has no column {name!r}. It has {table.columns}.")
+    return table.get_column(name)
+
+
+def numbers(table: nw.DataFrame, name: Any) -> np.ndarray:
+    """A column, with NaN for each null."""
+    series = column(table, name)
+    if series.dtype in (nw.Object, nw.Unknown):
+        return as_array(f"Column {name!r}", series.to_native())
+    if not (series.dtype.is_numeric() or series.dtype == nw.Boolean):
+        raise TypeError(
+            f"Column {name!r} has dtype {series.dtype}, and not numbers. Give each level of a "
+            "category a column of its own, and turn a date into days or years from an origin."
+        )
+    return (series if series.dtype.is_float() else series.cast(nw.Float64)).to_numpy()
+
+
+class Groups(NamedTuple):
+    """In the order of their keys. A row with a null in a key is in none."""
+
+    lengths: np.ndarray
+    order: np.ndarray  # the rows, one group after another, each in the table's order
+
+    @staticmethod
+    def of(table: nw.DataFrame, by: Sequence[Any]) -> "Groups":
+        """With no keys, the whole table is one."""
+        rows = np.arange(len(table))
+        if not by or not len(table):
+            return Groups(np.array([] if by else [len(table)], int), rows)
+        names = [f"key {k}" for k in range(len(by))]
+        keys = {new: column(table, old) for new, old in zip(names, by, strict=True)}
+        keyed = nw.from_dict(keys).with_row_index("row")
+        floats = [name for name in names if keys[name].dtype.is_float()]
+        keyed = keyed.with_columns(nw.col(name).fill_nan(None) for name in floats).drop_nulls()
+        # The table's own library hashes the keys. Only the distinct ones are sorted.
+        first = keyed.select(nw.col("row").min().over(names)).get_column("row").to_numpy()
+        rows = keyed.get_column("row").to_numpy().astype(np.int64)
+        distinct = keyed[np.flatnonzero(first == rows)]
+        distinct = distinct.with_columns(_sortable(distinct.get_column(name)) for name in names)
+        places = np.zeros(len(table), np.int64)
+        places[distinct.sort(names).get_column("row").to_numpy()] = np.arange(len(distinct))
+        members = places[first]
+        # A plain sort of both numbers in one is many times faster than a stable argsort.
+        bits = len(table).bit_length()
+        order = np.sort(members << bits | rows) & (1 << bits) - 1
+        return Groups(np.bincount(members), order)
+
+    @property
+    def first_rows(self) -> np.ndarray:
+        """One for each group."""
+        return self.order[np.cumsum(self.lengths) - self.lengths]
+
+    def buckets(self) -> Iterator[np.ndarray]:
+        """Groups that are worth padding to one length. There is always one bucket."""
+        octaves = np.frexp(np.maximum(self.lengths - 1, 0))[1]
+        counts, top = np.bincount(octaves), octaves.max(initial=0)
+        for octave in np.flatnonzero(counts)[::-1][1:]:
+            if counts[octave] << top > _CHEAP_PADDING:
+                yield np.flatnonzero((octave < octaves) & (octaves <= top))
+                top = octave
+        yield np.flatnonzero(octaves <= top)
+
+
+def _sortable(key: nw.Series) -> nw.Series:
+    """Arrow cannot sort by categories, whose order is that of their dictionary."""
+    if not (key.implementation.is_pyarrow() and key.dtype == nw.Categorical):
+        return key
+    codes = key.to_arrow().indices.to_numpy()
+    return nw.new_series(key.name, codes, backend=key.implementation)

@@ -1,0 +1,71 @@
+"""Answer a request for every dataset of a cube."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from jaxmap._api.arguments import whole_number
+from jaxmap._labelled.dimensions import Dimensions, design
+from jaxmap._labelled.request import Request
+from jaxmap._labelled.variables import CONTRAST, FEATURE, GROUP, NUM_ROWS, OTHER_FEATURE, STATUS
+from jaxmap._model.priors.base import Prior
+from jaxmap._model.status import Status, warn_of_unexpected
+
+# The CF conventions' way to say what the codes mean.
+_FLAGS = {
+    "flag_values": np.array(list(Status), np.int32),
+    "flag_meanings": " ".join(status.name for status in Status),
+}
+
+
+def over_cube(
+    entry: str,
+    X: Any,
+    y: Any,
+    prior: Prior,
+    dim: Hashable,
+    min_rows: int,
+    options: dict[str, Any],
+    contrast: Any = None,
+) -> xr.Dataset:
+    """The variables of `entry`'s result, which are lazy if any argument is."""
+    X = design(X, y, dim)
+    dims = Dimensions(X, y, dim)
+    names = {FEATURE: dims.features, OTHER_FEATURE: f"{dims.features}_2", GROUP: "group"}
+    if isinstance(options.get("groups"), xr.DataArray):
+        options = options | {"groups": dims.aligned("groups", options["groups"]).values}
+    if np.ndim(options.get("scales", 0)) > 1 or np.ndim(contrast) > 2:
+        raise ValueError("All datasets share scales and contrast, so give them no batch dimension.")
+    names[CONTRAST] = "contrast"
+    if isinstance(contrast, xr.DataArray):
+        contrast = dims.aligned("contrast", contrast).transpose(..., dims.features)
+        names[CONTRAST] = contrast.dims[0]
+
+    request, given = Request.of(entry, prior, options, whole_number("min_rows", min_rows, 0))
+    arrays = {name: dims.arranged(name, x) for name, x in ({"y": y, "X": X} | given).items()}
+    # A design of times is nearly always float64, and must not double the size of a cube.
+    request = request.for_dtypes(y.dtype, *[X.dtype] * jax.config.jax_enable_x64)
+    request = request._replace(contrast=None if contrast is None else np.asarray(contrast))
+    varying = {k: dims.in_order(k, x) for k, x in arrays.items() if isinstance(x, xr.Variable)}
+    plain = {name: x for name, x in arrays.items() if name not in varying}
+    found: dict[Any, Any]
+    if any(arrays[name].chunks is not None for name in varying):
+        from jaxmap._labelled.graph import lazy_answer  # Dask is no part of the extra
+
+        found = lazy_answer(request, varying, plain, len(dims.batch))
+    else:
+        found = {name: np.array(x) for name, x in request.answer(varying | plain).items()}
+        warn_of_unexpected(found[STATUS], found[NUM_ROWS], min_rows, stacklevel=2)
+
+    result = xr.Dataset()
+    for (name, axes), values in found.items():
+        if name in dims.batch or name == dims.features:
+            raise ValueError(
+                f"A dimension is named {name!r}, as a variable of the result is. Rename it."
+            )
+        result[name] = [*dims.batch, *(names[axis] for axis in axes)], values
+    result["status"].attrs = dict(_FLAGS)
+    return dims.with_coordinates(result)

@@ -1,0 +1,152 @@
+"""Answer a request for every group of a long table."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxmap._api.arguments import core_axes, whole_number
+from jaxmap._labelled.columns import Groups, column, numbers
+from jaxmap._labelled.request import Request
+from jaxmap._labelled.variables import FEATURE, NUM_ROWS, STATUS, TESTS, Variable
+from jaxmap._model.labels import agreed_labels, feature_axis
+from jaxmap._model.priors.base import Prior
+from jaxmap._model.status import Status, warn_of_unexpected
+from jaxmap._streaming.ragged import padded_rows
+from jaxmap._streaming.rolling import Windows
+
+
+def over_table(
+    entry: str,
+    native: Any,
+    target: Any,
+    features: Any,
+    prior: Prior,
+    by: Any,
+    window: int | None,
+    min_rows: int,
+    options: dict[str, Any],
+) -> Any:
+    """A table of the caller's kind, with a row for each group or for each window."""
+    table = nw.from_native(native)
+    if not isinstance(table, nw.DataFrame):
+        raise TypeError("table is lazy, but its rows are needed. Collect it first.")
+    features, by = _names(features), _names(by)
+    if not features:
+        raise ValueError("features names no column.")
+    layout = _layout(entry, features)
+    if repeated := [k for k, n in Counter([*by, *(x[0] for x in layout)]).items() if n > 1]:
+        raise ValueError(
+            f"The result would have two columns named {repeated[0]!r}. Rename that feature or key."
+        )
+    min_rows = whole_number("min_rows", min_rows, 0)
+    if window is not None:
+        window = Windows.checked(window, min_rows).length
+    request, given = Request.of(entry, prior, options, min_rows, window)
+    agreed_labels(given, [feature_axis("features", features)])
+
+    keys = table[:, [table.columns.index(column(table, name).name) for name in by or [target]]]
+    groups, data = Groups.of(table, by), [numbers(table, name) for name in (*features, target)]
+    request = request.for_dtypes(*(values.dtype for values in data))
+    found = _answers(request, groups, data, *_split(table, groups, given))
+    warn_of_unexpected(found[STATUS], found[NUM_ROWS], min_rows, stacklevel=2)
+
+    backend = table.implementation
+    columns = [
+        nw.new_series(name, np.ascontiguousarray(found[variable][place]), backend=backend)
+        for name, variable, place in layout
+    ]
+    if window is None and not by:
+        return nw.from_dict({x.name: x for x in columns}).to_native()
+    keys = keys if window else nw.maybe_reset_index(keys[groups.first_rows])
+    spare = [] if by or target in (x.name for x in columns) else [target]
+    return keys.with_columns(columns).drop(spare).to_native()
+
+
+def _names(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+
+
+def _layout(entry: str, features: Sequence[Any]) -> list[tuple[Any, Variable, Any]]:
+    """Each result column's name, its variable, and its place in that."""
+    estimate = Variable("coef" if entry == "fit" else "mean", (FEATURE,))
+    layout: list[Any] = [(name, estimate, np.s_[:, k]) for k, name in enumerate(features)]
+    layout += [(name, Variable(name), ...) for name in ("intercept", "status", "num_rows")]
+    if entry == "fit":
+        return layout
+    for k, feature in enumerate(features):
+        for name in ("std", *TESTS):
+            layout.append((f"{feature}_{name}", Variable(name, (FEATURE,)), np.s_[:, k]))
+    return layout + [
+        (name, Variable(name), ...) for name in ("intercept_std", "noise_scale", "dof")
+    ]
+
+
+def _split(table: nw.DataFrame, groups: Groups, given: dict[str, Any]) -> tuple[dict, dict, dict]:
+    """The arguments that all groups share, those with a value a row, and with one a group."""
+    shared, of_rows, of_groups = {}, {}, {}
+    for name, value in given.items():
+        axes = core_axes(name)
+        if not isinstance(value, str):
+            if np.ndim(value) > len(axes) * (axes != ("n",)):
+                raise TypeError(
+                    f"{name} has shape {np.shape(value)}. For a value that differs between rows "
+                    "or groups, give the name of a column."
+                )
+            shared[name] = value
+        elif axes == ("n",):
+            of_rows[name] = numbers(table, value)
+        else:
+            of_groups[name] = _constant(name, value, numbers(table, value), groups)[
+                (..., *[None] * len(axes))
+            ]
+    return shared, of_rows, of_groups
+
+
+def _constant(name: str, label: str, values: np.ndarray, groups: Groups) -> np.ndarray:
+    """Each group's one value. Nulls have no say."""
+    if not len(groups.order):
+        return np.full(len(groups.lengths), np.nan)
+    values, starts = values[groups.order], np.cumsum(groups.lengths) - groups.lengths
+    least, most = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+    if (least < most).any():
+        raise ValueError(f"Column {label!r} varies within a group, but each has one {name}.")
+    return least
+
+
+def _answers(
+    request: Request,
+    groups: Groups,
+    data: list[np.ndarray],
+    shared: dict[str, Any],
+    of_rows: dict[str, np.ndarray],
+    of_groups: dict[str, np.ndarray],
+) -> dict[Variable, np.ndarray]:
+    """A bucket of groups at a time, each variable in the order of the result's rows."""
+    X, y = np.stack(data[:-1], -1), data[-1]
+    found: dict[Variable, np.ndarray] = {}
+    for members in groups.buckets():
+        rows, padding = padded_rows(groups.order, groups.lengths, members)
+        arrays = {name: x.take(rows, 0) for name, x in ({"X": X, "y": y} | of_rows).items()}
+        arrays["y"][padding] = np.nan
+        answers = request.answer(arrays | shared | {k: x[members] for k, x in of_groups.items()})
+        places, count = (
+            (rows[~padding], len(y)) if request.window else (members, len(groups.lengths))
+        )
+        for variable, values in answers.items():
+            values = values[~padding] if request.window else values
+            if variable not in found:
+                blank = (
+                    Status.INVALID_INPUT
+                    if variable == STATUS
+                    else 0
+                    if values.dtype.kind == "i"
+                    else np.nan
+                )
+                found[variable] = np.full((count, *values.shape[1:]), blank, values.dtype)
+            found[variable][places] = values
+    return found

@@ -1,0 +1,71 @@
+"""Results as named arrays."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmap._api.posterior_result import Posterior
+from jaxmap._model.results import Fit
+from jaxmap._model.tuning_results import Tuned
+
+FEATURE, OTHER_FEATURE, GROUP, CONTRAST = "feature", "other feature", "group", "contrast"
+TESTS = ("statistic", "p_value", "log_p_value")
+_OF_A_FIT = ("intercept", "status", "num_steps", "optimality", "noise_scale")
+_OF_A_POSTERIOR = (
+    "intercept",
+    "intercept_std",
+    "status",
+    "log_evidence",
+    "noise_scale",
+    "dof",
+    "autocorrelation",
+)
+_OF_A_SEARCH = ("noise_scale", "score", "status", "at_edge")
+_UNTUNED = ("loc", "lower", "upper", "total")
+
+
+class Variable(NamedTuple):
+    """A name, and what the axes after the batch's run over."""
+
+    name: str
+    axes: tuple[str, ...] = ()
+
+
+STATUS, NUM_ROWS = Variable("status"), Variable("num_rows")
+
+
+def _fields(result: Any, names: tuple[str, ...], *axes: str) -> dict[Variable, Array]:
+    return {Variable(name, axes): getattr(result, name) for name in names}
+
+
+def of_fit(fit: Fit) -> dict[Variable, Array]:
+    """Its fields."""
+    return _fields(fit, ("coef",), FEATURE) | _fields(fit, _OF_A_FIT)
+
+
+def of_posterior(belief: Posterior, contrast: Any = None) -> dict[Variable, Array]:
+    """Its fields, and a t test of each coefficient or of these contrasts."""
+    found = _fields(belief, ("mean", "std"), FEATURE) | _fields(belief, _OF_A_POSTERIOR)
+    test = belief.t_test(contrast)
+    if contrast is None:
+        return found | _fields(test, TESTS, FEATURE)
+    axes = (CONTRAST,) * (contrast.ndim - 1)
+    effects = {Variable("effect", axes): test.effect, Variable("effect_std", axes): test.std}
+    return found | effects | _fields(test, TESTS, *axes)
+
+
+def of_tuned(tuned: Tuned) -> dict[Variable, Array]:
+    """Its fields, the fit's coefficients, and the prior's spread."""
+    found = _fields(tuned.fit, ("coef",), FEATURE) | _fields(tuned.fit, ("intercept",))
+    for name, values in tuned.prior._arrays().items():
+        if name in _UNTUNED:
+            continue
+        if name in ("cov", "precision"):
+            found[Variable(name, (FEATURE, OTHER_FEATURE))] = values
+            continue
+        values = jnp.atleast_1d(jnp.asarray(values, tuned.score.dtype))
+        values = jnp.broadcast_to(values, (*tuned.status.shape, values.shape[-1]))
+        axes = () if values.shape[-1] == 1 else (GROUP if name == "group_scale" else FEATURE,)
+        found[Variable(name.removeprefix("group_"), axes)] = values if axes else values[..., 0]
+    return found | _fields(tuned, _OF_A_SEARCH)

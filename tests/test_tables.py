@@ -1,0 +1,170 @@
+"""Long tables of each kind, beside a loop over their groups."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import statsmodels.api as sm
+from numpy.testing import assert_allclose, assert_array_equal
+from statsmodels.regression.rolling import RollingOLS
+
+import jaxmap as jm
+from jaxmap import tables
+from jaxmap._labelled import columns
+
+FLAT = jm.Gaussian(scale=np.inf)
+SIZES = ["small", "medium", "large", "unused"]
+LINE = {"fit_intercept": True, "min_rows": 5}
+pytestmark = pytest.mark.filterwarnings("error::jaxmap.ConvergenceWarning")
+
+
+def to_polars(table):
+    return pl.from_pandas(table).with_columns(pl.col("size").cast(pl.Enum(SIZES)))
+
+
+KINDS = {
+    "pandas": lambda table: table,
+    "nullable": lambda table: table.convert_dtypes(),
+    "polars": to_polars,
+    "arrow": lambda table: pa.Table.from_pandas(table, preserve_index=False),
+}
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return KINDS[request.param]
+
+
+def as_pandas(table):
+    return table if isinstance(table, pd.DataFrame) else table.to_pandas()
+
+
+def long_table():
+    rng, lengths = np.random.default_rng(0), [3, 700, 12, 9, 1, 60, 33, 130, 17]
+    group = rng.permutation(np.repeat(np.arange(9), lengths))
+    n = len(group)
+    table = pd.DataFrame(
+        {
+            "size": pd.Categorical.from_codes(group % 3, SIZES),
+            "site": np.array(["z", "b", "m"])[group // 3],
+            "x": rng.normal(100, 1, n),
+            "count": rng.poisson(3, n),
+            "w": rng.random(n) + 0.5,
+        },
+        index=rng.permutation(n) // 2,
+    )
+    table["y"] = table.x * group + table["count"] + rng.normal(size=n)
+    for name in ("x", "y", "w", "site"):
+        table[name] = table[name].where(rng.random(n) > 0.03)
+    return table
+
+
+def complete(group):
+    group = group.dropna(subset=["x", "y", "w"])
+    return group.y, group[["x", "count"]].assign(intercept=1.0), group.w
+
+
+def test_groups_agree_with_statsmodels(kind, monkeypatch):
+    monkeypatch.setattr(columns, "_CHEAP_PADDING", 300)
+    table, call = long_table(), {"by": ["size", "site"], "weight": "w"} | LINE
+    result = tables.fit(kind(table), "y", ["x", "count"], FLAT, **call)
+    assert type(result) is type(kind(table))
+    result, groups = as_pandas(result), table.groupby(["size", "site"], observed=True)
+    assert list(result) == ["size", "site", "x", "count", "intercept", "status", "num_rows"]
+    assert list(result["size"].cat.categories) == SIZES
+    for (key, group), found in zip(groups, result.itertuples(index=False), strict=True):
+        rows = complete(group)
+        assert found[:2] == key and found.num_rows == len(rows[0])
+        enough = len(rows[0]) >= 5
+        assert_allclose(found[2:5], sm.WLS(*rows).fit().params if enough else np.nan, 1e-9)
+        assert found.status == (0 if enough else jm.Status.INVALID_INPUT)
+
+
+def test_tests_agree_with_statsmodels():
+    table, call = long_table(), {"weight": "w", "noise_scale": jm.UnknownNoise()} | LINE
+    result = tables.posterior(table, "y", ["x", "count"], FLAT, by="size", **call).set_index("size")
+    for key, group in table.groupby("size", observed=True):
+        wanted, found = sm.WLS(*complete(group)).fit(), result.loc[key]
+        assert_allclose(found[["x_std", "count_std", "intercept_std"]], wanted.bse, 1e-7)
+        assert_allclose(found[["x_p_value", "count_p_value"]], wanted.pvalues[:2], 1e-6)
+        assert found.dof == wanted.df_resid
+
+
+def test_windows_keep_the_order_of_the_rows(kind):
+    table = long_table()
+    result = as_pandas(tables.fit(kind(table), "y", "x", FLAT, by="site", window=20, **LINE))
+    if isinstance(kind(table), pd.DataFrame):
+        assert result.index.equals(table.index)
+    assert (result.status[table.site.isna().to_numpy()] == jm.Status.INVALID_INPUT).all()
+    for site in "zbm":
+        rows = np.flatnonzero(table.site == site)
+        y, X = table.y.to_numpy()[rows], sm.add_constant(table.x.to_numpy()[rows])
+        wanted = RollingOLS(y, X, 20, min_nobs=5).fit(params_only=True).params
+        assert_allclose(result.x.iloc[rows][19:], wanted[19:, 1], 1e-5)
+        assert result.x.iloc[rows][:4].isna().all() and (result.site.iloc[rows] == site).all()
+
+
+def test_rolling_tests_agree_with_statsmodels():
+    table = long_table()[:80].dropna()
+    call = {"window": 20, "min_rows": 20, "fit_intercept": True, "noise_scale": jm.UnknownNoise()}
+    result = tables.posterior(table, "y", "x", FLAT, **call)
+    wanted = RollingOLS(table.y, sm.add_constant(table.x), 20).fit()
+    assert_allclose(result.x_statistic, wanted.tvalues.x, 1e-6)
+    assert "y" not in result
+
+
+def test_columns_give_offsets_and_each_group_its_dispersion():
+    table = long_table().assign(dispersion=lambda t: t["size"].cat.codes / 4 + 0.1)
+    model = {"likelihood": jm.NegativeBinomial("dispersion"), "offset": "w"} | LINE
+    result = tables.fit(table, "count", "x", FLAT, by="size", **model).set_index("size")
+    for key, group in table.dropna(subset=["x", "w"]).groupby("size", observed=True):
+        family = sm.families.NegativeBinomial(alpha=group.dispersion.iloc[0])
+        wanted = sm.GLM(group["count"], sm.add_constant(group.x), family, group.w).fit(tol=1e-13)
+        assert_allclose(result.loc[key, ["intercept", "x"]], wanted.params, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [">f8", object, "Int8", bool, "float32"])
+def test_any_kind_of_number(dtype):
+    table = pd.DataFrame({"x": np.array([1, 0, 1, 1]), "y": np.float32([2, 5, 3, 4])})
+    table["x"] = np.array(table.x, dtype) if dtype == ">f8" else table.x.astype(dtype)
+    result = tables.fit(table, "y", "x", FLAT)
+    assert_allclose(result.x, [3], 1e-6)
+    assert result.x.dtype == (np.float32 if dtype == "float32" else np.float64)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_no_rows_and_no_keys(kind, window):
+    for table in (long_table()[:0], long_table()[:9].assign(site=np.nan)):
+        result = as_pandas(tables.fit(kind(table), "y", "x", FLAT, by="site", window=window))
+        assert list(result) == ["site", "x", "intercept", "status", "num_rows"]
+        assert_array_equal(result.num_rows, [0] * len(table) if window else [])
+
+
+def test_other_failures_are_warned_of():
+    with pytest.warns(jm.ConvergenceWarning, match="ILL_CONDITIONED") as caught:
+        tables.fit(long_table(), "y", ["x", "count"], FLAT, by=["size", "site"])
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"features": ["x", "site"]}, "'site'"),
+        ({"features": ["size"]}, "'size'"),
+        ({"target": "when"}, "'when'"),
+        ({"features": ["x", "status"]}, "two columns named 'status'"),
+        ({"features": ["x", "x"]}, "two columns named 'x'"),
+        ({"by": "town"}, "no column 'town'"),
+        ({"noise_scale": "w"}, "varies within a group"),
+        ({"noise_scale": np.ones(3)}, "name of a column"),
+        ({"sample_weight": "w"}, "in weight"),
+        ({"window": 5, "likelihood": jm.Huber()}, "takes no likelihood"),
+        ({"prior": jm.Gaussian(0.0, pd.Series({"count": 1, "x": 2}))}, "different orders"),
+    ],
+)
+def test_what_makes_no_sense_is_refused(change, message, kind):
+    table = kind(long_table().assign(status=1.0, when=pd.Timestamp("2020")))
+    call = {"target": "y", "features": ["x", "count"], "prior": FLAT, "by": "size"}
+    with pytest.raises((TypeError, ValueError), match=message):
+        tables.fit(table, **call | change)
