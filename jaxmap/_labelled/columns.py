@@ -57,10 +57,10 @@ class Groups(NamedTuple):
         places = np.zeros(len(table), np.int64)
         places[distinct.sort(names).get_column("row").to_numpy()] = np.arange(len(distinct))
         members = places[first]
-        # A plain sort of both numbers in one is many times faster than a stable argsort.
-        bits = len(table).bit_length()
-        order = np.sort(members << bits | rows) & (1 << bits) - 1
-        return Groups(np.bincount(members), order)
+        # NumPy has a radix sort only for numbers of 16 bits.
+        shifts = range(0, max(len(distinct).bit_length(), 1), 16)
+        order = np.lexsort([(members >> shift).astype(np.uint16) for shift in shifts])
+        return Groups(np.bincount(members), rows[order])
 
     @property
     def first_rows(self) -> np.ndarray:

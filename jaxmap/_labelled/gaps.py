@@ -12,7 +12,7 @@ def weigh_gaps(arrays: dict[str, Any], min_rows: int) -> tuple[np.ndarray, np.nd
     """
     X, y = np.asarray(arrays["X"]), np.asarray(arrays["y"])
     n = y.shape[-1]
-    weights = np.asarray(arrays.get("sample_weight", np.ones(n, np.float32)))
+    weights = np.asarray(arrays.get("sample_weight", np.ones(n, np.int8)))
     present = (weights != 0) & ~np.isnan(weights)
     if np.isnan(X.min(initial=0)):
         present = present & ~np.isnan(X).any(-1)
@@ -25,6 +25,8 @@ def weigh_gaps(arrays: dict[str, Any], min_rows: int) -> tuple[np.ndarray, np.nd
     empty = (missing == n) & (min_rows > 0)
     present = present & ~(common if np.all(empty | (missing == common.sum())) else gaps)
     num_rows = np.count_nonzero(present, -1)
-    weights = np.where(present, weights, np.float32(0))
+    # A product is several times faster than a choice, where the gaps come at random.
+    signed = weights.astype(np.result_type(weights, np.int8))
+    weights = present * np.nan_to_num(signed, posinf=-1, neginf=-1)
     weights[num_rows < min_rows] = -1
     return weights, np.where(empty, 0, num_rows)

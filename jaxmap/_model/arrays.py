@@ -51,7 +51,8 @@ def as_array(name: str, value: Any) -> Any:
             f"{name} must hold real numbers, not strings or dates, but has dtype {value.dtype}. "
             "Encode it as numbers first."
         )
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and not jax.config.jax_enable_x64:
+    is_long = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize > 2
+    if is_long and not jax.config.jax_enable_x64:
         return value.astype(np.float64)  # JAX would wrap large integers around to int32
     return value
 

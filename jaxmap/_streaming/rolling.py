@@ -1,5 +1,6 @@
 """A fit for the window that ends at each row."""
 
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -122,7 +123,7 @@ def _fit(windows: Windows, family: Family, options: Options, arguments: dict) ->
     else:
         found = _by_summaries(windows, family, options, aligned)
     noise = blanked(aligned.arrays["noise_scale"][..., None], is_valid(found.status))
-    return Fit(*found[:5], noise), found.num_rows
+    return replace(Fit(*found[:5]), noise_scale=noise), found.num_rows
 
 
 def _by_summaries(windows: Windows, family: Family, options: Options, aligned: Aligned) -> _Rolled:
