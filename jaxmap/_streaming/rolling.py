@@ -14,12 +14,13 @@ from jaxmap._api.arguments import align, collect, known_noise, options_for, whol
 from jaxmap._api.fit import pose
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Aligned, Options, Problem
+from jaxmap._linalg.digits import narrowed, widest
 from jaxmap._model.labels import features_of, labelled
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import blanked, is_valid, warn_of_unexpected
+from jaxmap._model.status import blanked, is_valid, status_of, warn_of_unexpected
 from jaxmap._solvers import cascade
 from jaxmap._solvers.kernels import call as kernels
 from jaxmap._streaming.summary import RowSummary
@@ -121,19 +122,34 @@ def _fit(windows: Windows, family: Family, options: Options, arguments: dict) ->
     if family.cls is Gaussian and problem.penalty.scales and aligned.arrays["y"].shape[-1]:
         found = cascade.differentiable(_ridge_task(windows), options, problem)
     else:
-        found = _by_summaries(windows, family, options, aligned)
+        found = _by_summaries(windows, family, options, aligned.arrays)
     noise = blanked(aligned.arrays["noise_scale"][..., None], is_valid(found.status))
     return replace(Fit(*found[:5]), noise_scale=noise), found.num_rows
 
 
-def _by_summaries(windows: Windows, family: Family, options: Options, aligned: Aligned) -> _Rolled:
+def _shapes(X: Array) -> _Rolled:
+    n, p = X.shape[-2:]
+    floats, counts = cascade.blank(X.dtype, n), cascade.blank(np.int32, n)
+    return _Rolled(cascade.blank(X.dtype, n, p), floats, counts, counts, floats, counts)
+
+
+def _by_summaries(windows: Windows, family: Family, options: Options, arrays: dict) -> _Rolled:
+    """From aligned arrays, in the widest floats that the platform has."""
+    rank = arrays["y"].ndim - 1
+
     def read(summary: RowSummary, model: dict[str, Array]) -> tuple[Array, ...]:
         choices: Any = {"fit_intercept": options.fit_intercept, "method": options.method}
         fit = summary.fit(family.build(model), noise_scale=model["noise_scale"], **choices)
         return fit.coef, fit.intercept, fit.status, fit.num_steps, fit.optimality
 
-    found, num_rows = map_windows(read, aligned, *windows, options.chunking)
-    return _Rolled._make([*found, num_rows])
+    def run(arrays: dict, options: Options) -> _Rolled:
+        wide = Aligned(widest(arrays, options.platform), batch_shape(arrays, rank))
+        fields, num_rows = map_windows(read, wide, *windows, options.chunking)
+        found = narrowed(_Rolled._make([*fields, num_rows]), options.dtype)
+        overflows = is_valid(found.status) & jnp.isinf(found.coef).any(-1)
+        return found._replace(status=jnp.maximum(status_of(~overflows), found.status))
+
+    return cascade.on_lowering(run, options, arrays, rank, _shapes(arrays["X"]))
 
 
 @cache
@@ -146,8 +162,7 @@ def _ridge_task(windows: Windows) -> cascade.Task:
         arrays |= {"scale": penalty.scales[0]} | (
             {} if weights is None else {"sample_weight": weights}
         )
-        aligned = Aligned(arrays, batch_shape(problem, problem.rank))
-        return _by_summaries(windows, Family.of(Gaussian()), options, aligned)
+        return _by_summaries(windows, Family.of(Gaussian()), options, arrays)
 
     def solve(problem: Problem, options: Options, _: None) -> _Rolled:
         if not kernels.rolls(problem, options):
@@ -155,13 +170,8 @@ def _ridge_task(windows: Windows) -> cascade.Task:
         found = kernels.rolled(problem, options, *windows)
         return _Rolled(**found, num_steps=jnp.zeros_like(found["status"]))
 
-    def shapes(problem: Problem, _: Options) -> _Rolled:
-        (n, p), dtype = problem.X.shape[-2:], problem.X.dtype
-        floats, counts = cascade.blank(dtype, n), cascade.blank(np.int32, n)
-        return _Rolled(cascade.blank(dtype, n, p), floats, counts, counts, floats, counts)
-
     def smooth(moving: Problem, _: Problem, __: _Rolled, options: Options) -> dict[str, Array]:
         found = by_summaries(moving, options)
         return {"coef": found.coef, "intercept": found.intercept}
 
-    return cascade.Task(lambda *_: [solve], shapes, smooth)
+    return cascade.Task(lambda *_: [solve], lambda problem, _: _shapes(problem.X), smooth)
