@@ -161,6 +161,7 @@ def test_other_failures_are_warned_of():
         ({"sample_weight": "w"}, "in weight"),
         ({"window": 5, "likelihood": jm.Huber()}, "takes no likelihood"),
         ({"prior": jm.Gaussian(0.0, pd.Series({"count": 1, "x": 2}))}, "different orders"),
+        ({"prior": jm.GroupLaplace(pd.Series({"count": 0, "x": 1}))}, "different orders"),
     ],
 )
 def test_what_makes_no_sense_is_refused(change, message, kind):
@@ -168,3 +169,12 @@ def test_what_makes_no_sense_is_refused(change, message, kind):
     call = {"target": "y", "features": ["x", "count"], "prior": FLAT, "by": "size"}
     with pytest.raises((TypeError, ValueError), match=message):
         tables.fit(table, **call | change)
+
+
+def test_keys_as_pandas_may_hold_them():
+    table = pd.DataFrame({"k": np.array([256, 1, 256], ">i4"), "x": 1.0, "y": [2.0, 5.0, 4.0]})
+    assert_allclose(tables.fit(table, "y", "x", FLAT, by="k")[["k", "x"]], [[1, 5], [256, 3]])
+    with pytest.raises(TypeError, match=r"\['k'\] cannot be sorted"):
+        tables.fit(table.assign(k=[1, "a", 2]), "y", "x", FLAT, by="k")
+    with pytest.raises(ValueError, match="reset_index"):
+        tables.fit(table.assign(k=1).set_index("k"), "y", "x", FLAT, by="k")

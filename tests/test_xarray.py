@@ -209,6 +209,11 @@ def test_a_cluster_survives_the_death_of_a_worker(tmp_path):
         (lambda X, y: {"noise_scale": np.ones((5, 7))}, "as a DataArray"),
         (lambda X, y: {"y": y.rename(area="status")}, "Rename it"),
         (lambda X, y: {"y": y.rename(lon="coef")}, "Rename it"),
+        (lambda X, y: {"y": y[:, :0]}, "length 0"),
+        (lambda X, y: {"y": y.to_dataset(name="y")}, "one variable"),
+        (lambda X, y: {"sample_weight": X[::-1, 0].to_pandas()}, "different orders"),
+        (lambda X, y: {"prior": jm.Gaussian(0, X[1, ::-1].to_pandas())}, "different orders"),
+        (lambda X, y: {"prior": jm.GroupLaplace(X[0, ::-1] * 0 + [0, 1])}, "different orders"),
         (lambda X, y: {"fit_intercpt": True}, "fit_intercpt"),
     ],
 )
@@ -217,3 +222,18 @@ def test_what_makes_no_sense_is_refused_at_once(change, message, lazy):
     y = y.chunk(lat=2) if lazy else y
     with pytest.raises((TypeError, ValueError), match=message):
         jx.fit(**{"X": X, "y": y, "prior": FLAT} | LINE | change(X, y))
+
+
+def test_a_series_of_contrasts_or_groups_must_be_in_order():
+    (X, y), backwards = cube(), pd.Series({"wave": 0, "trend": 1})
+    with pytest.raises(ValueError, match="different orders"):
+        jx.posterior(X, y, FLAT, contrast=backwards, **LINE)
+    with pytest.raises(ValueError, match="different orders"):
+        jx.tune(X, y, jm.Gaussian(), groups=backwards, **LINE)
+    result = jx.posterior(X, y, FLAT, contrast=backwards[::-1], **LINE)
+    assert_allclose(result.effect, result["mean"].sel(term="trend"), rtol=1e-6)
+
+
+def test_a_lazy_cube_may_have_no_datasets():
+    X, y = cube()
+    assert jx.fit(X, y[:0].chunk(), FLAT, **LINE).coef.shape == (0, 7, 2)

@@ -15,8 +15,20 @@ _CHEAP_PADDING = 2**18
 def column(table: nw.DataFrame, name: Any) -> nw.Series:
     """The one with this name."""
     if name not in table.columns:
-        raise ValueError(f"The table has no column {name!r}. It has {table.columns}.")
+        indexed = name in getattr(nw.maybe_get_index(table), "names", ())
+        hint = "It is in the index: call reset_index()" if indexed else f"It has {table.columns}"
+        raise ValueError(f"The table has no column {name!r}. {hint}.")
     return table.get_column(name)
+
+
+def selected(table: nw.DataFrame, names: Sequence[Any]) -> nw.DataFrame:
+    """These columns, in the machine's byte order, as pandas can group and take no other."""
+    part = table[:, [table.columns.index(column(table, name).name) for name in names]]
+    if not part.implementation.is_pandas():
+        return part
+    dtypes = part.to_native().dtypes.items()
+    native = {k: x.newbyteorder("=") for k, x in dtypes if isinstance(x, np.dtype)}
+    return nw.from_native(part.to_native().astype(native), eager_only=True)
 
 
 def numbers(table: nw.DataFrame, name: Any) -> np.ndarray:
@@ -54,8 +66,12 @@ class Groups(NamedTuple):
         rows = keyed.get_column("row").to_numpy().astype(np.int64)
         distinct = keyed[np.flatnonzero(first == rows)]
         distinct = distinct.with_columns(_sortable(distinct.get_column(name)) for name in names)
+        try:
+            distinct = distinct.sort(names)
+        except TypeError as error:
+            raise TypeError(f"The keys in {by} cannot be sorted: give each one type.") from error
         places = np.zeros(len(table), np.int64)
-        places[distinct.sort(names).get_column("row").to_numpy()] = np.arange(len(distinct))
+        places[distinct.get_column("row").to_numpy()] = np.arange(len(distinct))
         members = places[first]
         # NumPy has a radix sort only for numbers of 16 bits.
         shifts = range(0, max(len(distinct).bit_length(), 1), 16)

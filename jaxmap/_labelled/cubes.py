@@ -11,6 +11,7 @@ from jaxmap._api.arguments import whole_number
 from jaxmap._labelled.dimensions import Dimensions, design
 from jaxmap._labelled.request import Request
 from jaxmap._labelled.variables import CONTRAST, FEATURE, GROUP, NUM_ROWS, OTHER_FEATURE, STATUS
+from jaxmap._model.labels import labels_of
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.status import Status, warn_of_unexpected
 
@@ -45,6 +46,8 @@ def over_cube(
         names[CONTRAST] = contrast.dims[0]
 
     request, given = Request.of(entry, prior, options, whole_number("min_rows", min_rows, 0))
+    others = {"contrast": contrast, "the groups": options.get("groups")}
+    dims.check_plain(given | others, labels_of(prior))
     arrays = {name: dims.arranged(name, x) for name, x in ({"y": y, "X": X} | given).items()}
     # A design of times is nearly always float64, and must not double the size of a cube.
     request = request.for_dtypes(y.dtype, *[X.dtype] * jax.config.jax_enable_x64)
@@ -52,7 +55,7 @@ def over_cube(
     varying = {k: dims.in_order(k, x) for k, x in arrays.items() if isinstance(x, xr.Variable)}
     plain = {name: x for name, x in arrays.items() if name not in varying}
     found: dict[Any, Any]
-    if any(arrays[name].chunks is not None for name in varying):
+    if all(dims.batch.values()) and any(arrays[name].chunks is not None for name in varying):
         from jaxmap._labelled.graph import lazy_answer  # Dask is no part of the extra
 
         found = lazy_answer(request, varying, plain, len(dims.batch))

@@ -1,6 +1,6 @@
 """Line DataArrays up by dimension name and by coordinate."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import xarray as xr
 
 from jaxmap._api.arguments import core_axes
 from jaxmap._model.arrays import as_array
+from jaxmap._model.labels import Axis, agreed_labels, feature_axis, row_axis
 
 _SHOWN = 4
 
@@ -18,10 +19,12 @@ def design(X: Any, y: Any, dim: Hashable) -> xr.DataArray:
         if not isinstance(value, kinds):
             raise TypeError(
                 f"{name} must be an xarray.DataArray, but is a {type(value).__name__}. For plain "
-                "arrays, use jaxmap.fit."
+                "arrays, use jaxmap.fit. Of a Dataset, give one variable as y."
             )
         if dim not in value.dims:
             raise ValueError(f"dim is {dim!r}, but {name} has the dimensions {tuple(value.dims)}.")
+        if not value.sizes[dim]:
+            raise ValueError(f"{name} has length 0 along {dim!r}, so there is nothing to fit.")
     if isinstance(X, xr.Dataset):
         for key, column in X.items():
             _check_numbers(f"Variable {key!r} of X", column)
@@ -50,6 +53,12 @@ class Dimensions:
         self.batch: dict[Hashable, int] = {}
         self._known = {self.features, *y.dims}
         self._owners = dict.fromkeys(y.dims, ("y", y)) | {self.features: ("X", X)}
+
+    def check_plain(self, arguments: dict[str, Any], earlier: Sequence[Axis]) -> None:
+        """What is no DataArray pairs by position, so its labels must be in order already."""
+        rows, features = (self._owners[d][1].indexes.get(d) for d in (self.rows, self.features))
+        plain = {name: x for name, x in arguments.items() if not isinstance(x, xr.DataArray)}
+        agreed_labels(plain, [row_axis("y", rows), feature_axis("X", features), *earlier])
 
     def arranged(self, name: str, value: Any) -> Any:
         """A variable with its own axes last, or a plain value that all datasets share."""

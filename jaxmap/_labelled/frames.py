@@ -8,14 +8,16 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxmap._api.arguments import core_axes, whole_number
-from jaxmap._labelled.columns import Groups, column, numbers
+from jaxmap._labelled.columns import Groups, numbers, selected
 from jaxmap._labelled.request import Request
 from jaxmap._labelled.variables import FEATURE, NUM_ROWS, STATUS, TESTS, Variable
-from jaxmap._model.labels import agreed_labels, feature_axis
+from jaxmap._model.labels import agreed_labels, feature_axis, labels_of
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.status import Status, warn_of_unexpected
 from jaxmap._streaming.ragged import padded_rows
 from jaxmap._streaming.rolling import Windows
+
+_BLANKS = {STATUS: Status.INVALID_INPUT}  # for rows that are in no group
 
 
 def over_table(
@@ -45,10 +47,10 @@ def over_table(
     if window is not None:
         window = Windows.checked(window, min_rows).length
     request, given = Request.of(entry, prior, options, min_rows, window)
-    agreed_labels(given, [feature_axis("features", features)])
+    agreed_labels(given, [feature_axis("features", features), *labels_of(prior)])
 
-    keys = table[:, [table.columns.index(column(table, name).name) for name in by or [target]]]
-    groups, data = Groups.of(table, by), [numbers(table, name) for name in (*features, target)]
+    keys = selected(table, by or [target])
+    groups, data = Groups.of(keys, by), [numbers(table, name) for name in (*features, target)]
     request = request.for_dtypes(*(values.dtype for values in data))
     found = _answers(request, groups, data, *_split(table, groups, given))
     warn_of_unexpected(found[STATUS], found[NUM_ROWS], min_rows, stacklevel=2)
@@ -140,13 +142,7 @@ def _answers(
         for variable, values in answers.items():
             values = values[~padding] if request.window else values
             if variable not in found:
-                blank = (
-                    Status.INVALID_INPUT
-                    if variable == STATUS
-                    else 0
-                    if values.dtype.kind == "i"
-                    else np.nan
-                )
+                blank = np.nan if values.dtype.kind == "f" else _BLANKS.get(variable, 0)
                 found[variable] = np.full((count, *values.shape[1:]), blank, values.dtype)
             found[variable][places] = values
     return found

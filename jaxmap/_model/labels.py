@@ -102,9 +102,14 @@ def labels_of(result: Any) -> Sequence[Axis]:
     return getattr(result, "_labels", ())
 
 
-def feature_axis(owner: str, names: Sequence[Any]) -> Axis:
+def feature_axis(owner: str, names: Sequence[Any] | None) -> Axis:
     """The axis of features with these names."""
     return Axis(owner, _FEATURES, None, names)
+
+
+def row_axis(owner: str, names: Sequence[Any] | None) -> Axis:
+    """The axis of rows with these names."""
+    return Axis(owner, _ROWS, None, names)
 
 
 def features_of(labels: Sequence[Axis]) -> list[Axis]:
