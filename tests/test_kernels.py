@@ -10,11 +10,14 @@ from calls import SOLVER_SHAPES, assert_every_rung_right, by_dtype, first_turn, 
 from cases import Case, broadcast_case, conditioned_case, random_case, rescaled, stack
 from differences import direction, readout, slope
 from reference import assert_right, assert_right_where_promised, coefficient_error, objective_excess
+from test_bounded import assert_fractions_right
 from test_posterior_reference import posterior_of
+from test_rolling import assert_windows_right
 
 import jaxmap as jm
 from jaxmap._model.status import UNFINISHED
 from jaxmap._posterior import tasks
+from jaxmap._solvers import routes
 from jaxmap._solvers.kernels import call, library
 from jaxmap._solvers.reweighting import newton
 
@@ -287,3 +290,32 @@ def test_newtons_method_finishes_ordinary_data_by_itself(way, dtype, instruction
             descent, wanted if case.kind == "laplace" else 4 * offset, 0, bound
         )
         assert fit.converged.all() and (np.abs(forces.sum(-1)) < bound).all()
+
+
+ODD_SHAPES = pytest.mark.parametrize(("n", "p", "designs"), [(21, 7, 5), (4099, 3, 5), (9, 19, 1)])
+
+
+@ODD_SHAPES
+def test_bounds_need_no_other_solver(n, p, designs, dtype, instruction_set, monkeypatch):
+    monkeypatch.setattr(routes, "_jax_solvers", lambda *_: [None])
+    assert_fractions_right(n, p, designs, dtype)
+
+
+@on_cpu
+@ODD_SHAPES
+def test_groups_need_no_other_solver(n, p, designs, dtype, instruction_set, monkeypatch):
+    monkeypatch.setattr(routes, "_jax_solvers", lambda *_: [None])
+    rng, groups = np.random.default_rng(0), np.arange(p) % (p // 2 + 1)
+    X, y = dtype(rng.normal(size=(designs, n, p))), dtype(rng.normal(size=(5, n)))
+    coef = np.float64(jm.fit(X, y, jm.GroupLaplace(groups, scale=n**-0.5), method="kernel").coef)
+    descent = ((y - (X @ coef[..., None])[..., 0])[:, None] @ X)[:, 0] * n**-0.5
+    together = groups[:, None] == groups
+    lengths, pulls = (np.sqrt(x**2 @ together) for x in (coef, descent))
+    assert 0 < np.mean(lengths == 0) < 1 and (pulls[lengths == 0] <= 1).all()
+    np.testing.assert_allclose(descent * lengths, coef, atol=by_dtype(dtype, 1e-5, 1e-11))
+
+
+@on_cpu
+@pytest.mark.parametrize(("n", "p", "window"), [(1, 1, 1), (61, 3, 9), (333, 9, 150), (17, 2, 99)])
+def test_windows(n, p, window, dtype, instruction_set):
+    assert_windows_right(n, p, window, dtype, "kernel")
