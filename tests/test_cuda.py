@@ -15,8 +15,10 @@ from calls import SOLVER_SHAPES, assert_every_rung_right, fit_arrays, fit_case
 from cases import broadcast_case, random_case
 from differences import direction, readout, slope
 from reference import assert_right
+from test_bounded import SIMPLEX, assert_fractions_right
 from test_posterior_reference import expected, posterior_of
 
+import jaxmap as jm
 from jaxmap._solvers.kernels import cuda, library
 
 EMULATOR = Path(__file__).with_name("emulator")
@@ -112,6 +114,10 @@ def test_a_posterior_under_the_emulator(card):
         np.testing.assert_allclose(getattr(belief, name), getattr(wanted, name), rtol=1e-5)
 
 
+def test_fractions_under_the_emulator(card, dtype):
+    assert_fractions_right(21, 7, 5, dtype)
+
+
 def no_compiler(*_):
     raise ImportError("No module named 'cuda'")
 
@@ -157,7 +163,8 @@ def test_nvrtc_compiles_every_rung(kind, n, p, architecture, monkeypatch):
     assert [image[:4] for image in images] == [b"\x7fELF"] * (3 if dtype == np.float32 else 2)
 
 
-def test_nvrtc_compiles_the_posterior(monkeypatch):
+@pytest.mark.parametrize("kernel", ["posterior", "bounds"])
+def test_nvrtc_compiles_the_other_kernels(kernel, monkeypatch):
     pytest.importorskip("cuda.bindings.nvrtc", reason="this needs the nvrtc extra")
     images = []
     monkeypatch.setattr(cuda, "obstacle", lambda _: None)
@@ -165,6 +172,10 @@ def test_nvrtc_compiles_the_posterior(monkeypatch):
         cuda, "_loaded", lambda text: (images.append(cuda.compiled(text, "sm_90")) or 0, b"")
     )
     arrays = broadcast_case("gaussian", {"X": (8,)}, n=128, p=16).astype(np.float32).arrays
-    traced = jax.jit(lambda arrays: posterior_of("gaussian", arrays).std).trace(arrays)
+    calls = {
+        "posterior": lambda arrays: posterior_of("gaussian", arrays).std,
+        "bounds": lambda arrays: jm.fit(arrays["X"], arrays["y"], SIMPLEX).coef,
+    }
+    traced = jax.jit(calls[kernel]).trace(arrays)
     assert "jaxmap_cuda" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert [image[:4] for image in images] == [b"\x7fELF"]
+    assert {image[:4] for image in images} == {b"\x7fELF"}

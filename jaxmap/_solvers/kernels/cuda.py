@@ -80,8 +80,9 @@ def team_size(shape: Shape) -> int:
 
 
 def _reals(shape: Shape) -> tuple[str, ...]:
-    """What each rung computes in."""
-    return ("double",) if SOLVERS[shape.method] == "Posterior" else _REALS[shape.doubles :]
+    """What each rung computes in, as `native/cpu.cc` lists them."""
+    special = {"Posterior": _REALS[1:2], "Bounded": _REALS[1:]}
+    return special.get(SOLVERS[shape.method], _REALS[shape.doubles :])
 
 
 def macros(shape: Shape, rung: int, team: int, threads: int, shared: bool) -> dict[str, Any]:
