@@ -14,6 +14,8 @@ nav:
   - statistics.md
   - likelihoods.md
   - tuning.md
+  - constraints.md
+  - labelled.md
   - accuracy.md
   - speed.md
   - kernels.md
@@ -23,6 +25,7 @@ nav:
   - estimators.md
   - migrating.md
   - reference.md
+  - docstrings.md
   - architecture.md
 plugins:
   - search

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.ndimage import gaussian_filter
 from statsmodels.datasets import co2
 
 import jaxmap as jm
@@ -33,11 +34,34 @@ def robust() -> Figure:
     return figure
 
 
+def unmixing() -> Figure:
+    """A simulated scene of three materials whose spectra are much alike."""
+    rng, bands = np.random.default_rng(3), np.linspace(0, 1, 60)[:, None]
+    spectra = 0.3 + 0.3 * np.exp(-(((bands - [0.42, 0.5, 0.58]) / 0.25) ** 2))
+    shares = np.exp(130 * gaussian_filter(rng.normal(size=(200, 300, 3)), (14, 14, 0)))
+    truth = shares / shares.sum(-1, keepdims=True)
+    pixels = truth @ spectra.T + rng.normal(0, 0.04, (200, 300, 60))
+    priors = {"Least squares": FLAT, "Bounded, sum 1": jm.Bounded(FLAT, lower=0.0, total=1.0)}
+    maps = {"True fractions (simulated)": truth}
+    for name, prior in priors.items():
+        found = np.asarray(jm.fit(spectra, pixels, prior).coef)
+        maps[f"{name}: RMS error {np.sqrt(np.mean((found - truth) ** 2)):.2f}"] = found
+
+    colours = np.array([[0.9, 0.62, 0.0], [0.0, 0.62, 0.45], [0.0, 0.3, 0.7]])
+    figure = Figure(figsize=(9, 2.5), layout="constrained")
+    for axes, (title, fractions) in zip(figure.subplots(1, 3), maps.items(), strict=True):
+        axes.imshow(np.clip(fractions @ colours, 0, 1))
+        axes.set_title(title, fontsize=10)
+        axes.set_axis_off()
+    figure.supxlabel("60,000 regressions in one call: 60 bands on 3 materials", fontsize=10)
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    for draw in (robust,):
+    for draw in (robust, unmixing):
         draw().savefig(folder / f"{draw.__name__}.png", dpi=100)
 
 

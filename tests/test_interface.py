@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -73,3 +74,10 @@ def test_a_large_result_prints_counts_and_not_numbers():
             assert part in summary
         with pytest.raises(jm.FitError):
             report.raise_for_status()
+
+
+def test_the_reference_has_every_name_and_argument():
+    page = (Path(__file__).parents[1] / "docs" / "reference.md").read_text()
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`(.*?)`", page))))
+    names = set(re.findall(r"\w+", re.sub(r"=[^,)]*|\*\*\w+", "", " ".join(public_interface()))))
+    assert names - quoted == {"self"}
