@@ -84,7 +84,7 @@ def rolling(
     Examples:
         >>> import jaxmap as jm
         >>> result = jm.rolling([[1.0]] * 4, [1.0, 3.0, 5.0, 9.0], jm.Gaussian(scale=1e6), 2)
-        >>> result.coef[:, 0].round(3).tolist()
+        >>> [round(slope, 3) for slope in result.coef[:, 0].tolist()]
         [nan, 2.0, 4.0, 7.0]
     """
     windows = Windows.checked(window, min_rows)
