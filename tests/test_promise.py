@@ -39,6 +39,7 @@ def outcomes(check, prior, layout, method="auto", groups=6):
         ("bic", "lasso", TALL, "auto"),
         ("Huber", "scale", TALL, "jax"),
         ("counts", "lasso", TALL, "auto"),
+        ("total", "scale", SHARED, "auto"),
     ],
 )
 def test_awkward_problems_are_right_and_seldom_flagged(check, prior, layout, method):

@@ -9,7 +9,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from benchmarks.promise import likelihoods, outputs
+from benchmarks.promise import constraints, likelihoods, outputs
 from benchmarks.promise.outputs import Verdict
 from benchmarks.promise.problems import GAUSSIAN, SPARSE, Batch, Setting, generate
 from benchmarks.records import command_line, markdown_table, save
@@ -32,6 +32,9 @@ CHECKS: dict[str, tuple[Check, tuple[str, ...], tuple[str, ...], float]] = {
     "loo": (partial(outputs.grid_search, "loo"), GAUSSIAN, ("auto",), 0.5),
     "cv": (partial(outputs.grid_search, "cv"), (*GAUSSIAN, "elastic net"), ("auto",), 0.125),
     "bic": (partial(outputs.grid_search, "bic"), ("lasso",), ("auto",), 0.25),
+    "bounds": (partial(constraints.bounded, False), ("scale",), ("auto", "jax"), 0.5),
+    "total": (partial(constraints.bounded, True), ("scale",), ("auto", "jax"), 0.5),
+    "groups": (constraints.group_lasso, ("lasso",), ("auto", "jax"), 0.5),
 }
 CHECKS |= {
     name: (partial(likelihoods.fits, name), ("scale", "precision", "lasso"), ("auto", "jax"), 0.25)

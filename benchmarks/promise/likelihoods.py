@@ -17,6 +17,8 @@ THRESHOLD = float(np.float32(1.345))
 LEAST_CURVATURE = 1e-10
 # Beyond this, the reference's own rounding, which grows as its square, exceeds the promise.
 LARGEST_CONDITION = 1e8
+# It also grows with the residual, which outliers make large: this bounds κ² ε ‖r‖ / ‖X‖‖w‖.
+LARGEST_ROUNDING = 1e-3
 
 
 class Extras(NamedTuple):
@@ -124,6 +126,9 @@ def fits(name: str, batch: Batch, method: str) -> Iterator[Verdict]:
         coef, truth, resolution = _mode(name, data, found[2], *found[:2])
         condition = truth.condition(coef) if isinstance(truth, Lasso) else truth.condition()
         size = max(norm(truth.lengths * coef), 0.1 * resolution)
+        rounding = condition**2 * np.finfo(float).eps * norm(truth.b - truth.Z @ coef) / size
+        if isinstance(truth, Ridge) and rounding > LARGEST_ROUNDING:
+            return {}
         error = norm(truth.lengths * (found[0] - coef)) / size
         errors = {f"{name} coefficients": error / (1e-4 if condition <= 1e2 else 1e-2)}
         if found[3] is not None and found[4] and name != "Huber":

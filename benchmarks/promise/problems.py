@@ -43,10 +43,10 @@ class Batch(NamedTuple):
             return jm.Laplace(scale=self.spread, positive=kind == "non-negative")
         return jm.Gaussian(**{kind: self.spread})
 
-    def call(self, function: Any, *arguments: Any, **options: Any) -> Any:
-        """`fit`, or one of its siblings."""
+    def call(self, function: Any, *arguments: Any, prior: Any = None, **options: Any) -> Any:
+        """`fit`, or one of its siblings, under this batch's prior unless another is given."""
         model = {"noise_scale": self.noise, "fit_intercept": self.setting.fit_intercept}
-        given = (self.X, self.y, self.prior, *arguments)
+        given = (self.X, self.y, prior or self.prior, *arguments)
         return function(*given, sample_weight=self.weights, **model | options)
 
     def each(self) -> Iterator[tuple[tuple[int, ...], "Batch"]]:

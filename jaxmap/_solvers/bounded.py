@@ -165,11 +165,9 @@ def _error(q: _Quadratic, state: _State) -> Array:
     ways = (jnp.eye(p, dtype=slack.dtype) - followers) * q.unit[None]
     curvature = jnp.sum(dot(q.block.rows, ways) ** 2, 0) + jnp.sum(ways * dot(q.ridge, ways), 0)
     doubt = state.excess + slack
-    doubtful = (
-        ~state.free
-        & (doubt > 0)
-        & (curvature > roundoff(slack) ** (2 * _DEPENDENT_POWER) * (1 + gain))
-    )
+    # Any value suits a column that depends on the free ones, unless it has a ridge, however weak.
+    dependent = curvature <= roundoff(slack) ** (2 * _DEPENDENT_POWER) * (1 + gain)
+    doubtful = ~state.free & (doubt > 0) & ~(dependent & (jnp.diag(q.ridge) == 0))
     hidden = jnp.where(doubtful, doubt / curvature * norm(ways / q.unit[:, None], 0), 0).max()
     return jnp.where(
         gain * roundoff(slack) < ACCEPTED_ERROR,

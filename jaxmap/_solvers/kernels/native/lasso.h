@@ -222,13 +222,14 @@ struct Pivoting : Shaped {
       // With no curvature, a column can still gain no more than its share of all the penalties.
       const Rough share = doubt / l1, by_curvature = doubt * reach;
       gains = gains + where(open, where(share < by_curvature, share, by_curvature), 0) / 2;
-      // If it entered, it would move this far, and the active ones would follow it.
-      moves = moves + where(open & !((share < Number(kTie)) & (penalty.ridge(j) == 0)), reach, 0);
+      // If it entered, it would move this far, and the active ones would follow it. In a tie either
+      // answer is right, and the last rung takes any doubt for one. But a ridge leaves no ties.
+      const auto ties = (share < Number(kTie)) & (penalty.ridge(j) == 0);
+      moves = moves + where(open & !(kLast ? penalty.ridge(j) == 0 : ties), reach, 0);
       // Floats vouch for the support too, with one doubtful column at most.
       if constexpr (kSingle) doubtful = doubtful + where(faint, Rough(2), where(open, Rough(1), 0));
     }
-    if (!kLast &&
-        (sum(doubtful) > 1 || !(sum(moves) * square_root(1 + trace) <= kLikelyError * reference)))
+    if (sum(doubtful) > 1 || !(sum(moves) * square_root(1 + trace) <= kLikelyError * reference))
       return Digits<double>::kHuge;
     return trace * error * error / 2 + sum(gains);
   }
