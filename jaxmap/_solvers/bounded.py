@@ -157,17 +157,19 @@ def _step(q: _Quadratic, state: _State) -> _State:
 def _error(q: _Quadratic, state: _State) -> Array:
     """Of the coefficients, each times its column's length."""
     (matrix, units), slack, p = q.system(state.free), _slack(q, state.w), len(state.w)
-    inverse = lapack.solve(matrix, jnp.eye(p + 1, dtype=slack.dtype))
-    gain = norm(jnp.where(state.free[:, None] & (units != 0)[None], inverse[:p], 0))
-    # Each column's curvature when the free ones follow it, from the rows, which keep its digits.
     columns = jnp.concatenate([q.hessian, jnp.ones_like(q.hessian[:1])]) * units[:, None]
-    followers = (units[:, None] * dot(inverse, columns))[:p]
-    ways = (jnp.eye(p, dtype=slack.dtype) - followers) * q.unit[None]
+    # A product with the inverse would leave errors that pass for curvature.
+    sides = jnp.concatenate([columns, jnp.eye(p + 1, dtype=slack.dtype)], 1)
+    followers, inverse = jnp.split(lapack.solve(matrix, sides)[:p], [p], 1)
+    gain = norm(jnp.where(state.free[:, None] & (units != 0)[None], inverse, 0))
+    # Each column's curvature when the free ones follow it, from the rows, which keep its digits.
+    ways = (jnp.eye(p, dtype=slack.dtype) - units[:p, None] * followers) * q.unit[None]
     curvature = jnp.sum(dot(q.block.rows, ways) ** 2, 0) + jnp.sum(ways * dot(q.ridge, ways), 0)
     doubt = state.excess + slack
     # Any value suits a column that depends on the free ones, unless it has a ridge, however weak.
     dependent = curvature <= roundoff(slack) ** (2 * _DEPENDENT_POWER) * (1 + gain)
-    doubtful = ~state.free & (doubt > 0) & ~(dependent & (jnp.diag(q.ridge) == 0))
+    curvature = jnp.where(dependent, jnp.diag(q.ridge) * q.unit**2, curvature)
+    doubtful = ~state.free & (doubt > 0) & (curvature > 0)
     hidden = jnp.where(doubtful, doubt / curvature * norm(ways / q.unit[:, None], 0), 0).max()
     return jnp.where(
         gain * roundoff(slack) < ACCEPTED_ERROR,
