@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg
 
 import jaxmap as jm
-from benchmarks.promise import outputs
-from benchmarks.promise.__main__ import LAYOUTS, outcome, verdicts
+from benchmarks.promise.__main__ import CHECKS, LAYOUTS, outcome, verdicts
 from benchmarks.promise.problems import Setting, generate
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
@@ -40,6 +39,7 @@ def outcomes(check, prior, layout, method="auto", groups=6):
         ("Huber", "scale", TALL, "jax"),
         ("counts", "lasso", TALL, "auto"),
         ("total", "scale", SHARED, "auto"),
+        ("groups", "lasso", SHARED, "auto"),
     ],
 )
 def test_awkward_problems_are_right_and_seldom_flagged(check, prior, layout, method):
@@ -55,15 +55,25 @@ def test_with_no_wider_float_they_are_right_or_flagged(check, prior, layout, pre
     assert 0 < outcomes(check, prior, layout) < 0.7
 
 
-@pytest.mark.parametrize("prior", ["scale", "lasso"])
-def test_the_judge_notices_a_wrong_answer(prior, monkeypatch):
+@pytest.mark.parametrize(("method", "most_flagged"), [("auto", 0.02), ("jax", 0.1)])
+def test_nearly_dependent_bounded_columns_are_not_taken_for_ties(method, most_flagged):
+    """About one dataset in a thousand here has a minimiser that only a faint ridge decides."""
+    assert outcomes("bounds", "scale", WIDE, method, groups=32) < most_flagged
+
+
+@pytest.mark.parametrize(
+    ("check", "prior"),
+    [("coefficients", "scale"), ("coefficients", "lasso"), ("total", "scale"), ("groups", "lasso")],
+)
+def test_the_judge_notices_a_wrong_answer(check, prior, monkeypatch):
+    def spoilt(*arguments, fit=jm.fit, **options):
+        right = fit(*arguments, **options)
+        return jm.Fit(0.98 * right.coef, 0, right.status, 0, 0)
+
+    monkeypatch.setattr(jm, "fit", spoilt)
     batch = generate(Setting(prior, *TALL), 1, np.random.default_rng(0))
-    right = batch.call(jm.fit)
-    monkeypatch.setattr(
-        jm, "fit", lambda *_, **__: jm.Fit(1.02 * right.coef, 0, right.status, 0, 0)
-    )
-    found = [outcome(verdict) for verdict in outputs.coefficients(batch, "auto")]
-    assert found.count("silently wrong") > 0.7 * len(found)
+    found = [outcome(verdict) for verdict in CHECKS[check][0](batch, "auto")]
+    assert found.count("silently wrong") > 0.7 * len(found) > 20
 
 
 @pytest.mark.parametrize("method", ["auto", "jax"])

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.control import linear_solve, select, while_loop
+from jaxmap._batching.control import fori_loop, linear_solve, select, while_loop
 from jaxmap._data.problem import Options, Solution, Target
 from jaxmap._data.rows import Block, centre
 from jaxmap._linalg import lapack
@@ -29,8 +29,8 @@ from jaxmap._solvers.certify import optimality_of, solution
 _ROUNDINGS = 4
 # Each whole step on the same free set refines the last. This many in a row end the search.
 _REFINEMENTS = 3
-# A column counts as in the others' span within the precision to this power.
-_DEPENDENT_POWER = 0.75
+# A column counts as in the others' span within this many roundings of the terms that make it.
+_DEPENDENT_ROUNDINGS = 64
 
 
 class _Quadratic(NamedTuple):
@@ -157,20 +157,24 @@ def _step(q: _Quadratic, state: _State) -> _State:
 def _error(q: _Quadratic, state: _State) -> Array:
     """Of the coefficients, each times its column's length."""
     (matrix, units), slack, p = q.system(state.free), _slack(q, state.w), len(state.w)
-    columns = jnp.concatenate([q.hessian, jnp.ones_like(q.hessian[:1])]) * units[:, None]
-    # A product with the inverse would leave errors that pass for curvature.
-    sides = jnp.concatenate([columns, jnp.eye(p + 1, dtype=slack.dtype)], 1)
-    followers, inverse = jnp.split(lapack.solve(matrix, sides)[:p], [p], 1)
-    gain = norm(jnp.where(state.free[:, None] & (units != 0)[None], inverse, 0))
+    inverse = lapack.solve(matrix, jnp.eye(p + 1, dtype=slack.dtype))
+    gain = norm(jnp.where(state.free[:, None] & (units != 0)[None], inverse[:p], 0))
+
+    def follow(_: int, ways: Array) -> Array:
+        slopes = dot(q.block.rows.T, dot(q.block.rows, ways)) + dot(q.ridge, ways)
+        sides = jnp.concatenate([slopes, ways.sum(0)[None]]) * units[:, None]
+        return ways - (units[:, None] * lapack.solve(matrix, sides))[:p]
+
     # Each column's curvature when the free ones follow it, from the rows, which keep its digits.
-    ways = (jnp.eye(p, dtype=slack.dtype) - units[:p, None] * followers) * q.unit[None]
+    ways = fori_loop(_REFINEMENTS, follow, jnp.diag(q.unit))
     curvature = jnp.sum(dot(q.block.rows, ways) ** 2, 0) + jnp.sum(ways * dot(q.ridge, ways), 0)
+    reach = norm(ways / q.unit[:, None], 0)
     doubt = state.excess + slack
     # Any value suits a column that depends on the free ones, unless it has a ridge, however weak.
-    dependent = curvature <= roundoff(slack) ** (2 * _DEPENDENT_POWER) * (1 + gain)
+    dependent = curvature <= (_DEPENDENT_ROUNDINGS * roundoff(slack) * reach) ** 2
     curvature = jnp.where(dependent, jnp.diag(q.ridge) * q.unit**2, curvature)
     doubtful = ~state.free & (doubt > 0) & (curvature > 0)
-    hidden = jnp.where(doubtful, doubt / curvature * norm(ways / q.unit[:, None], 0), 0).max()
+    hidden = jnp.where(doubtful, doubt / curvature * reach, 0).max()
     return jnp.where(
         gain * roundoff(slack) < ACCEPTED_ERROR,
         state.error + gain * slack / _ROUNDINGS + hidden,

@@ -93,7 +93,7 @@ struct Pivoting : Shaped {
       gap = extent > 0 ? certified_gap(size) : 0, ++attempts;
       // No objective is below zero, which vouches for a fit that is exact but for rounding.
       if constexpr (kLast)
-        if (!(gap <= allowed) && square_root(objective(one)) <= allowed * size) gap = 0;
+        if (!(gap <= allowed) && is_exact(one, allowed * size)) gap = 0;
     }
 
     for (int j : parts<Real>(p)) offset.set(j, method.point(j) * penalty.unit(j));
@@ -157,16 +157,17 @@ struct Pivoting : Shaped {
     method.constrain_descent();
   }
 
-  // From the rows, where nothing cancels but the residual itself.
-  OUTLINE double objective(const One& one) {
+  // From the rows, where nothing cancels but the residual itself. Any penalty, however small, might
+  // choose a quite different fit that is as exact.
+  OUTLINE bool is_exact(const One& one, double tolerance) {
+    for (int j : parts<Real>(p))
+      if (any((rough(offset(j)) != 0) & ((method.l1(j) != 0) | (penalty.ridge(j) != 0))))
+        return false;
     Rough terms = 0;
     responses.each_residual(one, offset, [&](Row<Real> residual) {
       for (int i : parts<Real>(design.count)) terms = terms + rough(residual(i) * residual(i)) / 2;
     });
-    for (int j : parts<Real>(p))
-      terms = terms + magnitude(rough(method.point(j))) * method.l1(j) +
-              rough(offset(j) * offset(j)) * penalty.ridge(j) / 2;
-    return sum(terms);
+    return square_root(double(sum(terms))) <= tolerance;
   }
 
   INLINE double worst_violation() const {
