@@ -138,4 +138,4 @@ def _estimate(options: Options, family: Family, arguments: dict, plain: Solution
 @partial(jax.jit, static_argnums=(0, 1))
 def _correlated(options: Options, family: Family, arguments: dict, max_steps: Any) -> Solution:
     problem, rho = pose(family, (arguments, max_steps)), align(arguments).arrays["autocorrelation"]
-    return correlated.solve(FIT, options, problem, rho)[0]
+    return correlated.solve(FIT, options, problem, rho)

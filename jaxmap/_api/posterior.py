@@ -137,5 +137,4 @@ def _pose(family: Family, inputs: tuple[dict[str, Any], Design | None]) -> Probl
 @partial(jax.jit, static_argnums=0)
 def _correlated(options: Options, arguments: dict[str, Any]) -> Estimate:
     problem, rho = _pose(GAUSSIAN, (arguments, None)), align(arguments).arrays["autocorrelation"]
-    found, log_jacobian = correlated.solve(CONDITION, options, problem, rho)
-    return found._replace(log_evidence=found.log_evidence + log_jacobian)
+    return correlated.solve(CONDITION, options, problem, rho)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap._data.problem import LeftOut
 from jaxmap._data.rows import present_rows
-from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.products import roundoff
 
 # An estimate of ρ stays this far inside ±1.
@@ -25,7 +26,8 @@ class Whitening(NamedTuple):
     own: Array
     carry: Array
     weights: Array  # NaN if the input was invalid
-    log_jacobian: Array  # what the evidence of the given rows has more than that of the new ones
+    divisor: Array
+    shift: Array | None  # what was taken off each row of X, for the intercept to make up
 
     def apply(self, rows: Array) -> Array:
         """To X or y, which must be finite."""
@@ -38,6 +40,13 @@ class Whitening(NamedTuple):
         usable = jnp.isfinite(y) & (self.weights != 0)
         valid = jnp.all(usable | (self.weights == 0))
         return jnp.where(valid, self.apply(jnp.where(usable, y, 0)), jnp.nan)
+
+    def left_out(self, y: Array, rounding: float) -> LeftOut:
+        """For data with this relative error."""
+        magnified = jnp.where(self.weights > 0, jnp.sqrt(self.weights) / self.divisor * y, 0)
+        log_weights = -2 * jnp.log(jnp.abs(self.divisor)).sum()
+        y_length, zero = length(lax.stop_gradient(magnified), 0), jnp.zeros((), y.dtype)
+        return LeftOut(zero, log_weights, y_length, zero + rounding)
 
 
 def whitened(
@@ -52,12 +61,15 @@ def whitened(
         last = lax.cummax(jnp.pad(jnp.where(present, index, -1)[:-1], (1, 0), constant_values=-1))
         phi = jnp.where(present & (last >= 0), lax.pow(jnp.full_like(given, rho), index - last), 0)
         carry = phi * square_root(ratio(given[last], given))
-    own, divisor = 1 - carry, jnp.ones_like(carry)
+    own, divisor, shift = 1 - carry, jnp.ones_like(carry), None
     if fit_intercept:
+        # Rounded far from the origin, dependent columns would come out independent.
+        shift = lax.stop_gradient(X[jnp.argmax(given)])
+        X = X - shift[None]
         least = roundoff(own) ** 0.5
         own, divisor = divisor, jnp.where(jnp.abs(own) < least, least, own)
     weights = jnp.where(valid, given * divisor**2 / ((1 - phi) * (1 + phi)), jnp.nan)
-    whitening = Whitening(last, own, carry / divisor, weights, -jnp.log(jnp.abs(divisor)).sum())
+    whitening = Whitening(last, own, carry / divisor, weights, divisor, shift)
     return whitening.apply(X), whitening
 
 

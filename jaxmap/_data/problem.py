@@ -25,6 +25,15 @@ class Aligned(NamedTuple):
     batch: tuple[int, ...]
 
 
+class LeftOut(NamedTuple):
+    """What correlated rows have more than the independent ones that stand for them."""
+
+    rows: Array
+    log_weights: Array  # of the determinant of their precision
+    y_length: Array  # as whitening magnifies it, if nothing cancels: so it does to y's rounding
+    rounding: Array  # the relative error that the data come with
+
+
 class Target(NamedTuple):
     """What changes the answer but no factorisation, and where to start and stop."""
 
@@ -37,6 +46,7 @@ class Target(NamedTuple):
     # For derivatives: `tilt · coef + intercept_tilt · intercept` comes off σ² times the objective.
     tilt: Array | None = None
     intercept_tilt: Array | None = None
+    left_out: LeftOut | None = None  # for the evidence
 
     def valid(self) -> Array:
         """Whether one dataset's `loc`, tilt and `tol` can be used."""

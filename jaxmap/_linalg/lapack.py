@@ -61,6 +61,7 @@ lower_from_qr = looping_on_cpu(_lower_from_qr)
 solve_lower = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, False))
 solve_lower_transposed = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, True))
 solve = looping_on_cpu(lambda matrix, side: jnp.linalg.solve(matrix, side))
+qr = looping_on_cpu(lambda matrix: tuple(jnp.linalg.qr(matrix)))
 eigh = looping_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 
 

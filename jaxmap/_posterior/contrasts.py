@@ -11,10 +11,12 @@ from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import when
 from jaxmap._batching.stages import count
 from jaxmap._data.autocorrelation import whitened
+from jaxmap._data.condensed_rows import Condensed, condensed, repays
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg.elementwise import length, square_root
 from jaxmap._linalg.products import apply, dot, row_dot
 from jaxmap._linalg.semidefinite import pseudo_inverse, symmetrised
+from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, blanked, is_valid
 from jaxmap._posterior.design import Rows
 from jaxmap._posterior.model import Covariance, Scales
@@ -22,6 +24,7 @@ from jaxmap._posterior.queries import Belief
 from jaxmap._posterior.rules import with_derivative
 from jaxmap._posterior.system import System, system_stages
 from jaxmap._solvers import cascade
+from jaxmap._solvers.kernels import call as kernels
 from jaxmap._solvers.routes import SOLVE
 
 
@@ -71,21 +74,36 @@ def _of_system(prepared: tuple[System, Array, _Spread], arguments: tuple) -> Eff
     return _effects(spread, apply(contrasts, mean), correction)
 
 
+def _condenses(rows: Rows, penalty: Penalty, options: Options) -> bool:
+    X, weights, rho = rows
+    if rho is None or not repays(X, weights, rho):
+        return False
+    zero = jnp.zeros_like(X[..., 0, :1])
+    return kernels.serve(Problem(X, None, penalty, Target(zero, zero)), options)
+
+
 def _by_solves(jointly: bool, tree: tuple, options: Options) -> list[Stage]:
     """Where each dataset has rows of its own, a tilted fit is far quicker than a `System`."""
     stages, (n, p) = system_stages(tree[1], tree[0], options), tree[1].X.shape[-2:]
     task = SOLVE._replace(solvers=lambda *given: SOLVE.solvers(*given)[:1])
 
-    def one(_: None, arguments: tuple) -> Effects:
+    condenses = _condenses(tree[1], tree[0], options)
+
+    def prepare(_: None, X: Array) -> Condensed | None:
+        return condensed(lax.stop_gradient(X), options.fit_intercept) if condenses else None
+
+    def one(shared: Condensed | None, arguments: tuple) -> Effects:
         penalty, rows, contrasts, (mean, slope, loc), doubtful = arguments
         (X, weights, rho), penalty_now = lax.stop_gradient((rows, penalty))
-        if rho is not None:
+        if shared is not None:
+            X, weights = shared.X, shared.weights(rho)
+        elif rho is not None:
             X, whitening = whitened(X, weights, rho, options.fit_intercept)
             weights = whitening.weights
 
         def solve(tilt: Array) -> tuple[Array, Array]:
             target = Target(
-                jnp.zeros(n, X.dtype), 0 * tilt[:1], tilt=tilt, intercept_tilt=0 * tilt[0]
+                jnp.zeros_like(X[:, 0]), 0 * tilt[:1], tilt=tilt, intercept_tilt=0 * tilt[0]
             )
             found = cascade.run(task, options, Problem(X, weights, penalty_now, target))
             return found.coef * penalty_now.noise**2, found.status
@@ -107,7 +125,8 @@ def _by_solves(jointly: bool, tree: tuple, options: Options) -> list[Stage]:
         descent = slope - Scales(penalty.scales[0]).gradient(mean - loc)[0]
         return _effects(spread, apply(contrasts, mean), apply(spread.gains, descent))
 
-    return [Stage(one, tree, n * (p if tree[1].autocorrelation is not None else 4))]
+    copies_rows = tree[1].autocorrelation is not None and not condenses
+    return [Stage(prepare, tree[1].X, 0), Stage(one, tree, n * (p if copies_rows else 4))]
 
 
 def effects(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> Effects:

@@ -31,7 +31,10 @@ class Rows(NamedTuple):
         if self.autocorrelation is None:
             return block_of(self.X, self.weights, fit_intercept)
         X, whitening = whitened(self.X, self.weights, self.autocorrelation, fit_intercept)
-        return block_of(X, whitening.weights, fit_intercept)
+        block, shift = block_of(X, whitening.weights, fit_intercept), whitening.shift
+        if shift is None:
+            return block
+        return block._replace(mean=Pair.sum_of(block.mean.high, shift).plus(block.mean.low))
 
 
 class Scatter(NamedTuple):

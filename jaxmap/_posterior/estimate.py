@@ -141,6 +141,7 @@ def estimate(
     energy, count = jnp.maximum(sums.misfit.value + rest, 0), scatter.row_count.value
     freedom = jnp.maximum(count - system.spread.flats - int(fit_intercept), 0)
     terms = Terms(system.log_normaliser(fit_intercept), energy, error, freedom, count, size)
+    terms = terms.including(target.left_out, noise)
     status = status_of(finite & accurate & system.resolved | ~scatter.has_rows, valid)
     status = status if old is None else jnp.where(valid & ~present.any(), old.status, status)
     intercept = level.value - dot(scatter.mean.value, mean)

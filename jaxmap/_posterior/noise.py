@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import digamma, polygamma
 
-from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._data.problem import LeftOut
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI, ratio, square_root
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR, EVIDENCE_SHARE
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
@@ -29,6 +30,18 @@ class Terms(NamedTuple):
     freedom: Array  # the rows, less the flat directions that they settle
     rows: Array
     size: Array  # the length of y and of the terms of its fit, with nothing centred
+
+    def including(self, left_out: LeftOut | None, noise: Array) -> "Terms":
+        """Those of the rows that were given, from those of the rows that stood for them."""
+        if left_out is None:
+            return self
+        more = left_out.log_weights / 2 - left_out.rows * (jnp.log(noise) + LOG_ROOT_2PI)
+        return self._replace(
+            log_normaliser=self.log_normaliser + more,
+            freedom=self.freedom + left_out.rows,
+            rows=self.rows + left_out.rows,
+            size=jnp.maximum(self.size, left_out.y_length) * (left_out.rounding / roundoff(more)),
+        )
 
 
 class Noise(NamedTuple):

@@ -78,7 +78,8 @@ def _by_kernel(problem: Problem, options: Options, _: None) -> Estimate:
     mean, intercept, status, _steps, _optimality, std, slope, packed = results
     numbers = [packed[..., k] for k in range(count)]
     sums = ResidualSums(Pair(*numbers[:2]), slope, Pair(*numbers[2:4]))
-    given = std, sums, Terms(*numbers[4:]), problem.penalty.noise, problem.extra.arrival.noise
+    terms = Terms(*numbers[4:]).including(problem.target.left_out, problem.penalty.noise)
+    given = std, sums, terms, problem.penalty.noise, problem.extra.arrival.noise
     found = completed(mean, intercept, status, *widest(given, options.platform), options.dtype)
     status = jnp.where(found.status == Status.ILL_CONDITIONED.value, UNFINISHED, found.status)
     return narrowed(found._replace(status=status), options.dtype)

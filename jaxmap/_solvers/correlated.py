@@ -1,5 +1,6 @@
-"""Any task on correlated rows: whiten a chunk in the widest floats, and hand it to the cascade."""
+"""Any task on correlated rows: make a chunk independent, and hand it to the cascade."""
 
+from functools import cache, partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,36 +8,94 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._data.autocorrelation import lag_one, whitened
+from jaxmap._data.condensed_rows import Condensed, condensed, repays
 from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._data.rows import finite_rows
-from jaxmap._linalg.products import apply
-from jaxmap._solvers.cascade import Task, blank, differentiable, map_widely
+from jaxmap._linalg.products import apply, dot, roundoff
+from jaxmap._solvers.cascade import Task, blank, differentiable, map_widely, run, staged
+from jaxmap._solvers.kernels import call as kernels
 
 
-def solve(task: Task, options: Options, problem: Problem, rho: Array) -> tuple[Any, Array]:
-    """The answers, and what to add to each log evidence."""
-    n, p = problem.X.shape[-2:]
+def solve(task: Task, options: Options, problem: Problem, rho: Array) -> Any:
+    """The task's answers, found in the widest floats."""
+    both = problem._replace(extra=(problem.extra, rho))
+    if repays(problem.X, problem.weights, rho):
+        return differentiable(_condensing(task), options, both)
+    return _by_whitening(task, options, both)
 
-    def pipeline(tree: tuple[Problem, Array], options: Options) -> list[Stage]:
-        def hand_on(rows: tuple, rest: Problem) -> tuple[Any, Array]:
-            X, whitening = rows
-            target = rest.target._replace(y=whitening.of_response(rest.target.y))
-            one = rest._replace(X=X, weights=whitening.weights, target=target)
-            return differentiable(task, options, one), whitening.log_jacobian
 
-        problem, rho = tree
-        return [
-            Stage(lambda _, X: X, problem.X, 0),
-            Stage(
-                lambda X, own: whitened(X, own[0], own[1], options.fit_intercept),
-                (problem.weights, rho),
-                n * p,
-            ),
-            Stage(hand_on, problem._replace(X=None, weights=None), 2 * (n + p)),  # type: ignore[arg-type]
-        ]
+def _apart(both: Problem) -> tuple[Problem, Array]:
+    return both._replace(extra=both.extra[0]), both.extra[1]
 
-    shapes = task.shapes(problem, options), blank(rho.dtype)
-    return map_widely(pipeline, options, (problem, rho), problem.rank, shapes)
+
+def _shifted_back(found: Any, shift: Array | None) -> Any:
+    if shift is None:
+        return found
+    return found._replace(intercept=found.intercept - dot(shift, found[0]))  # the coefficients
+
+
+def _by_whitening(task: Task, options: Options, both: Problem) -> Any:
+    shapes = task.shapes(_apart(both)[0], options)
+    return map_widely(partial(_whitening_stages, task), options, both, both.rank, shapes)
+
+
+def _whitening_stages(task: Task, both: Problem, options: Options) -> list[Stage]:
+    (problem, rho), (n, p) = _apart(both), both.X.shape[-2:]
+
+    def hand_on(rows: tuple, rest: Problem) -> Any:
+        X, whitening = rows
+        y, rounding = rest.target.y, roundoff(options.dtype)
+        target = rest.target._replace(
+            y=whitening.of_response(y), left_out=whitening.left_out(y, rounding)
+        )
+        one = rest._replace(X=X, weights=whitening.weights, target=target)
+        return _shifted_back(differentiable(task, options, one), whitening.shift)
+
+    return [
+        Stage(lambda _, X: X, problem.X, 0),
+        Stage(
+            lambda X, own: whitened(X, own[0], own[1], options.fit_intercept),
+            (problem.weights, rho),
+            n * p,
+        ),
+        Stage(hand_on, problem._replace(X=None, weights=None), 2 * (n + p)),  # type: ignore[arg-type]
+    ]
+
+
+def _condensing_stages(task: Task, both: Problem, options: Options) -> list[Stage]:
+    (problem, rho), (n, p) = _apart(both), both.X.shape[-2:]
+    # The JAX route centres a shared X without its weights, which condensed rows cannot bear.
+    if not kernels.serve(problem, options):
+        return _whitening_stages(task, both, options)
+
+    def hand_on(rows: Condensed, own: tuple[Problem, Array]) -> Any:
+        rest, rho = own
+        y, rounding = rest.target.y, roundoff(options.dtype)
+        target = rest.target._replace(
+            y=rows.response(y, rho), left_out=rows.left_out(y, rho, rounding)
+        )
+        one = rest._replace(X=rows.X, weights=rows.weights(rho), target=target)
+        return _shifted_back(run(task, options, one), rows.shift)
+
+    return [
+        Stage(lambda _, X: condensed(X, options.fit_intercept), problem.X, 4 * n * p),
+        Stage(hand_on, (problem._replace(X=None), rho), 2 * (n + p)),  # type: ignore[arg-type]
+    ]
+
+
+@cache
+def _condensing(task: Task) -> Task:
+    """The task on condensed rows, with the derivatives that it has on whitened ones."""
+
+    def smooth(moving: Problem, _standing: Problem, _answers: Any, options: Options) -> dict:
+        found = _by_whitening(task, options, moving)._asdict()
+        return {name: x for name, x in found.items() if name not in ("status", "num_steps")}
+
+    return Task(
+        lambda *_: [staged(partial(_condensing_stages, task), wide=True)],
+        lambda both, options: task.shapes(_apart(both)[0], options),
+        smooth,
+    )
 
 
 def estimate(options: Options, problem: Problem, fit: Solution) -> Array:
