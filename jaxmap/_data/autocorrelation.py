@@ -76,8 +76,9 @@ def whitened(
 def lag_one(residual: Array, weights: Array | None, centred: bool) -> Array:
     """The autocorrelation of the weighted residuals, made up for the pairs that gaps cost."""
     weights = jnp.ones_like(residual) if weights is None else weights
-    present = (weights > 0) & jnp.isfinite(weights) & jnp.isfinite(residual)
-    residual, weights = (jnp.where(present, x, 0) for x in (residual, weights))
+    present = (weights > 0) & jnp.isfinite(weights)
+    residual = jnp.where(present & jnp.isfinite(residual), residual, 0)
+    weights = jnp.where(present, weights, 0)
     residual -= ratio(jnp.sum(weights * residual), weights.sum()) if centred else 0
     residual *= square_root(weights)
     rows, pairs = (x.sum(dtype=residual.dtype) for x in (present, present[1:] & present[:-1]))

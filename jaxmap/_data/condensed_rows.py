@@ -14,8 +14,7 @@ from jax import Array
 from jaxmap._batching.stages import count
 from jaxmap._data.problem import LeftOut
 from jaxmap._linalg import lapack
-from jaxmap._linalg.elementwise import length
-from jaxmap._linalg.products import apply, roundoff, row_dot, row_dot_error
+from jaxmap._linalg.products import apply, norm, power_of_two, roundoff, row_dot, row_dot_error
 
 # Condensing an X costs about as much as whitening it for this many ρ.
 _FEWEST_RHOS = 16
@@ -45,26 +44,24 @@ class Condensed(NamedTuple):
         ends = jnp.full(2, 0.5, rho.dtype)
         return jnp.concatenate([(pairs / kappa)[None], ends, rest / (self.lift or 1) ** 2])
 
-    def response(self, y: Array, rho: Array) -> Array:
-        """The new y."""
-        (mean, groups), kappa = _groups(y), _kappa(rho)
+    def response(self, y: Array, rho: Array, rounding: float) -> tuple[Array, LeftOut]:
+        """The new y, from data with this relative error, to which projecting adds its own."""
+        unit, root = power_of_two(jnp.abs(y).max()), jnp.sqrt(_kappa(rho))
+        mean, groups = _groups(y := y / unit)
         inside = [row_dot(group, basis) for group, basis in zip(groups, self.bases, strict=True)]
         outside = [
-            length(group - apply(basis, part), 0)
+            norm(group - apply(basis, part))
             for group, basis, part in zip(groups, self.bases, inside, strict=True)
         ]
-        rest = jnp.hypot(outside[0] * jnp.sqrt(kappa), outside[1] / jnp.sqrt(kappa))
-        return _stacked(y, mean, [*inside, rest[None]], self.lift)
-
-    def left_out(self, y: Array, rho: Array, rounding: float) -> LeftOut:
-        """For data with this relative error, to which projecting adds its own."""
-        innovation, zero = (1 - rho) * (1 + rho), jnp.zeros((), y.dtype)
-        return LeftOut(
-            zero + (len(y) - len(self.X)),
+        rest = jnp.hypot(outside[0] * root, outside[1] / root)
+        innovation = (1 - rho) * (1 + rho)
+        left_out = LeftOut(
+            jnp.full_like(rho, len(y) - len(self.X)),
             (1 - len(y)) * jnp.log(innovation) - jnp.log(self.weights(rho)).sum(),
-            length(y, 0) / jnp.sqrt(innovation),
-            zero + max(rounding, row_dot_error(y)),
+            unit * norm(y) / jnp.sqrt(innovation),
+            jnp.full_like(rho, max(rounding, row_dot_error(y))),
         )
+        return unit * _stacked(y, mean, [*inside, rest[None]], self.lift), left_out
 
 
 def condensed(X: Array, fit_intercept: bool) -> Condensed:

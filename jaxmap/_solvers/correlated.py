@@ -70,10 +70,8 @@ def _condensing_stages(task: Task, both: Problem, options: Options) -> list[Stag
 
     def hand_on(rows: Condensed, own: tuple[Problem, Array]) -> Any:
         rest, rho = own
-        y, rounding = rest.target.y, roundoff(options.dtype)
-        target = rest.target._replace(
-            y=rows.response(y, rho), left_out=rows.left_out(y, rho, rounding)
-        )
+        y, left_out = rows.response(rest.target.y, rho, roundoff(options.dtype))
+        target = rest.target._replace(y=y, left_out=left_out)
         one = rest._replace(X=rows.X, weights=rows.weights(rho), target=target)
         return _shifted_back(run(task, options, one), rows.shift)
 
