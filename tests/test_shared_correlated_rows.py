@@ -102,6 +102,17 @@ def test_the_rounding_of_a_perfect_fit_is_no_discovery(weights, dtype):
     assert (p_value[:, 0] < 1e-20).all() and (p_value[:, 1:] > 0.5).all()
 
 
+@either_way
+def test_an_outlying_first_row_makes_no_fit_perfect(weights):
+    design = np.r_[X[:1] * np.float32(6e6), X[1:]]
+    y = np.float32(np.float64(design) @ [1, 0, -0.3, 0] + Y)
+    expected = [
+        sm.GLS(row, sm.add_constant(np.float64(design)), correlations(rho)).fit().tvalues[1:]
+        for row, rho in zip(np.float64(y), RHO, strict=True)
+    ]
+    assert_allclose(least_squares(design, y, weights).t_test().statistic, expected, rtol=1e-3)
+
+
 def test_derivatives(x64):
     point = (np.float64(X), np.float64(Y), 0.9 * np.float64(RHO))
     change = [np.random.default_rng(1).normal(size=x.shape) / 10 for x in point]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._data.problem import LeftOut
-from jaxmap._data.rows import present_rows
+from jaxmap._data.rows import present_rows, typical_row
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.products import roundoff
 
@@ -64,7 +64,7 @@ def whitened(
     own, divisor, shift = 1 - carry, jnp.ones_like(carry), None
     if fit_intercept:
         # Rounded far from the origin, dependent columns would come out independent.
-        shift = lax.stop_gradient(X[jnp.argmax(given)])
+        shift = typical_row(X, given)
         X = X - shift[None]
         least = roundoff(own) ** 0.5
         own, divisor = divisor, jnp.where(jnp.abs(own) < least, least, own)

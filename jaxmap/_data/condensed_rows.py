@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxmap._batching.stages import count
 from jaxmap._data.problem import LeftOut
+from jaxmap._data.rows import typical_row
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import apply, norm, power_of_two, roundoff, row_dot, row_dot_error
 
@@ -70,7 +71,8 @@ def condensed(X: Array, fit_intercept: bool) -> Condensed:
     if fit_intercept:
         # A projected row has 0 in the intercept's column, where a solver takes it to have 1. Made
         # this much longer and lighter, it has less than a rounding there.
-        lift, shift, X = 1 / roundoff(X), X[0], X - X[:1]
+        lift, shift = 1 / roundoff(X), typical_row(X, None)
+        X = X - shift[None]
     mean, groups = _groups(X)
     bases, triangles = zip(*map(lapack.qr, groups), strict=True)
     rows = _stacked(X, mean, [*triangles, jnp.zeros_like(X[:1])], lift)
