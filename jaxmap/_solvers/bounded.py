@@ -170,9 +170,13 @@ def _error(q: _Quadratic, state: _State) -> Array:
     curvature = jnp.sum(dot(q.block.rows, ways) ** 2, 0) + jnp.sum(ways * dot(q.ridge, ways), 0)
     reach = norm(ways / q.unit[:, None], 0)
     doubt = state.excess + slack
-    # Any value suits a column that depends on the free ones, unless it has a ridge, however weak.
+    # Any value suits a column that depends on the free ones, unless it has a ridge, however weak,
+    # or one of them has a ridge too faint to have shown.
+    ridges = jnp.diag(q.ridge) * q.unit**2
+    weakest = jnp.where(state.free & (ridges > 0), ridges, 1).min()
+    faint = jnp.where(weakest < roundoff(slack), weakest, 0)
     dependent = curvature <= (_DEPENDENT_ROUNDINGS * roundoff(slack) * reach) ** 2
-    curvature = jnp.where(dependent, jnp.diag(q.ridge) * q.unit**2, curvature)
+    curvature = jnp.where(dependent, jnp.where(ridges > 0, ridges, faint), curvature)
     doubtful = ~state.free & (doubt > 0) & (curvature > 0)
     hidden = jnp.where(doubtful, doubt / curvature * reach, 0).max()
     return jnp.where(

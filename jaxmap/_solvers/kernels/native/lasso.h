@@ -28,6 +28,7 @@ struct Pivoting : Shaped {
   // A column this much closer to the others' span than the inputs' rounding counts as in it: no
   // coefficients that can be written down would make use of the difference.
   static constexpr double kResolution = Digits<In>::kRoundoff / 1024;
+  static constexpr Number kNoRidge = 2;  // a scaled one is at most 1
 
   Design<In, Real> design;
   Responses<In, Real> responses;
@@ -218,21 +219,42 @@ struct Pivoting : Shaped {
       // An active one is, if its sign is in doubt.
       const auto faint = (room * room < -diagonal * Number(trace * error * error));
       if (!any(open | faint)) continue;
-      const Rough curvature = maximum(diagonal - pivot_error, kResolution * kResolution);
+      // A ridge decides between columns however alike they are: its own, or else an active one's.
+      const Rough ridge = where(penalty.ridge(j) == 0, faint_ridge(), scaled_ridge(j));
+      const auto level = ridge == kNoRidge;
+      const Rough least =
+          where(ridge < kResolution * kResolution, ridge, kResolution * kResolution);
+      const Rough curvature = maximum(diagonal - pivot_error, least);
       const Rough l1 = method.l1(j) * shrink, reach = doubt / curvature;
       // With no curvature, a column can still gain no more than its share of all the penalties.
       const Rough share = doubt / l1, by_curvature = doubt * reach;
       gains = gains + where(open, where(share < by_curvature, share, by_curvature), 0) / 2;
       // If it entered, it would move this far, and the active ones would follow it. In a tie either
       // answer is right, and the last rung takes any doubt for one. But a ridge leaves no ties.
-      const auto ties = (share < Number(kTie)) & (penalty.ridge(j) == 0);
-      moves = moves + where(open & !(kLast ? penalty.ridge(j) == 0 : ties), reach, 0);
+      const auto ties = (share < Number(kTie)) & level;
+      moves = moves + where(open & !(kLast ? level : ties), reach, 0);
       // Floats vouch for the support too, with one doubtful column at most.
       if constexpr (kSingle) doubtful = doubtful + where(faint, Rough(2), where(open, Rough(1), 0));
     }
     if (sum(doubtful) > 1 || !(sum(moves) * square_root(1 + trace) <= kLikelyError * reference))
       return Digits<double>::kHuge;
     return trace * error * error / 2 + sum(gains);
+  }
+
+  INLINE Rough scaled_ridge(int j) const {
+    return penalty.ridge(j) * penalty.unit(j) * penalty.unit(j);
+  }
+
+  // The weakest among the active columns, if it may be too faint to show in the tableau.
+  OUTLINE Number faint_ridge() const {
+    if (!has(shape, kGaussianScale)) return kNoRidge;
+    Rough negated = -kNoRidge;
+    for (int j : parts<Real>(p)) {
+      const auto counts = (rough(method.diagonal(j)) < 0) & (penalty.ridge(j) != 0);
+      negated = maximum(negated, where(counts, -scaled_ridge(j), -kNoRidge));
+    }
+    const Number weakest = -largest(negated);
+    return double(weakest) * weakest < Digits<Real>::kRoundoff ? weakest : kNoRidge;
   }
 
   // Moves the point to the coefficients as they were written, and returns what that may cost.
