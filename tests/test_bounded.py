@@ -243,16 +243,3 @@ def test_what_makes_no_sense_is_refused():
         jm.posterior(X, y, SIMPLEX)
     with pytest.raises(ValueError, match="lower must be a scalar"):
         jm.fit(X, y, jm.Bounded(FLAT, np.zeros(3)))
-
-
-@pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
-@pytest.mark.parametrize("method", ["auto", "jax"])
-def test_a_faint_ridge_leaves_a_repeated_column_to_its_flat_twin(method):
-    rng = np.random.default_rng(0)
-    X = np.float32(rng.normal(size=(30, 3)))
-    y, scales = X @ [1, 2, 1], np.float32([1e2, 1e8, 1e14, 1e17, 1e25])
-    flat = np.eye(4, dtype=bool)[[0, 3], None]
-    prior = jm.Bounded(jm.Gaussian(scale=np.where(flat, np.inf, scales[:, None])), lower=0)
-    fit = jm.fit(np.c_[X, X[:, 0]], y, prior, method=method)
-    assert fit.converged[:, 0].all()
-    np.testing.assert_allclose((fit.coef * flat).sum(-1)[fit.converged], 1, atol=1e-2)

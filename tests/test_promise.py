@@ -141,3 +141,17 @@ def test_a_tpu_gets_no_float64():
         return belief.log_evidence, jm.tune(X, y, jm.Laplace()).score
 
     assert not re.search(r"[<x]f64>", lowered(everything, "tpu", (9, 3), (2, 9)))
+
+
+@pytest.mark.parametrize("method", ["auto", "jax"])
+@pytest.mark.parametrize("bounded", [True, False])
+def test_a_faint_ridge_leaves_a_repeated_column_to_its_looser_twin(bounded, method):
+    X = np.float32(np.random.default_rng(0).normal(size=(30, 3)))
+    twin = np.eye(4, dtype=bool)[[0, 3], None, None]
+    scales = np.float32([1e2, 1e8, 1e14, 1e17, 1e25])[:, None]
+    scales = scales * np.where(twin, np.float32([[[100]], [[np.inf]]]), 1)
+    prior = jm.ElasticNet(0, 100.0, scales)
+    prior = jm.Bounded(jm.Gaussian(scale=scales), lower=0) if bounded else prior
+    fit = jm.fit(np.c_[X, X[:, 0]], X @ [1, 2, 1], prior, method=method)
+    assert fit.converged[..., 0].all()
+    assert_allclose((fit.coef * twin).sum(-1)[fit.converged], 1, atol=1e-2)

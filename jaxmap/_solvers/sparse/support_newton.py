@@ -160,6 +160,12 @@ def _repeats(Z: Array, active: Array) -> Array:
     return found[jnp.argsort(order)]
 
 
+def _has_faint_ridge(prior: Shrinkage) -> Array:
+    """Whether one is too weak to show in the objective. It still breaks ties."""
+    root = prior.root_ridge
+    return jnp.any(prior.movable & (root > 0) & (root < roundoff(root) ** 0.25))
+
+
 def _pins_coefficients(standard: Standard, state: _State, length: Array) -> Array:
     """Whether they are within the promise. With twice the digits, the objective's test says so."""
     prior, l1, u = standard.prior, standard.l1, roundoff(state.x)
@@ -171,7 +177,7 @@ def _pins_coefficients(standard: Standard, state: _State, length: Array) -> Arra
     near = prior.movable & (
         (offset != 0) | (signs * gradient > -_SETTLED_ROUNDINGS * u * (size + length))
     )
-    near &= (offset != 0) | ~_repeats(prior.columns.Z, offset != 0)
+    near &= (offset != 0) | ~_repeats(prior.columns.Z, offset != 0) | _has_faint_ridge(prior)
     factor = augmented.factorise(prior.columns.weighted, prior.root_ridge, near)
     step = factor.solve(jnp.zeros_like(state.residual), jnp.where(near, gradient, 0))[1]
     error = norm(step) + u * jnp.sqrt(factor.inverse_norm) * (size + norm(state.residual))
@@ -189,7 +195,7 @@ def _start(standard: Standard, baseline: Array, init: Array | None) -> Array:
 
 
 def _solve(
-    options: Options, prepared: tuple[Shrinkage, proximal.Metric], target: Target
+    options: Options, has_ridge: bool, prepared: tuple[Shrinkage, proximal.Metric], target: Target
 ) -> Solution:
     prior, metric = prepared
     standard = standardise(prior, target)
@@ -246,6 +252,8 @@ def _solve(
     solved |= optimality(state) == 0
     if x.dtype == jnp.float32:
         solved &= _pins_coefficients(standard, state, length)
+    elif has_ridge:
+        solved &= ~_has_faint_ridge(prior) | _pins_coefficients(standard, state, length)
     solved = solved if target.tol is None else within_tol(state)
     solved &= ~state.singular & jnp.isfinite(coef.astype(options.dtype)).all()
     failure = jnp.where(
@@ -257,9 +265,9 @@ def _solve(
 
 def stages(problem: Problem, options: Options) -> list[Stage]:
     """The pipeline for any Laplace or elastic net prior and any shape."""
-    n, p = problem.X.shape[-2:]
+    (n, p), has_ridge = problem.X.shape[-2:], problem.penalty.gaussian_scale is not None
     return [
         *standard_stages(problem, options),
         Stage(lambda prior, _: (prior, proximal.metric(prior)), None, p),
-        Stage(partial(_solve, options), problem.target, augmented.floats(n, p)),
+        Stage(partial(_solve, options, has_ridge), problem.target, augmented.floats(n, p)),
     ]
