@@ -242,6 +242,11 @@ def _solve(
         lambda state: _round(standard, length, state),
         first,
     )
+    certain = ~no
+    if state.x.dtype == jnp.float32:
+        certain = _pins_coefficients(standard, state, length)
+    elif has_ridge:
+        certain = ~_has_faint_ridge(prior) | _pins_coefficients(standard, state, length)
     x = rounded(state.x, options.dtype)
     # Coefficients that nearly cancel may be too much for the caller's floats.
     lost = standard.length(dot(prior.columns.Z, (x - state.x).at[len(standard.loc) :].set(0))) ** 2
@@ -250,10 +255,7 @@ def _solve(
     solved = state.done & (state.decrement + lost <= promised_gap(options.dtype) * length**2 / 2)
     # With nothing violated at all there is no need of a solve to certify the point.
     solved |= optimality(state) == 0
-    if x.dtype == jnp.float32:
-        solved &= _pins_coefficients(standard, state, length)
-    elif has_ridge:
-        solved &= ~_has_faint_ridge(prior) | _pins_coefficients(standard, state, length)
+    solved &= certain
     solved = solved if target.tol is None else within_tol(state)
     solved &= ~state.singular & jnp.isfinite(coef.astype(options.dtype)).all()
     failure = jnp.where(
