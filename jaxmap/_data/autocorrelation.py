@@ -35,18 +35,16 @@ class Whitening(NamedTuple):
         own, carry = (x.reshape(-1, *(1,) * (rows.ndim - 1)) for x in (self.own, self.carry))
         return own * rows + carry * (rows - last)
 
-    def of_response(self, y: Array) -> Array:
-        """To any y. An invalid one stays so, and reaches no derivative."""
+    def response(self, y: Array, rounding: float) -> tuple[Array, LeftOut]:
+        """The new y, from data with this relative error. An invalid one stays so."""
         usable = jnp.isfinite(y) & (self.weights != 0)
         valid = jnp.all(usable | (self.weights == 0))
-        return jnp.where(valid, self.apply(jnp.where(usable, y, 0)), jnp.nan)
-
-    def left_out(self, y: Array, rounding: float) -> LeftOut:
-        """For data with this relative error."""
+        y, zero = jnp.where(usable, y, 0), jnp.zeros((), y.dtype)
         magnified = jnp.where(self.weights > 0, jnp.sqrt(self.weights) / self.divisor * y, 0)
         log_weights = -2 * jnp.log(jnp.abs(self.divisor)).sum()
-        y_length, zero = length(lax.stop_gradient(magnified), 0), jnp.zeros((), y.dtype)
-        return LeftOut(zero, log_weights, y_length, zero + rounding)
+        y_length = length(lax.stop_gradient(magnified), 0)
+        left_out = LeftOut(zero, log_weights, y_length, zero + rounding)
+        return jnp.where(valid, self.apply(y), jnp.nan), left_out
 
 
 def whitened(

@@ -17,7 +17,7 @@ from jaxmap._data.rows import typical_row
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import apply, norm, power_of_two, roundoff, row_dot, row_dot_error
 
-# Condensing an X costs about as much as whitening it for this many ρ.
+# Fewer ρ for each X would hardly repay its two QR factorisations.
 _FEWEST_RHOS = 16
 
 

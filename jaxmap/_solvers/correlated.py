@@ -12,7 +12,7 @@ from jaxmap._data.condensed_rows import Condensed, condensed, repays
 from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.products import apply, dot, roundoff
-from jaxmap._solvers.cascade import Task, blank, differentiable, map_widely, run, staged
+from jaxmap._solvers.cascade import Task, blank, differentiable, map_widely, staged
 from jaxmap._solvers.kernels import call as kernels
 
 
@@ -28,7 +28,10 @@ def _apart(both: Problem) -> tuple[Problem, Array]:
     return both._replace(extra=both.extra[0]), both.extra[1]
 
 
-def _shifted_back(found: Any, shift: Array | None) -> Any:
+def _hand_on(task: Task, options: Options, one: Problem, response: tuple, shift: Any) -> Any:
+    """The answers for new rows, with the intercept of the given ones."""
+    target = one.target._replace(y=response[0], left_out=response[1])
+    found = differentiable(task, options, one._replace(target=target))
     if shift is None:
         return found
     return found._replace(intercept=found.intercept - dot(shift, found[0]))  # the coefficients
@@ -44,12 +47,9 @@ def _whitening_stages(task: Task, both: Problem, options: Options) -> list[Stage
 
     def hand_on(rows: tuple, rest: Problem) -> Any:
         X, whitening = rows
-        y, rounding = rest.target.y, roundoff(options.dtype)
-        target = rest.target._replace(
-            y=whitening.of_response(y), left_out=whitening.left_out(y, rounding)
-        )
-        one = rest._replace(X=X, weights=whitening.weights, target=target)
-        return _shifted_back(differentiable(task, options, one), whitening.shift)
+        response = whitening.response(rest.target.y, roundoff(options.dtype))
+        one = rest._replace(X=X, weights=whitening.weights)
+        return _hand_on(task, options, one, response, whitening.shift)
 
     return [
         Stage(lambda _, X: X, problem.X, 0),
@@ -70,10 +70,9 @@ def _condensing_stages(task: Task, both: Problem, options: Options) -> list[Stag
 
     def hand_on(rows: Condensed, own: tuple[Problem, Array]) -> Any:
         rest, rho = own
-        y, left_out = rows.response(rest.target.y, rho, roundoff(options.dtype))
-        target = rest.target._replace(y=y, left_out=left_out)
-        one = rest._replace(X=rows.X, weights=rows.weights(rho), target=target)
-        return _shifted_back(run(task, options, one), rows.shift)
+        response = rows.response(rest.target.y, rho, roundoff(options.dtype))
+        one = rest._replace(X=rows.X, weights=rows.weights(rho))
+        return _hand_on(task, options, one, response, rows.shift)
 
     return [
         Stage(lambda _, X: condensed(X, options.fit_intercept), problem.X, 4 * n * p),
