@@ -4,7 +4,6 @@ import ctypes
 import re
 import subprocess
 import sys
-import warnings
 from functools import cache
 from pathlib import Path
 
@@ -129,11 +128,10 @@ def test_a_failed_trial_gives_one_warning_and_the_jax_route(fault, card, monkeyp
     else:
         monkeypatch.setattr("jaxmap._solvers.kernels.call._known_answer", lambda: ([1.0], [2.0]))
     cases = [random_case(kind) for kind in ("gaussian", "laplace")]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.warns(RuntimeWarning, match="JAX route") as caught:
         for case in cases:
             assert_right(case, fit_case(case, np.float32))
-    assert ["JAX route" in str(warning.message) for warning in caught] == [True]
+    assert sum(warning.category is RuntimeWarning for warning in caught) == 1
     with pytest.raises(ValueError, match="failed on this CUDA device"):
         fit_case(cases[0], np.float32, method="kernel")
 

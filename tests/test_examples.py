@@ -22,10 +22,13 @@ DOCSTRINGS = [test for m in MODULES for test in doctest.DocTestFinder().find(m) 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-@pytest.mark.filterwarnings("error::jaxmap.PrecisionWarning")
+@pytest.mark.filterwarnings("error::jaxmap.PrecisionWarning", "error::ResourceWarning")
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(CODE.findall(page.read_text())), page.name, "exec"), {})
+    names = {}
+    exec(compile("\n".join(CODE.findall(page.read_text())), page.name, "exec"), names)
+    names.clear()  # what the page left open warns now, and not in a test that counts warnings
 
 
 @pytest.mark.parametrize("example", DOCSTRINGS, ids=lambda example: example.name)

@@ -102,7 +102,7 @@ def test_the_data_alone_decide_the_dtype(x64):
 def test_a_column_lost_to_float32_gives_a_warning(prior):
     columns = np.random.default_rng(1).normal(size=(12, 3))
     with warnings.catch_warnings():
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", jm.PrecisionWarning)
         jm.fit(columns, y, prior)
     columns[:, 1] = 1.7e9 + np.linspace(0, 60, 12)
     with pytest.warns(jm.PrecisionWarning, match="column 1.*jax_enable_x64"):

@@ -188,7 +188,9 @@ def test_the_batch_in_hand_is_not_finished():
 def test_failures_keep_their_status_and_give_one_warning():
     y, bad = CASE.y.copy(), [BATCH + 1, TOTAL - 1]
     y[bad, 0] = np.nan
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(
+        record=True, action="always", category=jm.ConvergenceWarning
+    ) as caught:
         status = joined(list(stream_of({"y": y}))).status
     assert np.flatnonzero(status == jm.Status.INVALID_INPUT).tolist() == bad
     (warning,) = caught

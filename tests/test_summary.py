@@ -93,7 +93,9 @@ def test_invalid_rows_spoil_only_their_dataset_and_warn_once():
     base = random_case("gaussian", n=ROWS)
     faults = [("X", (0, 0), np.nan), ("y", N, np.inf), ("sample_weight", -1, -1.0)]
     cases = [base.with_entry(*fault) for fault in faults] + [base] * (BATCH - len(faults))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(
+        record=True, action="always", category=jm.ConvergenceWarning
+    ) as caught:
         _, result = fitted(cases)
     assert [str(w.message).split("\n")[0] for w in caught] == ["3 of 16 datasets did not converge."]
     assert (result.status[:3] == jm.Status.INVALID_INPUT).all()

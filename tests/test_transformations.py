@@ -46,7 +46,7 @@ def test_jit_takes_a_prior_as_an_argument_and_traces_once(kind):
         assert_right(case, fit(case.X, case.y, prior_of(kind, arrays), arrays["noise_scale"]))
     assert len(traces) == 1
     with warnings.catch_warnings():
-        warnings.simplefilter("error")  # under jit, the status alone reports a failure
+        warnings.simplefilter("error", jm.ConvergenceWarning)  # under jit, only the status tells
         failed = fit(case.X, case.y, prior_of(kind, arrays), -arrays["noise_scale"])
     assert failed.status == jm.Status.INVALID_INPUT
 
