@@ -1,5 +1,6 @@
-"""Fixtures for precision and platform, and one compilation cache for all workers."""
+"""Fixtures for precision and platform, and settings that shorten the suite."""
 
+import gc
 import os
 
 import jax
@@ -18,22 +19,9 @@ os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILE)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stacks slow the lowering
+gc.set_threshold(50_000, 20, 20)  # tracing makes objects quickly, and JAX's caches keep them alive
 
 pytest.register_assert_rewrite("calls", "reference")
-
-
-def pytest_configure(config):
-    # One worker may read an entry that another is still writing. It then compiles for itself.
-    config.addinivalue_line("filterwarnings", "ignore:Error .* persistent compilation cache")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def compilation_cache(request, tmp_path_factory):
-    folder = tmp_path_factory.getbasetemp()
-    if hasattr(request.config, "workerinput"):
-        folder = folder.parent
-    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
