@@ -36,7 +36,7 @@ sanitize: $(VENV)/installed-test
 	cmake --build build/sanitized --parallel $(WORKERS)
 	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    $(BIN)/python -m pytest --capture=sys tests/test_kernels.py $(ARGS)
+	    $(BIN)/python -m pytest --capture=sys --timeout=900 tests/test_kernels.py $(ARGS)
 
 # This one installs nothing, since a machine with a GPU may be offline. It uses PYTHON's packages.
 gpu-check:
