@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import linalg
+from scipy import linalg, optimize
 
 import jaxmap as jm
 from benchmarks.promise.__main__ import CHECKS, LAYOUTS, outcome, verdicts
@@ -141,6 +141,31 @@ def test_a_tpu_gets_no_float64():
         return belief.log_evidence, jm.tune(X, y, jm.Laplace()).score
 
     assert not re.search(r"[<x]f64>", lowered(everything, "tpu", (9, 3), (2, 9)))
+
+
+@pytest.mark.parametrize("method", ["auto", "jax"])
+@pytest.mark.parametrize("bounded", [True, False])
+def test_a_faint_slope_chooses_among_exact_fits_as_a_linear_program_does(bounded, method):
+    rng, count, p = np.random.default_rng(0), 60, 9
+    X = rng.integers(-4, 5, (count, 3, p))
+    planted = rng.integers(0, 9, (count, p)) / 4 * (rng.random((count, p)) < 0.3)
+    y, scales = (X @ planted[..., None])[..., 0], np.exp(rng.uniform(-1, 1, (count, p)))
+    signs = np.eye(p) if bounded else np.c_[np.eye(p), -np.eye(p)]
+    wanted = [
+        signs @ optimize.linprog(1 / scale @ abs(signs), A_eq=rows @ signs, b_eq=values).x
+        for rows, values, scale in zip(X, y, scales, strict=True)
+    ]
+    prior = jm.Laplace(scale=np.float32(np.array([1e6, 1e14, 1e22, 1e30])[:, None, None] * scales))
+    prior = jm.Bounded(prior, lower=0) if bounded else prior
+    fit = jm.fit(np.float32(X), np.float32(y), prior, method=method)
+    assert fit.converged[0].all()
+    assert np.abs(fit.coef - np.array(wanted))[fit.converged].max() < 1e-2
+
+    # Independent columns leave no choice, so no penalty is too faint.
+    X = np.float32(rng.integers(-4, 5, (count, 12, p)))
+    fit = jm.fit(X, np.float32(X @ planted[..., None])[..., 0], prior, method=method)
+    assert fit.converged[:2].all() and (method == "jax" or fit.converged.all())
+    assert np.abs(fit.coef - planted)[fit.converged].max() < 1e-4
 
 
 @pytest.mark.parametrize("method", ["auto", "jax"])

@@ -31,6 +31,8 @@ _ROUNDINGS = 4
 _REFINEMENTS = 3
 # A column counts as in the others' span within this many roundings of the terms that make it.
 _DEPENDENT_ROUNDINGS = 64
+# A penalty under this many roundings of the gradient may not have had its say.
+_FAINT_ROUNDINGS = 1000
 
 
 class _Quadratic(NamedTuple):
@@ -157,8 +159,14 @@ def _step(q: _Quadratic, state: _State) -> _State:
 def _error(q: _Quadratic, state: _State) -> Array:
     """Of the coefficients, each times its column's length."""
     (matrix, units), slack, p = q.system(state.free), _slack(q, state.w), len(state.w)
-    inverse = lapack.solve(matrix, jnp.eye(p + 1, dtype=slack.dtype))
-    gain = norm(jnp.where(state.free[:, None] & (units != 0)[None], inverse[:p], 0))
+    doubt, ridges = state.excess + slack, jnp.diag(q.ridge) * q.unit**2
+    # A penalty too faint to show still chooses among the doubtful columns, so they count as free.
+    shares = jnp.stack([ridges, ratio(q.slope * q.unit * roundoff(slack), slack)])
+    faint = jnp.any((shares > 0) & (shares < _FAINT_ROUNDINGS * roundoff(slack)))
+    loose = state.free | (faint & (doubt > 0))
+    loose_matrix, loose_units = q.system(loose)
+    inverse = lapack.solve(loose_matrix, jnp.eye(p + 1, dtype=slack.dtype))
+    gain = norm(jnp.where(loose[:, None] & (loose_units != 0)[None], inverse[:p], 0))
 
     def follow(_: int, ways: Array) -> Array:
         slopes = dot(q.block.rows.T, dot(q.block.rows, ways)) + dot(q.ridge, ways)
@@ -169,14 +177,9 @@ def _error(q: _Quadratic, state: _State) -> Array:
     ways = fori_loop(_REFINEMENTS, follow, jnp.diag(q.unit))
     curvature = jnp.sum(dot(q.block.rows, ways) ** 2, 0) + jnp.sum(ways * dot(q.ridge, ways), 0)
     reach = norm(ways / q.unit[:, None], 0)
-    doubt = state.excess + slack
-    # Any value suits a column that depends on the free ones, unless it has a ridge, however weak,
-    # or one of them has a ridge too faint to have shown.
-    ridges = jnp.diag(q.ridge) * q.unit**2
-    weakest = jnp.where(state.free & (ridges > 0), ridges, 1).min()
-    faint = jnp.where(weakest < roundoff(slack), weakest, 0)
+    # Any value suits a column that depends on the free ones, unless it has a ridge, however weak.
     dependent = curvature <= (_DEPENDENT_ROUNDINGS * roundoff(slack) * reach) ** 2
-    curvature = jnp.where(dependent, jnp.where(ridges > 0, ridges, faint), curvature)
+    curvature = jnp.where(dependent, ridges, curvature)
     doubtful = ~state.free & (doubt > 0) & (curvature > 0)
     hidden = jnp.where(doubtful, doubt / curvature * reach, 0).max()
     return jnp.where(

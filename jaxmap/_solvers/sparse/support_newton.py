@@ -102,6 +102,12 @@ def _damped(standard: Standard, kinked: Array, free: Array) -> Array:
     return jnp.where(bare & (place > n + 1), u**0.25, damped)
 
 
+def _has_faint_slope(standard: Standard, length: Array) -> Array:
+    """Whether one is too weak to show even in a gradient with extra digits."""
+    l1 = standard.l1
+    return jnp.any(standard.prior.movable & (l1 > 0) & (l1 < roundoff(l1) ** 1.5 * length))
+
+
 def _round(standard: Standard, length: Array, state: _State) -> _State:
     prior, l1, u = standard.prior, standard.l1, roundoff(state.x)
     design = prior.columns.weighted
@@ -144,10 +150,12 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
     # What the damping held back may lead much further than the decrement shows.
     held_back = jnp.where(damped > prior.root_ridge, damped * damped * jnp.abs(newton), 0)
     decrement += _UNRESOLVED * jnp.where(held_back > harmless, held_back * jnp.abs(newton), 0).sum()
-    evaluated = _evaluate(standard, x)
-    return _State(
-        x, signs, barred, *evaluated, decrement, factor.singular, idle, done, state.steps + 1
+    # Only the slopes would choose among dependent columns that the damping holds apart.
+    singular = factor.singular | _has_faint_slope(standard, length) & (
+        factor.inverse_norm > u**-1.5
     )
+    evaluated = _evaluate(standard, x)
+    return _State(x, signs, barred, *evaluated, decrement, singular, idle, done, state.steps + 1)
 
 
 def _repeats(Z: Array, active: Array) -> Array:
@@ -164,6 +172,15 @@ def _has_faint_ridge(prior: Shrinkage) -> Array:
     """Whether one is too weak to show in the objective. It still breaks ties."""
     root = prior.root_ridge
     return jnp.any(prior.movable & (root > 0) & (root < roundoff(root) ** 0.25))
+
+
+def _hides_a_choice(standard: Standard, state: _State, length: Array) -> Array:
+    """Whether a faint slope might prefer a column that is left out."""
+    movable, u = standard.prior.movable, roundoff(state.x)
+    used = movable & (state.x != standard.centre)
+    level = jnp.abs(state.descent.value) <= _SETTLED_ROUNDINGS * u * (norm(state.x) + length)
+    pays = jnp.any(used & (standard.l1 > 0))
+    return _has_faint_slope(standard, length) & pays & jnp.any(movable & ~used & level)
 
 
 def _pins_coefficients(standard: Standard, state: _State, length: Array) -> Array:
@@ -247,6 +264,7 @@ def _solve(
         certain = _pins_coefficients(standard, state, length)
     elif has_ridge:
         certain = ~_has_faint_ridge(prior) | _pins_coefficients(standard, state, length)
+    certain &= ~_hides_a_choice(standard, state, length)
     x = rounded(state.x, options.dtype)
     # Coefficients that nearly cancel may be too much for the caller's floats.
     lost = standard.length(dot(prior.columns.Z, (x - state.x).at[len(standard.loc) :].set(0))) ** 2

@@ -97,7 +97,8 @@ struct ActiveSet : Shaped {
       const auto in = active(j) != 0;
       point.set(j, where(in, where(rough(value()(j)) * signs(j) < 0, 0, value()(j)), point(j)));
       const Rough own = rough(diagonal(j));
-      diagonal.set(j, where(in, -maximum(-own, 1), maximum(own, 0)));
+      diagonal.set(
+          j, where(in, Part<Real>(-maximum(-own, 1)), where(own > 0, diagonal(j), Part<Real>(0))));
     }
     return outcome;
   }
@@ -109,6 +110,30 @@ struct ActiveSet : Shaped {
     tableau_row(driven, k);
     driven.put(k, diagonal[k]);
     return (growth_of_rounding() - 1) / -rough(diagonal[k]);
+  }
+
+  // After `minimise`: the least curvature that is left in the inactive columns with `chosen(j) > 0`
+  // as they join the active ones in turn. It is 0 if the tableau has no room for them.
+  template <class Chosen>
+  OUTLINE Number least_pivot(Chosen chosen) {
+    const int kept = count;
+    Number least = 1;
+    for (int k = -1; least > 0; ++count) {
+      k = best_column(0, [&](int j) {
+        const Rough place = indices<Real>(j);
+        return where((chosen(j) > 0) & (place > Number(k)), Number(p) - place, 0);
+      });
+      if (k < 0) break;
+      Real pivot = diagonal[k];
+      for (int c = kept; c < count; ++c) pivot = pivot + shares[c][k] * changes[c][k];
+      least = count < shape.history ? lesser(least, rough(pivot)) : 0;
+      if (!(least > 0)) break;
+      const Row<Real> change = changes[count];
+      const Part<Real> weight = Real(-1) / pivot;
+      tableau_row(change, k);
+      for (int j : parts<Real>(p)) shares[count].set(j, change(j) * weight);
+    }
+    return count = kept, least;
   }
 
  protected:

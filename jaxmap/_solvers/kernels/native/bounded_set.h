@@ -169,7 +169,8 @@ struct BoundedSet : ActiveSet<In, Real> {
                                where(rough(x) > ceilings(j), ceilings(j), x)),
                          point(j)));
       const Rough own = rough(diagonal(j));
-      diagonal.set(j, where(in, -maximum(-own, 1), maximum(own, 0)));
+      diagonal.set(
+          j, where(in, Part<Real>(-maximum(-own, 1)), where(own > 0, diagonal(j), Part<Real>(0))));
     }
     return outcome;
   }

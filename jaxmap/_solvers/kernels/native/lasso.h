@@ -28,7 +28,6 @@ struct Pivoting : Shaped {
   // A column this much closer to the others' span than the inputs' rounding counts as in it: no
   // coefficients that can be written down would make use of the difference.
   static constexpr double kResolution = Digits<In>::kRoundoff / 1024;
-  static constexpr Number kNoRidge = 2;  // a scaled one is at most 1
 
   Design<In, Real> design;
   Responses<In, Real> responses;
@@ -214,16 +213,15 @@ struct Pivoting : Shaped {
     Rough gains = 0, moves = 0, doubtful = 0;
     for (int j : parts<Real>(p)) {
       const Rough diagonal = rough(method.diagonal(j)), room = method.room(j) * shrink;
-      const Rough doubt = method.excess_at(j) * shrink + hidden;
-      const auto open = (diagonal >= 0) & (penalty.unit(j) != 0) & (doubt > 0);
+      const Rough doubt = doubt_at(j, shrink, hidden);
+      const auto open = doubt > 0;
       // An active one is, if its sign is in doubt.
       const auto faint = (room * room < -diagonal * Number(trace * error * error));
       if (!any(open | faint)) continue;
-      // A ridge decides between columns however alike they are: its own, or else an active one's.
-      const Rough ridge = where(penalty.ridge(j) == 0, faint_ridge(), scaled_ridge(j));
-      const auto level = ridge == kNoRidge;
-      const Rough least =
-          where(ridge < kResolution * kResolution, ridge, kResolution * kResolution);
+      // A ridge decides between columns however alike they are.
+      const Rough ridge = scaled_ridge(j), unresolved = kResolution * kResolution;
+      const auto level = penalty.ridge(j) == 0;
+      const Rough least = where(level | (ridge > unresolved), unresolved, ridge);
       const Rough curvature = maximum(diagonal - pivot_error, least);
       const Rough l1 = method.l1(j) * shrink, reach = doubt / curvature;
       // With no curvature, a column can still gain no more than its share of all the penalties.
@@ -236,8 +234,10 @@ struct Pivoting : Shaped {
       // Floats vouch for the support too, with one doubtful column at most.
       if constexpr (kSingle) doubtful = doubtful + where(faint, Rough(2), where(open, Rough(1), 0));
     }
-    if (sum(doubtful) > 1 || !(sum(moves) * square_root(1 + trace) <= kLikelyError * reference))
-      return Digits<double>::kHuge;
+    const double furthest = kLikelyError * reference / square_root(1 + trace);
+    if (sum(doubtful) > 1 || !(sum(moves) <= furthest)) return Digits<double>::kHuge;
+    if constexpr (!kSingle)
+      if (hides_a_choice(shrink, hidden, pivot_error, furthest)) return Digits<double>::kHuge;
     return trace * error * error / 2 + sum(gains);
   }
 
@@ -245,16 +245,26 @@ struct Pivoting : Shaped {
     return penalty.ridge(j) * penalty.unit(j) * penalty.unit(j);
   }
 
-  // The weakest among the active columns, if it may be too faint to show in the tableau.
-  OUTLINE Number faint_ridge() const {
-    if (!has(shape, kGaussianScale)) return kNoRidge;
-    Rough negated = -kNoRidge;
+  // By how much each inactive column's gradient may exceed its penalty, over `size`.
+  INLINE Rough doubt_at(int j, Number shrink, Number hidden) const {
+    const auto inactive = (rough(method.diagonal(j)) >= 0) & (penalty.unit(j) != 0);
+    return where(inactive, maximum(method.excess_at(j) * shrink + hidden, 0), 0);
+  }
+
+  // A penalty too faint to show still chooses among doubtful columns, so the data must pin them
+  // down, and together: an exact fit leaves many, and each alone may seem independent.
+  OUTLINE bool hides_a_choice(Number shrink, Number hidden, Number pivot_error, double furthest) {
+    const Number least_ridge = square_root(double(Digits<Real>::kRoundoff));
+    auto doubt = [&](int j) { return doubt_at(j, shrink, hidden); };
+    Rough doubts = 0;
+    bool faint = false;
     for (int j : parts<Real>(p)) {
-      const auto counts = (rough(method.diagonal(j)) < 0) & (penalty.ridge(j) != 0);
-      negated = maximum(negated, where(counts, -scaled_ridge(j), -kNoRidge));
+      doubts = doubts + doubt(j);
+      faint |= any(((penalty.ridge(j) != 0) & (scaled_ridge(j) < least_ridge)) |
+                   ((penalty.slope(j) != 0) & (method.l1(j) * shrink < hidden / kWorstError)));
     }
-    const Number weakest = -largest(negated);
-    return double(weakest) * weakest < Digits<Real>::kRoundoff ? weakest : kNoRidge;
+    return faint && sum(doubts) > 0 &&
+           !(sum(doubts) <= furthest * (method.least_pivot(doubt) - pivot_error));
   }
 
   // Moves the point to the coefficients as they were written, and returns what that may cost.
