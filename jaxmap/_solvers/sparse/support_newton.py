@@ -151,9 +151,8 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
     held_back = jnp.where(damped > prior.root_ridge, damped * damped * jnp.abs(newton), 0)
     decrement += _UNRESOLVED * jnp.where(held_back > harmless, held_back * jnp.abs(newton), 0).sum()
     # Only the slopes would choose among dependent columns that the damping holds apart.
-    singular = factor.singular | _has_faint_slope(standard, length) & (
-        factor.inverse_norm > u**-1.5
-    )
+    dependent = factor.inverse_norm > u**-1.5
+    singular = factor.singular | (dependent & _has_faint_slope(standard, length))
     evaluated = _evaluate(standard, x)
     return _State(x, signs, barred, *evaluated, decrement, singular, idle, done, state.steps + 1)
 

@@ -96,9 +96,7 @@ struct ActiveSet : Shaped {
     for (int j : parts<Real>(p)) {
       const auto in = active(j) != 0;
       point.set(j, where(in, where(rough(value()(j)) * signs(j) < 0, 0, value()(j)), point(j)));
-      const Rough own = rough(diagonal(j));
-      diagonal.set(
-          j, where(in, Part<Real>(-maximum(-own, 1)), where(own > 0, diagonal(j), Part<Real>(0))));
+      settle_diagonal(j);
     }
     return outcome;
   }
@@ -148,6 +146,13 @@ struct ActiveSet : Shaped {
   INLINE Row<Real> value() const { return descent; }
   INLINE bool is_flat(int k) const { return !shape.positive && bar[k] == 0; }
   INLINE bool is_started(int k) const { return rough(point[k]) != 0 && bar[k] < kHuge; }
+
+  // Makes it negative exactly where active. The others keep their digits, for `least_pivot`.
+  INLINE void settle_diagonal(int j) const {
+    const Rough own = rough(diagonal(j));
+    const Part<Real> left = where(own > 0, diagonal(j), Part<Real>(0));
+    diagonal.set(j, where(active(j) != 0, Part<Real>(-maximum(-own, 1)), left));
+  }
 
   // The column with the largest `score(j)` above `floor`, or −1.
   template <class Score>

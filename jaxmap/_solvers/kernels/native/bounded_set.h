@@ -168,9 +168,7 @@ struct BoundedSet : ActiveSet<In, Real> {
                          where(rough(x) < floors(j), floors(j),
                                where(rough(x) > ceilings(j), ceilings(j), x)),
                          point(j)));
-      const Rough own = rough(diagonal(j));
-      diagonal.set(
-          j, where(in, Part<Real>(-maximum(-own, 1)), where(own > 0, diagonal(j), Part<Real>(0))));
+      this->settle_diagonal(j);
     }
     return outcome;
   }
