@@ -1,6 +1,7 @@
 """Hand cases to jaxmap, in ways that share compilations between tests."""
 
 from contextlib import contextmanager
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -27,6 +28,15 @@ SOLVER_SHAPES = [("gaussian", 13, 5), ("gaussian", 5, 11), ("laplace", 13, 6)]
 def strict_promotion():
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         yield
+
+
+@contextmanager
+def one_warning(category, match):
+    """Exactly one, which points at the caller. Other kinds can come from anywhere, at any time."""
+    with pytest.warns(category, match=match) as caught:
+        yield
+    places = [Path(warning.filename).parent for warning in caught if warning.category is category]
+    assert places == [Path(__file__).parent]
 
 
 def prior_of(kind, arrays):

@@ -131,7 +131,7 @@ def test_a_failed_trial_gives_one_warning_and_the_jax_route(fault, card, monkeyp
     with pytest.warns(RuntimeWarning, match="JAX route") as caught:
         for case in cases:
             assert_right(case, fit_case(case, np.float32))
-    assert sum(warning.category is RuntimeWarning for warning in caught) == 1
+    assert sum("JAX route" in str(warning.message) for warning in caught) == 1
     with pytest.raises(ValueError, match="failed on this CUDA device"):
         fit_case(cases[0], np.float32, method="kernel")
 

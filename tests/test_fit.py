@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import reference
-from calls import assert_fits_right, by_dtype, fit_case, fit_each
+from calls import assert_fits_right, by_dtype, fit_case, fit_each, one_warning
 from cases import ALL_KINDS, BATCH, MAIN_KINDS, N, P, random_batch, random_case, stack
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import assert_right
@@ -99,9 +99,8 @@ def test_a_tol_below_rounding_is_ill_conditioned_promptly(kind):
 def test_too_few_steps_give_the_best_point_so_far_and_one_warning(kind, dtype):
     case = random_batch(kind, p=24, correlation=0.98)
     case = case.but(scale=case.scale * 30).astype(dtype)
-    with pytest.warns(jm.ConvergenceWarning, match="MAX_STEPS") as caught:
+    with one_warning(jm.ConvergenceWarning, "MAX_STEPS"):
         fit = fit_case(case, dtype, max_steps=1)
-    assert len(caught) == 1
     assert set(fit.status) <= {jm.Status.CONVERGED, jm.Status.MAX_STEPS}
     assert fit.num_steps.max() <= 1
     reference.assert_honest(case, fit)
@@ -129,9 +128,8 @@ def test_a_fit_is_an_immutable_pytree_with_a_short_repr():
 def test_failures_are_counted_in_one_warning_and_raised_on_request():
     good = random_case("gaussian")
     assert_fits_right([good], np.float32).raise_for_status()
-    with pytest.warns(jm.ConvergenceWarning, match="3 INVALID_INPUT") as caught:
+    with one_warning(jm.ConvergenceWarning, "3 INVALID_INPUT"):
         fit = fit_each([good] * (BATCH - 3) + [good.but(noise_scale=-1.0)] * 3, np.float32)
-    assert len(caught) == 1
     with pytest.raises(jm.FitError, match="3 INVALID_INPUT"):
         fit.raise_for_status()
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from calls import one_warning
 from cases import Case
 from reference import assert_right
 from scipy import sparse
@@ -86,9 +87,8 @@ def test_a_column_that_only_looks_like_numbers_is_named(table):
     ],
 )
 def test_values_too_small_for_float32_give_a_warning(name, arguments):
-    with pytest.warns(jm.PrecisionWarning, match=f"lost {name},") as caught:
+    with one_warning(jm.PrecisionWarning, f"lost {name},"):
         jm.fit(**{"X": X, "y": y, "prior": jm.Gaussian()} | arguments)
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_the_data_alone_decide_the_dtype(x64):

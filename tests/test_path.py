@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from calls import prior_of, standard_batch, strict_promotion
+from calls import one_warning, prior_of, standard_batch, strict_promotion
 from cases import BATCH, N, P, random_batch, random_case, rescaled
 from differences import direction, readout, slope
 from reference import assert_right
@@ -102,9 +102,8 @@ def test_bad_datasets_and_datasets_without_rows_leave_the_rest_alone():
     cases = [plain, plain.with_entry("y", 0, np.nan), plain.but(noise_scale=-1.0)]
     cases += [plain.but(sample_weight=np.zeros(N)), plain.but(y=np.full(N, 3.0), loc=np.zeros(P))]
     case = standard_batch(cases).astype(np.float32)
-    with pytest.warns(jm.ConvergenceWarning, match="INVALID_INPUT") as caught:
+    with one_warning(jm.ConvergenceWarning, "INVALID_INPUT"):
         result = path_of(case)
-    assert [warning.filename for warning in caught] == [__file__]
     np.testing.assert_array_equal(result.fit.status[:5], np.tile([[0], [3], [3], [0], [0]], 50))
     assert np.isnan(result.fit.coef[1:3]).all() and np.isnan(result.scales[1:3]).all()
     assert (result.fit.coef[3:5] == case.loc[3:5, None]).all()

@@ -7,7 +7,7 @@ from functools import cache
 import jax
 import numpy as np
 import pytest
-from calls import by_dtype, standard_batch, strict_promotion
+from calls import by_dtype, one_warning, standard_batch, strict_promotion
 from cases import BATCH, N, P, broadcast_case, conditioned_case, data_file, random_case, rescaled
 from numpy.testing import assert_allclose, assert_array_equal
 from test_posterior_reference import (
@@ -136,9 +136,8 @@ def test_an_invalid_dataset_leaves_the_others_alone(kind):
         spoilt += [case.with_entry("scale", 2, -1), case.with_entry("scale", 2, np.nan)]
     else:
         spoilt += [case.with_entry("matrix", (0, 1), 5), case.but(matrix=-case.matrix)]
-    with pytest.warns(jm.ConvergenceWarning, match="14 of 16") as caught:
+    with one_warning(jm.ConvergenceWarning, "14 of 16"):
         result, found = run([case, *spoilt])
-    assert len(caught) == 1
     assert_array_equal(result.status[:8], [0] + [jm.Status.INVALID_INPUT] * 7)
     assert all(np.isnan(part).all() for part in member(found, slice(1, 8)))
     jax.tree.map(assert_array_equal, member(found, 0), member(run([case])[1], 0))

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from calls import standard_batch, strict_promotion
+from calls import one_warning, standard_batch, strict_promotion
 from cases import N, P, random_case, take_rows
 from numpy.testing import assert_allclose, assert_array_equal
 from test_posterior import MIXED_SCALES, NEW_ROWS, hard_data, wide_cases
@@ -115,9 +115,8 @@ def test_a_wide_posterior_takes_a_block_of_shared_rows():
     batch, more = standard_batch(cases).astype(np.float32), random_case("gaussian", 1, n=50, p=40)
     more = more.astype(np.float32)
     y = np.stack([more.y, np.where(np.arange(50) == 7, np.nan, more.y)])[:, None]
-    with pytest.warns(jm.ConvergenceWarning, match="16 of 32") as caught, strict_promotion():
+    with one_warning(jm.ConvergenceWarning, "16 of 32"), strict_promotion():
         result = posterior_of("gaussian", batch.arrays).update(more.X, y)
-    assert [warning.filename for warning in caught] == [__file__]
     assert {leaf.shape[0] for leaf in jax.tree.leaves(result) if leaf.shape[2:] == (40, 40)} == {1}
     std = np.asarray(result.std)
     for index in (0, 1, 8):

@@ -4,7 +4,6 @@ import io
 import re
 import sys
 import threading
-import warnings
 from pathlib import Path
 
 import h5py
@@ -12,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 import zarr
-from calls import prior_of, strict_promotion
+from calls import one_warning, prior_of, strict_promotion
 from cases import BATCH, N, P, broadcast_case
 from reference import assert_right
 
@@ -188,15 +187,9 @@ def test_the_batch_in_hand_is_not_finished():
 def test_failures_keep_their_status_and_give_one_warning():
     y, bad = CASE.y.copy(), [BATCH + 1, TOTAL - 1]
     y[bad, 0] = np.nan
-    with warnings.catch_warnings(
-        record=True, action="always", category=jm.ConvergenceWarning
-    ) as caught:
+    with one_warning(jm.ConvergenceWarning, rf"(?s)2 of {TOTAL} datasets.*index \[{BATCH + 1}\]"):
         status = joined(list(stream_of({"y": y}))).status
     assert np.flatnonzero(status == jm.Status.INVALID_INPUT).tolist() == bad
-    (warning,) = caught
-    assert (warning.category, warning.filename) == (jm.ConvergenceWarning, __file__)
-    assert f"2 of {TOTAL} datasets" in str(warning.message)
-    assert f"index [{BATCH + 1}]" in str(warning.message)
 
 
 def test_an_iterable_gives_one_fit_for_each_batch_and_resumes():

@@ -1,13 +1,12 @@
 """A summary, however it was put together, fits as all its rows do, or says that it cannot."""
 
 import functools
-import warnings
 
 import jax
 import numpy as np
 import pytest
 import reference
-from calls import prior_of, standard_batch, strict_promotion
+from calls import one_warning, prior_of, standard_batch, strict_promotion
 from cases import BATCH, N, P, broadcast_case, conditioned_case, random_batch, random_case, rescaled
 from reference import assert_right, assert_right_where_promised
 
@@ -93,11 +92,8 @@ def test_invalid_rows_spoil_only_their_dataset_and_warn_once():
     base = random_case("gaussian", n=ROWS)
     faults = [("X", (0, 0), np.nan), ("y", N, np.inf), ("sample_weight", -1, -1.0)]
     cases = [base.with_entry(*fault) for fault in faults] + [base] * (BATCH - len(faults))
-    with warnings.catch_warnings(
-        record=True, action="always", category=jm.ConvergenceWarning
-    ) as caught:
+    with one_warning(jm.ConvergenceWarning, "^3 of 16 datasets did not converge"):
         _, result = fitted(cases)
-    assert [str(w.message).split("\n")[0] for w in caught] == ["3 of 16 datasets did not converge."]
     assert (result.status[:3] == jm.Status.INVALID_INPUT).all()
     assert np.isnan(result.coef[:3]).all() and np.isnan(result.intercept[:3]).all()
     assert_right(base, jax.tree.map(lambda leaf: np.asarray(leaf)[3], result))

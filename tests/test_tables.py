@@ -6,6 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import statsmodels.api as sm
+from calls import one_warning
 from numpy.testing import assert_allclose, assert_array_equal
 from statsmodels.regression.rolling import RollingOLS
 
@@ -142,9 +143,8 @@ def test_no_rows_and_no_keys(kind, window):
 
 
 def test_other_failures_are_warned_of():
-    with pytest.warns(jm.ConvergenceWarning, match="ILL_CONDITIONED") as caught:
+    with one_warning(jm.ConvergenceWarning, "ILL_CONDITIONED"):
         tables.fit(long_table(), "y", ["x", "count"], FLAT, by=["size", "site"])
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize(

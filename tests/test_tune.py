@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from calls import prior_of, standard_batch, strict_promotion
+from calls import one_warning, prior_of, standard_batch, strict_promotion
 from cases import N, P, random_case
 from differences import direction, readout, slope
 from sklearn.linear_model import LassoCV
@@ -60,9 +60,8 @@ def test_default_cross_validation_folds_the_rows_that_are_present():
     cases += [plain.but(y=np.full(N, 2.0), loc=np.zeros(P)), plain.but(sample_weight=np.zeros(N))]
     cases += [plain.with_entry("y", 0, np.nan), plain.with_entry("sample_weight", 0, -1)]
     case = standard_batch(cases).astype(np.float32)
-    with pytest.warns(jm.ConvergenceWarning, match="4 of 16") as caught:
+    with one_warning(jm.ConvergenceWarning, "4 of 16"):
         tuned = jax.tree.map(np.asarray, tune_case(case))
-    assert [warning.filename for warning in caught] == [__file__]
     assert tuned.status[:7].tolist() == [0, 0, 0, 0, 0, 3, 3]
     assert tuned.at_edge[3] and (tuned.noise_scale[:5] > 0).all() and np.isnan(tuned.score[5])
     assert repr(tuned).startswith("Tuned(ElasticNet, score=float32[16], 12 CONVERGED, 4 INVALID")

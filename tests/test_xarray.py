@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import xarray as xr
+from calls import one_warning
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -143,9 +144,8 @@ def test_tuning_chooses_the_least_held_out_error():
 def test_other_failures_are_warned_of():
     X, y = cube()
     y[2, :, 2] = np.inf
-    with pytest.warns(jm.ConvergenceWarning, match=r"1 INVALID_INPUT .*\[2, 2\]") as caught:
+    with one_warning(jm.ConvergenceWarning, r"1 INVALID_INPUT .*\[2, 2\]"):
         jx.fit(X, y, FLAT, **LINE)
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize("entry", [jx.fit, jx.posterior, jx.tune])
