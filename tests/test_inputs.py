@@ -82,6 +82,7 @@ def test_a_column_that_only_looks_like_numbers_is_named(table):
     ("name", "arguments"),
     [
         ("column 0, 1, 2 of X", {"X": np.float64(X) * 1e-46}),
+        ("column 1 of X", {"X": np.broadcast_to(X * np.float32([1, 1e-39, 1]), (2000, 12, 3))}),
         ("y", {"y": np.float64(y) * 1e-39}),
         ("sample_weight", {"sample_weight": np.full(12, 1e-40, np.float32)}),
     ],

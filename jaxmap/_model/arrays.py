@@ -185,10 +185,11 @@ def _vanished(columns: np.ndarray) -> np.ndarray:
     """The columns so small that XLA, which has no subnormal numbers, takes much of them for 0."""
     least = np.finfo(np.float32).tiny / _LOST_SHARE
     # A large array is judged by its first and last rows, which spares ordinary data a full pass.
-    sample = np.abs(
-        columns if columns.size < _SMALL else columns[..., :: max(columns.shape[-2] - 1, 1), :]
-    )
-    lost = ((sample > 0) & (sample < least)).any(-2)
+    sample = np.abs(columns if columns.size < _SMALL else columns[..., [0, -1], :])
+    faint = (sample > 0) & (sample < least)
+    if not faint.any():  # NumPy takes longer to reduce a short axis than a kernel takes to fit
+        return np.zeros_like(faint[..., 0, :])
+    lost = faint.any(-2)
     peaks = np.fmax.reduce(np.abs(np.swapaxes(columns, -1, -2)[lost]), -1)
     lost[lost] = (peaks > 0) & (peaks < least)
     return lost
