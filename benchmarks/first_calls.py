@@ -37,7 +37,7 @@ CALLS: dict[str, Callable[..., Any]] = {
     "jit(fit), Laplace": jax.jit(lambda X, y: jm.fit(X, y, jm.Laplace())),
     "jit(grad(fit)), Gaussian": _gradient(lambda X, y: jm.fit(X, y, jm.Gaussian()).coef),
     "jit(grad(fit)), Laplace": _gradient(lambda X, y: jm.fit(X, y, jm.Laplace()).coef),
-    "posterior": lambda X, y: jm.posterior(X, y, jm.Gaussian()).mean,
+    "posterior": lambda X, y: jm.posterior(X, y, jm.Gaussian(), noise_scale=1.0).mean,
     "tune, Gaussian": lambda X, y: jm.tune(X, y, jm.Gaussian()),
     "tune, Laplace": lambda X, y: jm.tune(X, y, jm.Laplace()),
     "jit(tune), Laplace": jax.jit(lambda X, y: jm.tune(X, y, jm.Laplace())),
