@@ -80,7 +80,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         raise NotImplementedError
 
     def _solve(self, X: np.ndarray, y: np.ndarray, prior: Any, **model: Any) -> Any:
-        """The coefficients, the intercept and the status."""
+        """The coefficients, the intercept, the status and the noise."""
         raise NotImplementedError
 
     def fit(
@@ -97,7 +97,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         targets = np.asarray(given, design.dtype).T
         weights = _checked_weights(sample_weight, design)
         model: dict[str, Any] = {"sample_weight": weights, "fit_intercept": self.fit_intercept}
-        noise, searched = 1.0 if self.noise_scale is None else self.noise_scale, 0
+        noise, searched = self.noise_scale, 0
         with jax.enable_x64(design.dtype == np.float64):
             if self.tune is not None:
                 folds = _fold_labels(self.folds, design, given, groups)
@@ -109,7 +109,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                     (tuned.prior, tuned.noise_scale, tuned.status)
                 )
             fitted = jax.device_get(self._solve(design, targets, prior, noise_scale=noise, **model))
-        coef, intercept, status = map(np.array, fitted)
+        coef, intercept, status, noise = map(np.array, fitted)
         if status.shape != targets.shape[:-1]:
             raise ValueError(
                 f"loc, scale and noise_scale describe a batch of shape {status.shape}, but the "
@@ -142,7 +142,8 @@ class GaussianRegressor(_Regressor):
     Args:
         scale: The prior's standard deviation: a scalar, `(p,)`, `(targets, 1)` or `(targets, p)`.
         loc: The prior's mean, shaped likewise.
-        noise_scale: A scalar or `(targets,)`. None means 1, or with `tune` that it is tuned too.
+        noise_scale: A scalar or `(targets,)`. None learns it from the rows, and `scale` is then in
+            its units; with `tune`, both are tuned.
         fit_intercept: Whether to fit an intercept, under a flat prior.
         tune: `"evidence"`, `"loo"` or `"cv"` chooses a factor on `scale` for each target.
         scales: The factors to choose among; see `jaxmap.tune`.
@@ -154,7 +155,7 @@ class GaussianRegressor(_Regressor):
         intercept_ (ndarray): A scalar or `(targets,)`.
         status_ (ndarray): Each target's `jaxmap.Status`: the worse of the search's and the fit's.
         scale_ (ndarray): The scale that was used, shaped like `coef_`.
-        noise_scale_ (ndarray): The noise that was used, shaped like `intercept_`.
+        noise_scale_ (ndarray): The noise as it was given or learnt, shaped like `intercept_`.
     """
 
     def __init__(
@@ -176,8 +177,8 @@ class GaussianRegressor(_Regressor):
 
     def _solve(self, X: np.ndarray, y: np.ndarray, prior: Any, **model: Any) -> Any:
         # NumPy leaves keep their float64 through a pickle.
-        self._posterior = jax.device_get(jm.posterior(X, y, prior, **model))
-        return self._posterior.mean, self._posterior.intercept, self._posterior.status
+        belief = self._posterior = jax.device_get(jm.posterior(X, y, prior, **model))
+        return belief.mean, belief.intercept, belief.status, belief.noise_scale
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
         """Predict `(m,)` or `(m, targets)`; with `return_std`, also a new observation's spread."""
@@ -195,6 +196,7 @@ class LaplaceRegressor(_Regressor):
 
     Args:
         positive: Whether to require `coef_ >= loc`.
+        noise_scale: None is 1, or with `tune` is tuned.
         tune: `"cv"` or `"bic"` chooses a factor on `scale` for each target.
     """
 
@@ -218,4 +220,4 @@ class LaplaceRegressor(_Regressor):
 
     def _solve(self, X: np.ndarray, y: np.ndarray, prior: Any, **model: Any) -> Any:
         result = jm.fit(X, y, prior, **model)
-        return result.coef, result.intercept, result.status
+        return result.coef, result.intercept, result.status, result.noise_scale

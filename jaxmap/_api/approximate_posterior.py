@@ -73,6 +73,7 @@ def _at_mode(
         found.std,
         found.noise._replace(rows=near.rows),
     )
-    sums = found.sums._replace(level=Pair.of(near.level * float(options.fit_intercept)))
+    sums = jax.tree.map(jnp.zeros_like, found.sums)
+    sums = sums._replace(level=Pair.of(near.level * float(options.fit_intercept)))
     log_evidence, std, noise = jax.tree.map(partial(blanked, valid=valid), values)
     return Estimate(mode.coef, mode.intercept, status, log_evidence, std, sums, noise)

@@ -102,6 +102,14 @@ def _check_likelihood(likelihood: Any, noise: Any) -> None:
         )
 
 
+def noise_or_default(noise_scale: Any, likelihood: Any, *, spreads: bool = False) -> Any:
+    """The noise is learnt wherever the answer depends on its size: for spreads, and under Huber."""
+    if noise_scale is not None:
+        return noise_scale
+    learnt = spreads if likelihood is None else getattr(likelihood, "_has_noise", False)
+    return UnknownNoise() if learnt else 1.0
+
+
 def known_noise(noise_scale: Any, remedy: str) -> Any:
     """For a call that cannot integrate the noise out."""
     if isinstance(noise_scale, UnknownNoise):

@@ -1,5 +1,6 @@
 """The entry point: check, solve, wrap."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxmap._api.arguments import (
     align,
     collect,
     known_noise,
+    noise_or_default,
     options_for,
     split_autocorrelation,
     whole_number,
@@ -25,8 +27,8 @@ from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import blanked, is_valid, warn_of_failures
-from jaxmap._solvers import cascade, correlated
+from jaxmap._model.status import blanked, gather_status, is_valid, warn_of_failures
+from jaxmap._solvers import cascade, correlated, untouched
 from jaxmap._solvers.derivatives import FIT
 
 
@@ -35,7 +37,7 @@ def fit(
     y: ArrayLike,
     prior: Prior,
     *,
-    noise_scale: ArrayLike | UnknownNoise = 1.0,
+    noise_scale: ArrayLike | UnknownNoise | None = None,
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     method: str = "auto",
@@ -56,8 +58,8 @@ def fit(
         X: `(..., n, p)`, one row an observation.
         y: `(..., n)`.
         prior: A `Gaussian`, `Laplace`, `ElasticNet`, `GroupLaplace` or `Bounded`.
-        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1. Under a
-            Gaussian prior an `UnknownNoise` gives the same fit as 1 does.
+        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1. None
+            is 1, which weighs the prior as an `UnknownNoise` does; under `Huber` it is learnt.
         sample_weight: `(..., n)`. A row's noise variance is `noise_scale² / weight`. A row of
             weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
@@ -83,7 +85,7 @@ def fit(
         >>> result.coef.round(3).tolist()
         [[2.0, 0.0], [0.0, -1.0]]
     """
-    family = Family.of(prior, likelihood)
+    family, noise_scale = Family.of(prior, likelihood), noise_or_default(noise_scale, likelihood)
     rho, estimates = split_autocorrelation(autocorrelation, likelihood)
     if likelihood is None and family.cls is not Gaussian:
         known_noise(noise_scale, "It needs a Gaussian prior; jaxmap.tune finds a noise for any.")
@@ -103,8 +105,33 @@ def fit(
         result = _correlated(options, family, arguments, max_steps)
     else:
         result = cascade.solve(FIT, pose, options, family, (arguments, max_steps))
+    result = settled(pose, options, family, (arguments, None), result)
     warn_of_failures(result.status)
     return labelled(as_fit(family, result, arguments["noise_scale"]), labels)
+
+
+def settled(
+    pose: Callable, options: Options, family: Family, inputs: tuple, found: Solution
+) -> Solution:
+    """The answers, flagged where the rows leave a flat Gaussian coefficient untouched."""
+    arguments = inputs[0]
+    scale = arguments.get("scale", np.inf if "precision" in arguments else 1.0)
+    if family.cls is not Gaussian or not found.status.size:
+        return found
+    if is_concrete(scale) and not np.isinf(gather_status(scale)).any():
+        return found
+    if is_concrete((found, arguments["loc"])):
+        loc = np.asarray(gather_status(arguments["loc"]), found.coef.dtype)
+        if not (gather_status(found.coef) == loc).any() if loc.ndim < 2 else False:
+            return found
+    return found._replace(status=_flagged(pose, options, family, inputs, found))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _flagged(
+    pose: Callable, options: Options, family: Family, inputs: tuple, found: Solution
+) -> Array:
+    return untouched.flagged(options, pose(family, inputs), found)
 
 
 def as_fit(family: Family, found: Solution, noise: Any) -> Fit:

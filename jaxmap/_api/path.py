@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import collect, known_noise
+from jaxmap._api.arguments import collect, known_noise, noise_or_default
 from jaxmap._api.tuning_arguments import as_scales, fit_all, pose, settings_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
@@ -30,7 +30,7 @@ def path(
     prior: Prior,
     scales: ArrayLike | None = None,
     *,
-    noise_scale: ArrayLike | UnknownNoise = 1.0,
+    noise_scale: ArrayLike | UnknownNoise | None = None,
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     chunk_size: int | None = None,
@@ -49,7 +49,7 @@ def path(
         prior: A `Gaussian`, `Laplace`, `ElasticNet`, `GroupLaplace` or `Bounded`.
         scales: `(..., k)`, positive and finite factors in any order. The default is each dataset's
             own 50, ascending from a fit at or near `loc` toward least squares.
-        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1.
+        noise_scale: As for `fit`.
         sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
         chunk_size: How many datasets to solve at a time. The default suits the device.
@@ -62,6 +62,7 @@ def path(
         >>> result.fit.coef.round(3).tolist()
         [[0.0, 0.0], [1.0, 0.0], [2.0, 0.5]]
     """
+    noise_scale = noise_or_default(noise_scale, likelihood)
     if likelihood is None:
         known_noise(noise_scale, "Leave it at 1, which gives the same means.")
     model = {"sample_weight": sample_weight, "likelihood": likelihood, "offset": offset}

@@ -8,7 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxmap._api.approximate_posterior import approximate_posterior
-from jaxmap._api.arguments import align, collect, options_for, split_autocorrelation
+from jaxmap._api.arguments import (
+    align,
+    collect,
+    noise_or_default,
+    options_for,
+    split_autocorrelation,
+)
 from jaxmap._api.fit import estimated_autocorrelation
 from jaxmap._api.posterior_result import GAUSSIAN, Given, Posterior, assembled
 from jaxmap._data.problem import Aligned, Options, Problem, build_problem, unknown_noise
@@ -30,7 +36,7 @@ def posterior(
     y: ArrayLike,
     prior: Gaussian,
     *,
-    noise_scale: ArrayLike | UnknownNoise = 1.0,
+    noise_scale: ArrayLike | UnknownNoise | None = None,
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     chunk_size: int | None = None,
@@ -49,8 +55,8 @@ def posterior(
         X: `(..., n, p)`, one row an observation. With n = 0 the result is the prior.
         y: `(..., n)`.
         prior: A `Gaussian`.
-        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1. The default
-            says that it is known to be 1. To learn it from the rows, pass `UnknownNoise()`.
+        noise_scale: `(...)`, the standard deviation of the noise in a row of weight 1, if that
+            is known. None learns it from the rows, as `UnknownNoise()`, and Σ is then in its units.
         sample_weight: `(..., n)`. A row's noise variance is `noise_scale² / weight`. A row of
             weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
@@ -63,10 +69,11 @@ def posterior(
 
     Examples:
         >>> import jaxmap as jm
-        >>> belief = jm.posterior([[1.0], [1.0], [1.0]], [1.0, 2.0, 5.0], jm.Gaussian(scale=1.0))
+        >>> belief = jm.posterior([[1.0]] * 3, [1.0, 2.0, 5.0], jm.Gaussian(), noise_scale=1.0)
         >>> belief.mean.round(3).tolist(), belief.std.round(3).tolist()
         ([2.0], [0.5])
     """
+    noise_scale = noise_or_default(noise_scale, likelihood, spreads=True)
     rho, estimates = split_autocorrelation(autocorrelation, likelihood)
     model = {"noise_scale": noise_scale, "sample_weight": sample_weight, "autocorrelation": rho}
     arguments, labels = collect(prior, X=X, y=y, likelihood=likelihood, offset=offset, **model)
@@ -99,7 +106,8 @@ def pool_noise(belief: Posterior) -> UnknownNoise:
     noise = belief._memory.noise if isinstance(belief, Posterior) else None
     if noise is None or noise.freedom is None:
         raise TypeError(
-            "pool_noise needs the result of posterior(..., noise_scale=UnknownNoise())."
+            "pool_noise needs a posterior that has learnt its Gaussian noise: give it no number "
+            "as noise_scale."
         )
     return pooled(noise.residual_scale, noise.freedom, is_valid(belief.status))
 

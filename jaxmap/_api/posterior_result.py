@@ -92,11 +92,12 @@ class Posterior(Result):
 
     @property
     def _belief(self) -> Belief:
-        std, sums, noise, design, (prior, given, *_) = self._memory
+        std, sums, noise, design, (prior, given, _, likelihood) = self._memory
         estimate = Estimate(
             self.mean, self.intercept, self.status, self.log_evidence, std, sums, noise
         )
-        return Belief(prior._penalty(given), design, estimate, prior.loc)
+        slope = sums.slope if likelihood is None else None
+        return Belief(prior._penalty(given), design, estimate, prior.loc, slope)
 
     @property
     def _options(self) -> Options:
@@ -313,7 +314,7 @@ def _update(options: Options, old: Posterior, arguments: dict[str, Any]) -> Post
     arrays = with_rank(aligned.arrays, len(aligned.batch), len(batch))
     rows = build_problem(aligned._replace(arrays=arrays, batch=batch), GAUSSIAN)
     old = with_rank(old, old.status.ndim, len(batch))
-    (penalty, before, estimate, loc), model = old._belief, old._memory.model
+    (penalty, before, estimate, loc, _), model = old._belief, old._memory.model
     design = as_triangles(options, before, Rows(*rows.design))
     history = History(Arrival(estimate, model.unknown), design, before)
     problem = rows._replace(penalty=penalty, target=rows.target._replace(loc=loc), extra=history)

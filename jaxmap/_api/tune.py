@@ -65,7 +65,8 @@ def tune(
         scales: `(..., k)`, the factors to choose among. The default is each dataset's own grid,
             or for `"evidence"` a continuous search.
         folds: For `"cv"`, a number of contiguous folds, or `(..., n)` whole-number labels. A row
-            with a negative label is never held out.
+            with a negative label is never held out. Under `Bernoulli`, each class is spread
+            evenly over that number of folds.
         per_feature: With `"evidence"`, tune a scale for each feature. Idle features get scale 0.
         noise_scale: `(...)`, or None to tune it. The criteria other than `"evidence"` then search
             at noise 1, take the RMS error for the noise, and rescale the prior to keep the fit.

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmap._api.arguments import align, options_for
-from jaxmap._api.fit import as_fit
+from jaxmap._api.fit import as_fit, settled
 from jaxmap._data.problem import Options, Problem, build_problem
 from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete
 from jaxmap._model.likelihoods.base import Likelihood
@@ -108,6 +108,7 @@ def fit_all(
 ) -> Fit:
     """Differentiable fits that report this noise, with a last batch axis for any factors."""
     found = cascade.solve(FIT, _spread_out, options, family, (arguments, scales))
+    found = settled(_spread_out, options, family, (arguments, scales), found)
     return as_fit(
         family, found, noise[..., None] if np.ndim(noise) and scales is not None else noise
     )

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxmap._model.labels import agreed_labels, labels_of
+
+T = TypeVar("T")
 
 # A column is lost when rounding moves a value by more than this share of the column's range.
 _LOST_SHARE = 0.01
@@ -55,6 +57,12 @@ def as_array(name: str, value: Any) -> Any:
     if is_long and not jax.config.jax_enable_x64:
         return value.astype(np.float64)  # JAX would wrap large integers around to int32
     return value
+
+
+def after_reading(given: Any, result: T) -> T:
+    """The result, once the host arrays that were given are read, so that they may be refilled."""
+    on_device = all(isinstance(leaf, Array | Real) for leaf in jax.tree.leaves(given))
+    return result if on_device or not is_concrete(result) else jax.block_until_ready(result)
 
 
 def check_columns(name: str, table: Any, *, refuse: bool = True) -> None:

@@ -56,7 +56,7 @@ def _spread(jointly: bool, system: System, contrasts: Array) -> _Spread:
     return _Spread(system.spread.colour(root), std, cov)
 
 
-def _effects(spread: _Spread, effect: Array, correction: Array) -> Effects:
+def _effects(spread: _Spread, effect: Array, correction: Array | float = 0.0) -> Effects:
     # The stored mean is rounded, which a small difference of large coefficients would show.
     effect += lax.stop_gradient(correction)
     if spread.cov is None:
@@ -67,6 +67,8 @@ def _effects(spread: _Spread, effect: Array, correction: Array) -> Effects:
 
 def _of_system(prepared: tuple[System, Array, _Spread], arguments: tuple) -> Effects:
     (system, contrasts, spread), (mean, slope, loc) = prepared, arguments
+    if slope is None:
+        return _effects(spread, apply(contrasts, mean))
     if isinstance(prior := system.model.prior, Covariance):
         correction = apply(contrasts, system.newton(slope, mean - loc)[0])
     else:
@@ -122,6 +124,8 @@ def _by_solves(jointly: bool, tree: tuple, options: Options) -> list[Stage]:
             found,
             carefully(),
         )
+        if slope is None:
+            return _effects(spread, apply(contrasts, mean))
         descent = slope - Scales(penalty.scales[0]).gradient(mean - loc)[0]
         return _effects(spread, apply(contrasts, mean), apply(spread.gains, descent))
 
@@ -131,8 +135,8 @@ def _by_solves(jointly: bool, tree: tuple, options: Options) -> list[Stage]:
 
 def effects(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> Effects:
     """For `(..., m, p)` finite contrasts with the belief's number of batch axes."""
-    (penalty, design, estimate, loc), rank = belief, belief.estimate.status.ndim
-    point = belief.centre[0], estimate.sums.slope, jnp.where(jnp.isfinite(loc), loc, 0)
+    (penalty, design, estimate, loc, slope), rank = belief, belief.estimate.status.ndim
+    point = belief.centre[0], slope, jnp.where(jnp.isfinite(loc), loc, 0)
     shapes = Effects(*[belief.blank(contrasts.shape[-2])] * 2, *[belief.blank()] * 2 * jointly)
     own_rows = isinstance(design, Rows) and 1 < count(design, rank) == estimate.status.size
     if not (own_rows and penalty.scales and design.X.shape[-2] >= design.X.shape[-1]):  # type: ignore[union-attr]

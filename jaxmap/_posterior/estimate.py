@@ -37,7 +37,7 @@ class ResidualSums(NamedTuple):
     """All that a posterior needs of y. The residual r is that of the centred rows at the mean."""
 
     level: Pair  # the weighted mean of y
-    slope: Array  # XᵀW r / σ²
+    slope: Array  # XᵀW r / σ²; 0 under a likelihood, which has no such residual
     misfit: Pair  # rᵀW r / σ²
 
 
@@ -149,7 +149,14 @@ def estimate(
         mean, intercept, status, system.std, stored_sums, terms, noise, noise_prior, dtype
     )
     diverges = system.spread.diverges & scatter.has_rows & is_valid(found.status)
-    return found._replace(log_evidence=jnp.where(diverges, jnp.inf, found.log_evidence))
+    found = found._replace(log_evidence=jnp.where(diverges, jnp.inf, found.log_evidence))
+    return flag_unsettled(found, system.std)
+
+
+def flag_unsettled(found: Estimate, std: Array) -> Estimate:
+    """Flag the datasets in which some standard error is infinite, even at a known noise."""
+    unsettled = (found.status == Status.CONVERGED.value) & jnp.isinf(std).any(-1)
+    return found._replace(status=jnp.where(unsettled, Status.ILL_CONDITIONED.value, found.status))
 
 
 def completed(

@@ -36,6 +36,8 @@ class Belief(NamedTuple):
     design: Design
     estimate: Estimate
     loc: Array
+    # Minus the data term's gradient at the stored mean, where the objective is quadratic.
+    slope: Array | None
 
     @property
     def centre(self) -> tuple[Array, Pair]:

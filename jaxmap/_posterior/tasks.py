@@ -14,7 +14,14 @@ from jaxmap._linalg.digits import narrowed, widest
 from jaxmap._linalg.pairs import Pair
 from jaxmap._model.status import UNFINISHED, Status
 from jaxmap._posterior.design import Design, Rows, Scatter, matrix_of, merge, scatter_of
-from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums, completed, estimate
+from jaxmap._posterior.estimate import (
+    Arrival,
+    Estimate,
+    ResidualSums,
+    completed,
+    estimate,
+    flag_unsettled,
+)
 from jaxmap._posterior.noise import Noise, Terms
 from jaxmap._posterior.system import System, system_stages
 from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
@@ -82,7 +89,7 @@ def _by_kernel(problem: Problem, options: Options, _: None) -> Estimate:
     given = std, sums, terms, problem.penalty.noise, problem.extra.arrival.noise
     found = completed(mean, intercept, status, *widest(given, options.platform), options.dtype)
     status = jnp.where(found.status == Status.ILL_CONDITIONED.value, UNFINISHED, found.status)
-    return narrowed(found._replace(status=status), options.dtype)
+    return narrowed(flag_unsettled(found._replace(status=status), std), options.dtype)
 
 
 def _solvers(problem: Problem, options: Options) -> list[Solver]:

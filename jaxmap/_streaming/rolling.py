@@ -59,7 +59,7 @@ def rolling(
     window: int,
     *,
     min_rows: int | None = None,
-    noise_scale: ArrayLike | UnknownNoise = 1.0,
+    noise_scale: ArrayLike | UnknownNoise | None = None,
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     method: str = "auto",
@@ -102,14 +102,14 @@ def fit_windows(
     fit_intercept: bool = False,
     method: str = "auto",
     *,
-    noise_scale: Any = 1.0,
+    noise_scale: Any = None,
     sample_weight: Any = None,
 ) -> tuple[Fit, Array]:
     """The fits, and how many rows each had."""
     family = Family.of(prior)
     if family.cls is not Gaussian:
         known_noise(noise_scale, "It needs a Gaussian prior.")
-    noise = 1.0 if isinstance(noise_scale, UnknownNoise) else noise_scale
+    noise = 1.0 if isinstance(noise_scale, UnknownNoise | None) else noise_scale
     arguments, labels = collect(prior, X=X, y=y, noise_scale=noise, sample_weight=sample_weight)
     options = options_for(family, arguments, fit_intercept, None, method)
     result, num_rows = _fit(windows, family, options, arguments)

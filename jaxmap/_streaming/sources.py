@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import as_call, split_autocorrelation, whole_number
+from jaxmap._api.arguments import as_call, noise_or_default, split_autocorrelation, whole_number
 from jaxmap._api.arguments import given as given_arguments
 from jaxmap._api.fit import fit
 from jaxmap._model.arrays import as_array
@@ -41,7 +41,7 @@ def fit_stream(
     y: Any,
     prior: Prior,
     *,
-    noise_scale: Any = 1.0,
+    noise_scale: Any = None,
     sample_weight: Any = None,
     fit_intercept: bool = False,
     method: str = "auto",
@@ -75,6 +75,7 @@ def fit_stream(
         0 [[1.0, 2.0], [3.0, 4.0]]
         2 [[0.0, 1.0]]
     """
+    noise_scale = noise_or_default(noise_scale, likelihood)
     given = {"X": X, "y": y, "noise_scale": noise_scale, "sample_weight": sample_weight}
     job = _fitting(fit_intercept, method, max_steps, chunk_size)
     given |= {"init": init, "tol": tol, "autocorrelation": autocorrelation}
@@ -123,7 +124,7 @@ def fit_batches(
     prior: Prior | None = None,
     *,
     X: ArrayLike | None = None,
-    noise_scale: ArrayLike = 1.0,
+    noise_scale: Any = None,
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     method: str = "auto",
@@ -155,6 +156,7 @@ def fit_batches(
         >>> [result.coef.round(3).tolist() for _, result in stream]
         [[[1.0, 1.0]], [[2.0, 2.0]]]
     """
+    noise_scale = noise_or_default(noise_scale, likelihood)
     given = {"noise_scale": noise_scale, "sample_weight": sample_weight, "init": init, "tol": tol}
     given |= {"likelihood": likelihood, "offset": offset}  # type: ignore[dict-item]
     given |= {} if X is None else {"X": X}

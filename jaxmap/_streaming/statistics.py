@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import known_noise
+from jaxmap._api.arguments import known_noise, noise_or_default
 from jaxmap._api.posterior import posterior
 from jaxmap._api.posterior_result import Posterior
 from jaxmap._api.tune import tune
@@ -44,7 +44,7 @@ def posterior_stream(
     y: Any,
     prior: Gaussian,
     *,
-    noise_scale: Any = 1.0,
+    noise_scale: Any = None,
     sample_weight: Any = None,
     fit_intercept: bool = False,
     autocorrelation: Any = None,
@@ -76,6 +76,7 @@ def posterior_stream(
 
     options = {"fit_intercept": bool(fit_intercept), "chunk_size": chunk_size}
     job = Job(_posterior, options, read, _OF_A_POSTERIOR + _OF_A_TEST)
+    noise_scale = noise_or_default(noise_scale, likelihood, spreads=True)
     given = {"X": X, "y": y, "noise_scale": noise_scale, "sample_weight": sample_weight}
     given |= {"autocorrelation": autocorrelation, "likelihood": likelihood, "offset": offset}
     return sliced(job, prior, given, batch_size, start, progress)

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jaxmap._api.arguments import align, collect, given
+from jaxmap._api.arguments import align, collect, given, noise_or_default
 from jaxmap._api.fit import fit, pose
 from jaxmap._api.posterior import gaussian_options, posterior
 from jaxmap._api.posterior_result import Posterior
@@ -22,7 +22,7 @@ from jaxmap._batching.stages import map_stages
 from jaxmap._data import summary
 from jaxmap._data.equivalent_rows import Rows, equivalent_rows, intercept, is_steady
 from jaxmap._data.summary import BLOCK_ROWS, Sums
-from jaxmap._model.arrays import broadcast_batches, is_concrete, needs_x64
+from jaxmap._model.arrays import after_reading, broadcast_batches, is_concrete, needs_x64
 from jaxmap._model.labels import agreed_labels, features_of, labelled, labels_of
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Family, Opaque, Prior
@@ -99,7 +99,7 @@ class RowSummary:
         self,
         prior: Prior,
         *,
-        noise_scale: ArrayLike | UnknownNoise = 1.0,
+        noise_scale: ArrayLike | UnknownNoise | None = None,
         fit_intercept: bool = False,
         method: str = "auto",
         init: ArrayLike | None = None,
@@ -111,6 +111,7 @@ class RowSummary:
 
         A dataset whose answer depends on the summary's own rounding is `ILL_CONDITIONED`.
         """
+        noise_scale = noise_or_default(noise_scale, None)
         labels = agreed_labels(
             given(prior, {"noise_scale": noise_scale, "init": init}), labels_of(self)
         )
@@ -130,12 +131,12 @@ class RowSummary:
         self,
         prior: Gaussian,
         *,
-        noise_scale: ArrayLike | UnknownNoise = 1.0,
+        noise_scale: ArrayLike | UnknownNoise | None = None,
         fit_intercept: bool = False,
         chunk_size: int | None = None,
     ) -> Posterior:
         """What `jaxmap.posterior` gives for all the rows, flagged as in `fit`."""
-        sums = self._sums
+        sums, noise_scale = self._sums, noise_or_default(noise_scale, None, spreads=True)
         if is_concrete(sums) and jnp.isnan(sums.rows.high).any():
             raise ValueError(
                 "This summary, or one merged into it, was stored before summaries counted their "
@@ -195,7 +196,8 @@ def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
     """
     rows = {"X": X, "y": y} | ({} if sample_weight is None else {"sample_weight": sample_weight})
     labels = agreed_labels(rows)
-    return labelled(RowSummary(_read({name: unread(name, x) for name, x in rows.items()})), labels)
+    sums = _read({name: unread(name, x) for name, x in rows.items()})
+    return labelled(RowSummary(after_reading(rows, sums)), labels)
 
 
 def _read(arrays: dict[str, Any]) -> Sums:

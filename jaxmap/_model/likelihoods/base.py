@@ -72,6 +72,10 @@ class Likelihood:
         """The sign of the direction in which each loss falls for ever, or 0."""
         return jnp.zeros_like(y)
 
+    def _classes(self, y: Array, present: Array) -> Array | None:
+        """Which rows are of one class, if folds must share out two classes evenly."""
+        return None
+
     def _resolution(self, rows: Observed) -> Array | float:
         """A change in the predictor over which the curvature may change wholly."""
         return 1.0

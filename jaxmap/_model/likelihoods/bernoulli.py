@@ -59,5 +59,8 @@ class Bernoulli(Likelihood):
     def _start(self, y: Array) -> Array:
         return jnp.zeros_like(y)
 
+    def _classes(self, y: Array, present: Array) -> Array:
+        return y > jnp.mean(y, where=present)
+
     def _open_side(self, y: Array) -> Array:
         return (y == 1).astype(y.dtype) - (y == 0).astype(y.dtype)
