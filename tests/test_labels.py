@@ -1,5 +1,6 @@
-"""The same labels in another order are an error, at every entry point."""
+"""Labels in another order, or that match only in part, are an error at every entry point."""
 
+import itertools
 import pickle
 
 import numpy as np
@@ -10,6 +11,7 @@ import xarray as xr
 from numpy.testing import assert_array_equal
 
 import jaxmap as jm
+from jaxmap._model.labels import agreed_labels
 from jaxmap.estimators import GaussianRegressor
 
 rng = np.random.default_rng(0)
@@ -58,6 +60,85 @@ def test_another_order_is_shown(name):
         MISTAKES[name]()
 
 
+RENAMED, NAMES = X.rename(columns={"b": "B"}), [f"s{k}" for k in range(12)]
+MISSPELT = y.set_axis(NAMES).sort_values().rename({"s3": "s3b"})
+THREE = pd.DataFrame({"north": y, "south": -y, "east": y}).T
+PARTIAL = {
+    "a misspelt sample": (lambda: jm.fit(X.set_axis(NAMES), MISSPELT, PRIOR), r"y has \[s3b\]"),
+    "each lacks one": (lambda: jm.fit(X[1:], y[:-1], PRIOR), "X has .2020-01-12.*y has .2020"),
+    "a lag": (
+        lambda: jm.fit(X.reset_index(drop=True)[:-1], y.reset_index(drop=True)[1:], PRIOR),
+        r"position 0, \[0, 1, 2, 3\] and \[1, 2, 3, 4\].*lagged.*to_numpy",
+    ),
+    "a few in common": (lambda: jm.fit(X, y.shift(9, "D"), PRIOR), "position 0"),
+    "weights": (lambda: jm.fit(X, y, PRIOR, sample_weight=y.shift(1, "D")), "sample_weight"),
+    "predict": (lambda: reopened(jm.fit(X, y, PRIOR)).predict(RENAMED), r"position 1, \[b, c\]"),
+    "a prior": (lambda: jm.fit(RENAMED, y, jm.Gaussian(scale=SCALES)), r"scale has \[b\]"),
+    "one feature's prior": (lambda: jm.fit(X, y, jm.Gaussian(scale=SCALES[:1])), r"\[a, b\]"),
+    "datasets": (
+        lambda: jm.summarize(X, THREE).merge(jm.summarize(X, THREE.rename({"east": "west"}))),
+        "position 2",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PARTIAL)
+def test_a_partial_match_is_shown(name):
+    call, detail = PARTIAL[name]
+    with pytest.raises(ValueError, match="match only in part") as caught:
+        call()
+    assert caught.match(detail)
+
+
+def indexes(n):
+    numbers, dates = pd.Index(np.arange(n) + 10 * n), pd.date_range("1990", periods=n, freq="min")
+    return {
+        "numbers": numbers,
+        "range": pd.RangeIndex(n),
+        "floats": numbers + 0.5,
+        "nullable": (numbers * 3).astype("Int64").insert(0, pd.NA)[:n],
+        "text": "s" + numbers.astype(str),
+        "categories": pd.CategoricalIndex("c" + numbers.astype(str)),
+        "dates": dates,
+        "zoned": dates.tz_localize("UTC"),
+        "periods": dates.to_period(),
+        "pairs": pd.MultiIndex.from_arrays([numbers % 2, dates]),
+        "intervals": pd.IntervalIndex.from_breaks(-np.arange(1, n + 2)[::-1]),
+    }
+
+
+def paired(ours, theirs):
+    return agreed_labels({"y": pd.Series(0.0, ours), "offset": pd.Series(0.0, theirs)}) == []
+
+
+@pytest.mark.filterwarnings("error")
+def test_indexes_of_any_two_kinds():
+    for ours, theirs in itertools.product(indexes(12).values(), repeat=2):
+        assert paired(ours, theirs.copy())
+    for index in indexes(12).values():
+        with pytest.raises(ValueError, match="only in part: from position 5"):
+            paired(index.delete(5), index.delete(8))
+
+
+def test_numbers_and_dates_match_their_text():
+    for index in (indexes(12)["numbers"], X.index):
+        assert paired(index, index.astype(str))
+        with pytest.raises(ValueError, match="different orders"):
+            paired(index[::-1].astype(str), index)
+
+
+def test_chance_meetings_with_a_reset_index_say_nothing():
+    assert paired(pd.Index(np.arange(12) * 5 + 1), pd.RangeIndex(12))
+    assert paired(pd.Index([0] * 12), pd.RangeIndex(12))
+
+
+def test_one_label_among_a_million_is_found():
+    index = pd.date_range("1990", periods=10**6, freq="min")
+    assert paired(index, pd.RangeIndex(10**6))
+    with pytest.raises(ValueError, match="from position 777777,"):
+        paired(index.delete(777_777), index.delete(777_778))
+
+
 def test_a_dimension_in_two_places_is_named():
     design = xr.DataArray(X.to_numpy(), dims=("time", "feature"))
     square = xr.DataArray(np.eye(12), dims=("time", "pixel"))
@@ -67,7 +148,7 @@ def test_a_dimension_in_two_places_is_named():
 
 
 @pytest.mark.parametrize(
-    "response", [y, y.reset_index(drop=True), y.shift(1, "D"), pl.Series(y.to_numpy())]
+    "response", [y, y.reset_index(drop=True), y.shift(12, "D"), pl.Series(y.to_numpy())]
 )
 def test_labels_that_agree_or_plainly_differ_pair_by_position(response):
     fit = jm.fit(X, response, PRIOR)

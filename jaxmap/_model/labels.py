@@ -1,15 +1,18 @@
 """The labels of pandas, Polars and xarray objects, which must agree, as values pair by position.
 
 Labels that have nothing to do with each other, such as dates and a reset index, say nothing about
-the order. The same labels in two orders do, and nothing can tell which order is meant.
+the order. Labels that match in another order, or in part, do; and nothing can tell what is meant.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 _SHOWN = 4
+# About this many labels, spread evenly, decide whether two long indexes are related.
+_SAMPLED = 2000
 
 # What each argument's last axes run over. Before them come batch axes.
 _ROWS, _FEATURES = "rows", "features"
@@ -53,17 +56,94 @@ def _axes(name: str, value: Any) -> list[Axis]:
     ]
 
 
-def _is_reordered(ours: Any, theirs: Any) -> bool:
-    if ours is None or theirs is None or len(ours) != len(theirs) or len(ours) < 2:
+def _is_index(labels: Any) -> bool:
+    return hasattr(labels, "nlevels")
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    return ours.equals(theirs) if _is_index(ours) else np.array_equal(ours, theirs)
+
+
+def _among(labels: Any, others: Any) -> np.ndarray:
+    if _is_index(labels):
+        return labels.isin(others)
+    return np.fromiter(map(set(others).__contains__, labels), bool, len(labels))
+
+
+def _held(few: Any, labels: Any) -> np.ndarray:
+    """Which of a few labels are among these. Only the few are hashed."""
+    return _among(few, labels[_among(labels, few)])
+
+
+def _kind(labels: Any) -> tuple[int, bool]:
+    """Labels of two kinds never match: their number of levels, and whether they may be text."""
+    if not _is_index(labels):
+        return 1, True
+    values = getattr(labels, "categories", labels)
+    return labels.nlevels, values.inferred_type.startswith(("string", "mixed"))
+
+
+def _comparable(ours: Any, theirs: Any) -> tuple[Any, Any]:
+    """Two pandas indexes, which compare quickly, or else two arrays of text."""
+    if not (_is_index(ours) and _is_index(theirs)):
+        return np.array(list(map(str, ours)), object), np.array(list(map(str, theirs)), object)
+    return _spelt_like(ours, theirs), _spelt_like(theirs, ours)
+
+
+def _spelt_like(index: Any, other: Any) -> Any:
+    """Numbers or dates as text, if the other index has them so, as the header of a file does."""
+    if index.dtype.kind in "iufM" and other.inferred_type == "string":
+        return index.astype(str) if other.isin(_sample(index).astype(str)).any() else index
+    return index
+
+
+def _sample(labels: Any) -> Any:
+    return labels[:: len(labels) // _SAMPLED + 1]
+
+
+def _is_numbering(labels: Any) -> bool:
+    """Whether these are 0, 1, 2 and so on, which meet other whole numbers by chance."""
+    return list(map(str, _sample(labels))) == list(map(str, _sample(range(len(labels)))))
+
+
+def _are_related(ours: Any, theirs: Any) -> bool:
+    """Whether each holds half of the other's labels, or one that is in another place."""
+    sample, beside = _sample(ours), _sample(theirs)
+    shared = _held(sample, theirs)
+    if not shared.any():
         return False
-    # These spare two long pandas indexes a comparison in Python.
-    is_index = hasattr(ours, "equals") and hasattr(theirs, "equals")
-    if is_index and (
-        ours.equals(theirs) or not theirs[:1].isin(ours)[0] & ours[:1].isin(theirs)[0]
-    ):
-        return False
-    ours, theirs = list(map(str, ours)), list(map(str, theirs))
-    return ours != theirs and Counter(ours) == Counter(theirs)
+    if min(shared.mean(), _held(beside, ours).mean()) >= 0.5:
+        return True
+    moved = not _same(sample[shared], beside[shared])
+    return moved and not (_is_numbering(ours) or _is_numbering(theirs))
+
+
+def listed(labels: Any) -> str:
+    """The first few of these labels, for a message."""
+    return f"[{', '.join(map(str, labels[:_SHOWN]))}]"
+
+
+def _mismatch(ours: Axis, theirs: Axis) -> str:
+    """Where two related axes part, and how to go on."""
+    a, b = ours.labels, theirs.labels
+    first, last = 0, len(a)
+    while first < last:
+        part = slice(first, middle := (first + last) // 2 + 1)
+        first, last = (middle, last) if _same(a[part], b[part]) else (first, middle - 1)
+    own, end = "", first + _SAMPLED
+    for owner, few, others in (ours.owner, a[first:end], b), (theirs.owner, b[first:end], a):
+        if len(strays := few[~_held(few, others)]):
+            own += f" Only {owner} has {listed(strays)}."
+    # Among very many labels, one that the other lacks may lie beyond those that were sought.
+    fault = f"{'the same ' * (len(a) <= end)}labels in different orders"
+    fault = "labels that match only in part" if own else fault
+    return (
+        f"The {ours.role} of {ours.owner} and of {theirs.owner} have {fault}: from position "
+        f"{first}, {listed(a[first:])} and {listed(b[first:])}.{own} jaxmap pairs values by "
+        "position. Give both the same labels in one order, as y.loc[X.index] or X_new[X.columns] "
+        "does; or, if the positions are right, as when one is lagged on purpose, drop the labels "
+        "of one with .to_numpy()."
+    )
 
 
 def _compare(ours: Axis, theirs: Axis) -> None:
@@ -72,17 +152,20 @@ def _compare(ours: Axis, theirs: Axis) -> None:
             f"The dimension {ours.dimension!r} is the {ours.role} of {ours.owner}, but the "
             f"{theirs.role} of {theirs.owner}. Transpose one: batch dimensions come first."
         )
-    if ours.role != theirs.role or not _is_reordered(ours.labels, theirs.labels):
+    a, b = ours.labels, theirs.labels
+    if ours.role != theirs.role or a is None or b is None or a is b:
         return
-    pairs = enumerate(zip(ours.labels, theirs.labels, strict=True))
-    first = next(k for k, (a, b) in pairs if str(a) != str(b))
-    shown = [", ".join(map(str, x.labels[first : first + _SHOWN])) for x in (ours, theirs)]
-    raise ValueError(
-        f"The {ours.role} of {ours.owner} and of {theirs.owner} have the same labels in different "
-        f"orders: from position {first}, [{shown[0]}] and [{shown[1]}]. jaxmap pairs values by "
-        "position. Put them in one order, as y.loc[X.index] or X_new[X.columns] does; or, if the "
-        "positions are right, drop the labels with .to_numpy()."
-    )
+    if len(a) != len(b):
+        # Other lengths are an error of shape, but the value for one feature would spread to all.
+        one, every = sorted((a, b), key=len)
+        is_named = ours.role == _FEATURES and len(one) == 1 and not _is_numbering(one)
+        if not (is_named and str(one[0]) in map(str, every)):
+            return
+    a, b = _comparable(a, b)
+    if _kind(a) != _kind(b) or _same(a, b):
+        return
+    if len(a) != len(b) or _are_related(a, b):
+        raise ValueError(_mismatch(ours._replace(labels=a), theirs._replace(labels=b)))
 
 
 def agreed_labels(arguments: Mapping[str, Any], earlier: Sequence[Axis] = ()) -> list[Axis]:
