@@ -22,7 +22,6 @@ from jaxmap._model.significance import Significance
 from jaxmap._model.status import ConvergenceWarning, FitError, Status
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._solvers.fista import fista, fista_params
-from jaxmap._storage import format0 as _format0
 from jaxmap._storage.files import load, save
 from jaxmap._storage.state import restore as _restore  # noqa: F401 (pickles call it)
 from jaxmap._streaming.ragged import Padded, bucket_datasets, pad_datasets
@@ -76,5 +75,3 @@ __all__ = [
     "tune",
     "tune_stream",
 ]
-
-_format0.install()

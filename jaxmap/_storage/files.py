@@ -1,18 +1,26 @@
 """Write and read one `.npz` file."""
 
+import errno
+import io
 import json
 import os
+import shutil
+import stat
 import uuid
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import jax
 import numpy as np
 
 from jaxmap._model.arrays import is_concrete, needs_x64
-from jaxmap._storage.schema import INPUTS, PUBLIC
-from jaxmap._storage.state import describe, restore
+from jaxmap._storage import leaves
+from jaxmap._storage.records import INPUTS, PUBLIC, Record, from_record, to_record
+from jaxmap._storage.shapes import check
+from jaxmap._storage.state import Node, check_version, describe, read
 
 _DESCRIPTION = "jaxmap"
 
@@ -21,42 +29,69 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
     """Store any of jaxmap's priors, likelihoods, results and summaries.
 
     The file is a versioned `.npz` with no pickle inside, which every later jaxmap opens. It
-    replaces any file at `path` only once it is whole.
+    replaces a regular file at `path` only once it is whole, and takes over its permissions.
 
     Args:
-        path: The file's name, which is used as it is.
-        result: What to store. Its arrays keep their dtypes.
+        path: The file's name, which is used as it is. A symbolic link is followed.
+        result: What to store. Its arrays keep their dtypes and their labels.
     """
-    if type(result) not in {cls for cls, _ in PUBLIC.values()}:
+    record = to_record(result)
+    if not isinstance(record, Record) or record.kind not in PUBLIC:
         raise TypeError(
             "save takes one of jaxmap's own priors, results or summaries, but got a "
             f"{type(result).__name__}. The path comes first: save(path, result)."
         )
-    description, leaves = describe(result)
-    if not is_concrete(leaves):
+    if not is_concrete(result):
         raise TypeError("save needs values, so call it outside jit, vmap and grad.")
-    arrays = {name: _plain(name, leaf) for name, leaf in leaves.items()}
-    target = Path(path).resolve()
-    partial = target.with_name(f".jaxmap-{uuid.uuid4().hex}.partial")
+    check(record)
+    entries: dict[str, Any] = {}
+    entries[_DESCRIPTION] = json.dumps(describe(record, partial(leaves.put, entries)))
     try:
-        with partial.open("xb") as file:
-            np.savez(file, **arrays, **{_DESCRIPTION: json.dumps(description)})  # type: ignore[arg-type]
+        with _replacing(path) as file:
+            np.savez(file, **entries)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _regular_file(path: str | os.PathLike[str]) -> os.stat_result:
+    found = os.stat(path)
+    if not stat.S_ISREG(found.st_mode):
+        code = errno.EISDIR if stat.S_ISDIR(found.st_mode) else errno.EINVAL
+        raise OSError(code, "Not a regular file, but a folder, pipe or device", os.fspath(path))
+    return found
+
+
+@contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A new file that takes the path once it is whole, and is never more open than the old one."""
+    old = None
+    with suppress(FileNotFoundError):
+        old = _regular_file(path)
+    target = Path(path).resolve()
+    new = target.with_name(f".jaxmap-{uuid.uuid4().hex}.partial")
+    try:
+        mode = 0o666 if old is None else old.st_mode & stat.S_IRWXU
+        with open(new, "xb", opener=partial(os.open, mode=mode)) as file:
+            if old is not None:
+                _copy_permissions(old, target, new)
+            yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(target)
+        new.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        new.unlink(missing_ok=True)
 
 
-def _plain(name: str, leaf: Any) -> np.ndarray:
-    array = np.asarray(leaf)
-    if array.dtype.kind == "V" and jax.numpy.issubdtype(array.dtype, np.floating):
-        return array.astype(np.float32)  # bfloat16 and its like, which the format cannot name
-    if array.dtype == object:
-        array = np.array(array.tolist())  # as pandas holds strings, and mixed numbers
-    if array.dtype == object:
-        raise TypeError(f"{name} holds Python objects, which only a pickle could store.")
-    return array
+def _copy_permissions(old: os.stat_result, source: Path, new: Path) -> None:
+    if (new.stat().st_uid, new.stat().st_gid) != (old.st_uid, old.st_gid):
+        with suppress(OSError):  # a member may choose the group, but only root the owner
+            os.chown(new, -1, old.st_gid)
+            os.chown(new, old.st_uid, -1)
+    if new.stat().st_gid == old.st_gid:  # if not, the mode would let another group in
+        with suppress(PermissionError):  # some file systems have no modes
+            shutil.copystat(source, new)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -73,19 +108,69 @@ def load(path: str | os.PathLike[str]) -> Any:
         ...     jm.load(pathlib.Path(folder, "fit.npz")).coef.round(3).tolist()
         [2.0]
     """
-    with Path(path).open("rb") as file:
-        try:
-            with np.lib.npyio.NpzFile(file) as archive:
-                description = json.loads(archive[_DESCRIPTION].item())
-                arrays = dict(archive)
-            result = restore(description, arrays)
-        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, json.JSONDecodeError) as error:
-            raise ValueError(
-                f"{path} is damaged or cut short, or was not written by jaxmap.save: {error!r}"
-            ) from error
+    size, arrays = _regular_file(path).st_size, []
+
+    def noted(node: Node) -> Node:
+        if "array" in node:
+            arrays.append(node)
+        return node
+
+    with open(path, "rb") as file, _as_damage(path):
+        entries = _read_entries(file, size)
+        description = json.loads(entries.pop(_DESCRIPTION).item(), object_hook=noted)
+        version = int(description["version"])
+    check_version(version)
+    with _as_damage(path):
+        _check_entries(arrays, entries)
+        is_result = description["value"]["record"] not in INPUTS
     # A summary or a result would be narrowed when it is next used, even if NumPy holds it.
-    if description["value"]["record"] not in INPUTS:
-        for name, array in arrays.items():
-            if not name.startswith("prior."):
-                needs_x64(array.dtype)
-    return result
+    for node in arrays:
+        if "jax" in node or (is_result and not node["array"].startswith("prior.")):
+            needs_x64(entries[node["array"]].dtype)
+    with _as_damage(path):
+        record = read(description, partial(leaves.get, entries))
+        check(record)
+        return from_record(record)
+
+
+@contextmanager
+def _as_damage(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Bad bytes make zipfile, NumPy and json raise errors of a dozen types."""
+    try:
+        yield
+    except (MemoryError, ImportError):
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"{path} is damaged or cut short, or was not written by jaxmap.save: {error!r}"
+        ) from error
+
+
+def _read_entries(file: BinaryIO, size: int) -> dict[str, np.ndarray]:
+    """Unlike `np.load`, this parses only bytes whose checksum is right, and believes no size."""
+    entries = {}
+    with zipfile.ZipFile(file) as archive:
+        members = archive.infolist()
+        if any(x.compress_type for x in members) or sum(x.compress_size for x in members) > size:
+            raise ValueError("Its entries are compressed, or claim more bytes than it has.")
+        for member in members:
+            if (name := member.filename.removesuffix(".npy")) in entries:
+                raise ValueError(f"It has two entries named {name}.")
+            stream = io.BytesIO(content := archive.read(member))
+            np.lib.format.read_magic(stream)
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+            values = np.frombuffer(content, dtype, offset=stream.tell()).copy()
+            entries[name] = values.reshape(shape, order="F" if is_fortran else "C")
+    return entries
+
+
+def _check_entries(arrays: list[Node], entries: dict[str, np.ndarray]) -> None:
+    if (names := sorted(node["array"] for node in arrays)) != sorted(entries):
+        raise ValueError(f"Entries are missing or extra: {sorted(entries.keys() ^ set(names))}.")
+    for node in arrays:
+        entry = entries[node["array"]]
+        # Format 1 declares no shapes, and only the dtypes of JAX's arrays.
+        dtype = np.dtype(node.get("dtype", node.get("jax", entry.dtype)))
+        dtype = np.dtype(np.float32) if dtype.kind == "V" and "jax" in node else dtype
+        if (entry.dtype, entry.shape) != (dtype, tuple(node.get("shape", entry.shape))):
+            raise ValueError(f"{node['array']} is not of the dtype and shape that were saved.")

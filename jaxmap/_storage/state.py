@@ -1,71 +1,90 @@
-"""An object as a description in JSON's types, and the arrays that this names."""
+"""A record as a description in JSON's types, whose leaves lie apart; and pickles, which hold it."""
 
 import copyreg
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from jaxmap._model.arrays import needs_x64
-from jaxmap._model.labels import Axis, labelled, labels_of
 from jaxmap._model.status import Status
-from jaxmap._storage.schema import PUBLIC, RECORDS, VERSION
+from jaxmap._storage.records import PUBLIC, VERSION, Record, from_record, to_record
 
-_NAMES = {cls: name for name, (cls, _) in RECORDS.items()}
-
-
-def _attributes(cls: Any) -> list[str]:
-    return [field.name for field in fields(cls)] if is_dataclass(cls) else cls._fields
+Node = dict[str, Any]
 
 
-def describe(value: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The description and the arrays. A leaf that is neither JSON's nor a record counts as one."""
-    arrays: dict[str, Any] = {}
+def is_plain(value: Any) -> bool:
+    """Whether JSON holds the value as it is."""
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def describe(record: Record | Status, put: Callable[[str, Any], Node]) -> Node:
+    """The description of a record. `put` stores a named leaf, and returns the node for it."""
 
     def node(value: Any, path: tuple[str, ...]) -> Any:
-        if value is None or type(value) in (bool, int, float, str):
+        if is_plain(value):
             return value
         if type(value) is Status:
             return {"status": value.name}
-        if type(value) in _NAMES:
-            name = _NAMES[type(value)]
-            pairs = zip(RECORDS[name][1].split(), _attributes(type(value)), strict=True)
-            parts = {key: node(getattr(value, own), (*path, key)) for key, own in pairs}
-            labels = [[x.role, x.dimension, list(map(str, x.labels))] for x in labels_of(value)]
-            return {"record": name, "fields": parts} | ({"labels": labels} if labels else {})
-        arrays[key := ".".join(path)] = value
-        return {"array": key} | ({"jax": value.dtype.name} if isinstance(value, jax.Array) else {})
+        if isinstance(value, Record):
+            fields = {key: node(part, (*path, key)) for key, part in value.fields.items()}
+            labels = {"labels": value.labels} if value.labels else {}
+            return {"record": value.kind, "fields": fields} | labels
+        on_device = {"jax": value.dtype.name} if isinstance(value, jax.Array) else {}
+        return put(".".join(path), value) | on_device
 
-    return {"format": "jaxmap", "version": VERSION, "value": node(value, ())}, arrays
+    return {"format": "jaxmap", "version": VERSION, "value": node(record, ())}
 
 
-def restore(description: dict[str, Any], arrays: dict[str, Any]) -> Any:
-    """The object that was described. Arrays that were JAX's are so again."""
-    if description["version"] > VERSION:
+def check_version(version: int) -> None:
+    """Raise if this jaxmap is too old for a format."""
+    if version > VERSION:
         raise ValueError(
-            f"This was stored in format {description['version']}, by a newer jaxmap than this one, "
+            f"This was stored in format {version}, by a newer jaxmap than this one, "
             f"which reads up to format {VERSION}. Upgrade jaxmap."
         )
 
-    def build(node: Any) -> Any:
-        if not isinstance(node, dict):
+
+def read(description: Node, get: Callable[[Node], Any]) -> Any:
+    """The record that was described, in today's format. `get` fetches the leaf for a node."""
+
+    def value(node: Any) -> Any:
+        if is_plain(node):
             return node
         if "status" in node:
             return Status[node["status"]]
+        if "record" in node:
+            fields = {key: value(part) for key, part in node["fields"].items()}
+            return Record(node["record"], fields, node.get("labels", ()))
         if "jax" in node:
             needs_x64(node["jax"])
-            return jax.numpy.asarray(arrays[node["array"]], node["jax"])
-        if "array" in node:
-            return arrays[node["array"]]
-        cls, keys = RECORDS[node["record"]]
-        parts = zip(_attributes(cls), keys.split(), strict=True)
-        record = cls(**{own: build(node["fields"][key]) for own, key in parts})
-        return labelled(record, [Axis("the stored data", *x) for x in node.get("labels", ())])
+            return jax.numpy.asarray(get(node), node["jax"])
+        return get(node)
 
-    return build(description["value"])
+    if description["version"] == VERSION:
+        return value(description["value"])
+    from jaxmap._storage.format1 import upgraded
+
+    return upgraded(value(description["value"]))
+
+
+def restore(description: Node, leaves: dict[str, Any]) -> Any:
+    """The object in a pickle. Its leaves may be anything, as those of a pytree may."""
+    check_version(description["version"])
+    return from_record(read(description, lambda node: leaves[node["array"]]))
+
+
+def _reduce(value: Any) -> Any:
+    leaves = {}
+
+    def put(name: str, leaf: Any) -> Node:
+        leaves[name] = leaf
+        return {"array": name}
+
+    return restore, (describe(to_record(value), put), leaves)
 
 
 # Pickles call it as `jaxmap._restore`, a name that no move of this module changes.
 restore.__module__, restore.__qualname__ = "jaxmap", "_restore"
-for _cls in (Status, *(cls for cls, _ in PUBLIC.values())):
-    copyreg.pickle(_cls, lambda value: (restore, describe(value)))  # type: ignore[arg-type, return-value]
+for _cls in (Status, *(kind.cls for kind in PUBLIC.values())):
+    copyreg.pickle(_cls, _reduce)

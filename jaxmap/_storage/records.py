@@ -1,0 +1,251 @@
+"""The records of the stored format, and how each public object becomes one and comes back.
+
+The names of kinds and of fields are fixed, whatever the classes come to be called: private state
+is named only in the `_to_` and `_from_` functions. Any other change to a kind needs a new
+`VERSION`, and a migration of the older records.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jaxmap._api.posterior_result import Choices, Given, Memory, Posterior
+from jaxmap._data.summary import Means, Sums
+from jaxmap._linalg.pairs import Pair
+from jaxmap._model.labels import Axis, labelled, labels_of
+from jaxmap._model.likelihoods.bernoulli import Bernoulli
+from jaxmap._model.likelihoods.huber import Huber
+from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
+from jaxmap._model.likelihoods.poisson import Poisson
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+from jaxmap._model.priors.bounded import Bounded
+from jaxmap._model.priors.elastic_net import ElasticNet
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.priors.group_laplace import GroupLaplace
+from jaxmap._model.priors.laplace import Laplace
+from jaxmap._model.results import Fit
+from jaxmap._model.significance import Significance
+from jaxmap._model.tuning_results import Path, Tuned
+from jaxmap._posterior.design import Rows, Scatter
+from jaxmap._posterior.estimate import ResidualSums
+from jaxmap._posterior.noise import Noise
+from jaxmap._solvers.fista import FistaState
+from jaxmap._streaming.ragged import Padded
+from jaxmap._streaming.summary import RowSummary
+
+VERSION = 2
+
+Fields = dict[str, Any]
+
+
+class Record(NamedTuple):
+    """An object as it is stored. A field is an array, a plain value or another record."""
+
+    kind: str
+    fields: Fields
+    labels: Sequence[Sequence[Any]] = ()  # each labelled axis's role, dimension and names
+
+
+class Kind(NamedTuple):
+    """A class and its fields. Without the two functions, the fields are its public attributes.
+
+    `fields` maps some names to what each holds and to its axes, in the notation of `shapes`.
+    """
+
+    cls: type
+    fields: dict[str, str]
+    to_fields: Callable[[Any], Fields] | None = None
+    from_fields: Callable[[Fields], Any] | None = None
+
+
+_FIT = {
+    "coef": "float: ... p",
+    "intercept": "float: ...",
+    "status": "int: ...",
+    "num_steps": "int?: ...",
+    "optimality noise_scale": "float?: ...",
+    "link": "text?:",
+}
+
+
+def _to_fit(fit: Fit) -> Fields:
+    public = ("coef", "intercept", "status", "num_steps", "optimality", "noise_scale")
+    return {name: getattr(fit, name) for name in public} | {"link": fit._link}
+
+
+def _from_fit(fields: Fields) -> Fit:
+    return Fit(*_take(fields, "coef intercept status num_steps optimality noise_scale link"))
+
+
+_POSTERIOR = {
+    "mean std": "float: ... p",
+    "intercept log_evidence noise_scale noise_dof noise_rows": "float: ...",
+    "status": "int: ...",
+    "fit_intercept": "bool:",
+    "chunk_size": "int?:",
+    "noise_residual_scale noise_residual_dof noise_least_scale": "float?: ...",
+    # Of the residuals r at the mean: y's weighted mean, rᵀW r / σ² and XᵀW r / σ².
+    "residual_y_mean residual_squares": "pair: ...",
+    "residual_correlations": "float: ... p",
+    "prior_loc": "float: ~ p | ~ 1",
+    "prior_scale": "float?: ~ p | ~ 1",
+    "prior_cov prior_precision": "float?: ~ p p",
+    "model_noise_scale": "float: ~",  # 1 if it is unknown
+    "model_likelihood": "likelihood?",
+    "unknown_noise_scale unknown_noise_dof": "float: ~",  # absent if it is known
+    # The design is either the rows as they were given,
+    "design_X": "float: ~ n p",
+    "design_sample_weight": "float?: ~ n",
+    "design_autocorrelation": "float?: ~",
+    # or a root of their Gram matrix about the mean, with sums over the rows.
+    "design_root": "pair: ~ n p",
+    "design_tangent": "float?: ~ p p",
+    "design_mean": "pair: ~ p",
+    "design_weight design_rows design_log_weights": "pair: ~",
+}
+# The stored names of the fields of each private part, in its own order.
+_ESTIMATE = "mean intercept status log_evidence"
+_NOISE = "scale dof rows residual_scale residual_dof least_scale"
+_RESIDUAL = "y_mean correlations squares"
+_ROWS = "X sample_weight autocorrelation"
+_ROOT = "root tangent mean weight rows log_weights"
+_PRIOR = "loc scale cov precision"
+
+
+def _to_posterior(belief: Posterior) -> Fields:
+    std, residual, noise, design, (prior, given_noise, unknown, likelihood) = belief._memory
+    return {
+        **_named(_ESTIMATE, (belief.mean, belief.intercept, belief.status, belief.log_evidence)),
+        "std": std,
+        **_named("fit_intercept chunk_size", belief._settings),
+        **_named(_NOISE, noise, "noise_"),
+        **_named(_RESIDUAL, residual, "residual_"),
+        **_named(_PRIOR, (prior.loc, prior.scale, prior.cov, prior.precision), "prior_"),
+        **_named("noise_scale likelihood", (given_noise, likelihood), "model_"),
+        **(_named("scale dof", (unknown.scale, unknown.dof), "unknown_noise_") if unknown else {}),
+        **_named(_ROWS if isinstance(design, Rows) else _ROOT, design, "design_"),
+    }
+
+
+def _from_posterior(fields: Fields) -> Posterior:
+    loc, scale, cov, precision = _take(fields, _PRIOR, "prior_")
+    unknown = None
+    if "unknown_noise_scale" in fields:
+        unknown = UnknownNoise(*_take(fields, "scale dof", "unknown_noise_"))
+    prior = Gaussian(loc, scale, cov=cov, precision=precision)
+    form, names = (Rows, _ROWS) if "design_X" in fields else (Scatter, _ROOT)
+    memory = Memory(
+        fields["std"],
+        ResidualSums(*_take(fields, _RESIDUAL, "residual_")),
+        Noise(*_take(fields, _NOISE, "noise_")),
+        form(*_take(fields, names, "design_")),
+        Given(prior, fields["model_noise_scale"], unknown, fields["model_likelihood"]),
+    )
+    mean, intercept, status, log_evidence = _take(fields, _ESTIMATE)
+    choices = Choices(*_take(fields, "fit_intercept chunk_size"))
+    return Posterior(mean, intercept, status, log_evidence, memory, choices)
+
+
+# A column's mean is its anchor plus its offset. Products are about the means, over the sizes.
+_SUMMARY = {
+    "y_valid": "bool: ...",
+    "y_anchor y_size": "float: ... 1",
+    "y_offset": "pair: ... 1",
+    "x_valid": "bool: ~",
+    "x_anchor x_size": "float: ~ p",
+    "x_offset": "pair: ~ p",
+    "xx": "pair: ~ p p",
+    "xy": "pair: ... p 1",
+    "yy": "pair: ... 1 1",
+    "weight rows log_weights": "pair: ~ 1",
+    "merges": "int: ~ 1",
+}
+_MEANS = "anchor offset size valid"
+_PRODUCTS = "xx xy yy merges rows log_weights"
+
+
+def _to_summary(summary: RowSummary) -> Fields:
+    weight, x, y, *products = summary._scatter
+    means = _named(_MEANS, x, "x_") | _named(_MEANS, y, "y_")
+    return {"weight": weight} | means | _named(_PRODUCTS, products)
+
+
+def _from_summary(fields: Fields) -> RowSummary:
+    x, y = (Means(*_take(fields, _MEANS, prefix)) for prefix in ("x_", "y_"))
+    return RowSummary(Sums(fields["weight"], x, y, *_take(fields, _PRODUCTS)))
+
+
+_FISTA = "iterate momentum steps"
+_PADDED = {"X": "given: d n p", "y sample_weight": "given: * d n", "labels": "any: d"}
+_TUNED = {
+    "noise_scale score": "float: ...",
+    "status": "int: ...",
+    "at_edge": "bool: ...",
+    "fit": "fit: ...",
+    "prior": "prior",
+}
+_TESTS = {"statistic dof log_p_value": "float: ...", "effect std": "float: ... | ... q"}
+
+# These hold the user's own arrays, which are cast to the data's dtype when they are used. A prior's
+# have no fixed axes: `vmap` puts a batch axis even on a scalar.
+INPUTS = {
+    "Gaussian": Kind(Gaussian, {"loc": "given", "scale cov precision": "given?"}),
+    "Laplace": Kind(Laplace, {"loc scale positive": "given"}),
+    "ElasticNet": Kind(ElasticNet, {"loc laplace_scale gaussian_scale positive": "given"}),
+    "GroupLaplace": Kind(GroupLaplace, {"groups loc scale": "given"}),
+    "Bounded": Kind(Bounded, {"prior": "prior", "lower upper": "given", "total": "given?"}),
+    "UnknownNoise": Kind(UnknownNoise, {"scale dof": "given"}),
+    "Huber": Kind(Huber, {"threshold": "given"}),
+    "Bernoulli": Kind(Bernoulli, {}),
+    "Poisson": Kind(Poisson, {}),
+    "NegativeBinomial": Kind(NegativeBinomial, {"dispersion": "given"}),
+    "Padded": Kind(Padded, _PADDED),
+}
+PUBLIC = INPUTS | {
+    "Fit": Kind(Fit, _FIT, _to_fit, _from_fit),
+    "Path": Kind(Path, {"scales": "float: ...", "fit": "fit: ..."}),
+    "Tuned": Kind(Tuned, _TUNED),
+    "Posterior": Kind(Posterior, _POSTERIOR, _to_posterior, _from_posterior),
+    "Significance": Kind(Significance, _TESTS),
+    "RowSummary": Kind(RowSummary, _SUMMARY, _to_summary, _from_summary),
+    "fista state": Kind(
+        FistaState,
+        {"iterate momentum steps": "any?"},
+        lambda state: _named(_FISTA, state),
+        lambda fields: FistaState(*_take(fields, _FISTA)),
+    ),
+}
+KINDS = PUBLIC | {"two floats": Kind(Pair, {"high low": "float: ..."})}
+_NAMES = {kind.cls: name for name, kind in KINDS.items()}
+
+
+def _named(names: str, values: Sequence[Any], prefix: str = "") -> Fields:
+    return {prefix + name: value for name, value in zip(names.split(), values, strict=True)}
+
+
+def _take(fields: Fields, names: str, prefix: str = "") -> list[Any]:
+    return [fields[prefix + name] for name in names.split()]
+
+
+def declared(kind: str) -> dict[str, str]:
+    """Each field of a kind, with what it holds and its axes."""
+    return {name: spec for names, spec in KINDS[kind].fields.items() for name in names.split()}
+
+
+def to_record(value: Any) -> Any:
+    """The record of one of jaxmap's objects. Any other value is returned as it is."""
+    if (name := _NAMES.get(type(value))) is None:
+        return value
+    convert = KINDS[name].to_fields
+    fields = convert(value) if convert else {key: getattr(value, key) for key in declared(name)}
+    labels = [[x.role, x.dimension, list(map(str, x.labels))] for x in labels_of(value)]
+    return Record(name, {key: to_record(part) for key, part in fields.items()}, labels)
+
+
+def from_record(record: Any) -> Any:
+    """The object that a record stands for. Any other value is returned as it is."""
+    if not isinstance(record, Record):
+        return record
+    cls, _, _, convert = KINDS[record.kind]
+    fields = {key: from_record(part) for key, part in record.fields.items()}
+    value = convert(fields) if convert else cls(**{k: fields[k] for k in declared(record.kind)})
+    return labelled(value, [Axis("the stored data", *axis) for axis in record.labels])
