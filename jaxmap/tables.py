@@ -4,6 +4,7 @@ This needs the `tables` extra. It takes a pandas, Polars or Arrow table, and ret
 """
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, TypeVar
 
 from jaxmap._labelled.frames import over_table
@@ -24,7 +25,7 @@ def fit(
     by: str | Sequence[str] | None = None,
     weight: str | None = None,
     window: int | None = None,
-    min_rows: int = 1,
+    min_rows: int | None = None,
     **options: Any,
 ) -> _Table:
     """`jaxmap.fit` for each group, in the order of the keys.
@@ -41,8 +42,10 @@ def fit(
         by: The columns whose values name a group. With none, the table is one group.
         weight: The column of `sample_weight`.
         window: Fit each row with the `window - 1` before it in its group, as `rolling` does. The
-            result then has the table's rows, in their order.
-        min_rows: A fit with fewer is `INVALID_INPUT` and NaN, with no warning.
+            result then has the table's rows, in their order. A window and `autocorrelation` follow
+            the times in the index or in a column, or with none, the order of the rows.
+        min_rows: A fit with fewer is `INVALID_INPUT` and NaN, with no warning. The default is the
+            whole window; or one for the intercept and each flat Gaussian coefficient, at least 1.
         **options: Those of `jaxmap.fit`. `offset` names a column. Any number here, in the prior or
             in the likelihood may instead name a column that is constant within each group.
 
@@ -68,20 +71,19 @@ def posterior(
     by: str | Sequence[str] | None = None,
     weight: str | None = None,
     window: int | None = None,
-    min_rows: int = 1,
+    min_rows: int | None = None,
     **options: Any,
 ) -> _Table:
     """`jaxmap.posterior` for each group, with the arguments and the columns of `fit`.
 
     A feature `x` also gets `x_std`, `x_statistic`, `x_p_value` and `x_log_p_value`. Last come
-    `intercept_std`, `noise_scale` and `dof`. Unless the noise is known, pass
-    `noise_scale=UnknownNoise()`.
+    `intercept_std`, `noise_scale` and `dof`.
     """
     options = _with(weight, options)
     return over_table("posterior", table, target, features, prior, by, window, min_rows, options)
 
 
 def _with(weight: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    if "sample_weight" in options or not isinstance(weight, str | None):
+    if "sample_weight" in options or not isinstance(weight, str | Integral | None):
         raise TypeError("Give the weights as the name of a column, in weight.")
     return options | {"sample_weight": weight}

@@ -22,13 +22,14 @@ def fit(
     prior: Prior,
     *,
     dim: Hashable,
-    min_rows: int = 1,
+    min_rows: int | None = None,
     **options: Any,
 ) -> xr.Dataset:
     """`jaxmap.fit` along `dim`: the fields of a `Fit` as variables, and `num_rows`.
 
     A row with NaN in X, y, its weight or its offset is absent, and so is one whose label along
-    `dim` they do not all have. The work is in float64 if y is.
+    `dim` they do not all have. `autocorrelation` follows the times along `dim`. The work is in
+    float64 unless float32 holds y, X and the offset as they are.
 
     Args:
         X: It has `dim`, one dimension of features that y lacks, and any of y's others. The
@@ -36,7 +37,8 @@ def fit(
         y: The cube.
         prior: Any. Its arrays may be DataArrays.
         dim: The dimension of the rows.
-        min_rows: A dataset with fewer is `INVALID_INPUT` and NaN, with no warning.
+        min_rows: A dataset with fewer is `INVALID_INPUT` and NaN, with no warning. The default is
+            one for the intercept and each flat Gaussian coefficient, and at least 1.
         **options: Those of `jaxmap.fit`. Whatever differs between datasets is a DataArray.
 
     Examples:
@@ -56,7 +58,7 @@ def posterior(
     prior: Gaussian,
     *,
     dim: Hashable,
-    min_rows: int = 1,
+    min_rows: int | None = None,
     contrast: Any = None,
     **options: Any,
 ) -> xr.Dataset:
@@ -64,8 +66,7 @@ def posterior(
 
     The variables are `mean`, `std`, `intercept`, `intercept_std`, `status`, `log_evidence`,
     `noise_scale`, `dof`, `autocorrelation` and `num_rows`; and of a t test of each coefficient,
-    `statistic`, `p_value` and `log_p_value`. Unless the noise is known, pass
-    `noise_scale=UnknownNoise()`.
+    `statistic`, `p_value` and `log_p_value`.
 
     Args:
         contrast: Weights along the features, with at most one other dimension. The test is then of
@@ -80,7 +81,7 @@ def tune(
     prior: Prior,
     *,
     dim: Hashable,
-    min_rows: int = 1,
+    min_rows: int | None = None,
     **options: Any,
 ) -> xr.Dataset:
     """`jaxmap.tune` along `dim`, with arguments as for `fit`. All datasets share `scales`.

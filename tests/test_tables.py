@@ -83,7 +83,7 @@ def test_groups_agree_with_statsmodels(kind, monkeypatch):
 
 
 def test_tests_agree_with_statsmodels():
-    table, call = long_table(), {"weight": "w", "noise_scale": jm.UnknownNoise()} | LINE
+    table, call = long_table(), {"weight": "w"} | LINE
     result = tables.posterior(table, "y", ["x", "count"], FLAT, by="size", **call).set_index("size")
     for key, group in table.groupby("size", observed=True):
         wanted, found = sm.WLS(*complete(group)).fit(), result.loc[key]
@@ -108,7 +108,7 @@ def test_windows_keep_the_order_of_the_rows(kind):
 
 def test_rolling_tests_agree_with_statsmodels():
     table = long_table()[:80].dropna()
-    call = {"window": 20, "min_rows": 20, "fit_intercept": True, "noise_scale": jm.UnknownNoise()}
+    call = {"window": 20, "fit_intercept": True}
     result = tables.posterior(table, "y", "x", FLAT, **call)
     wanted = RollingOLS(table.y, sm.add_constant(table.x), 20).fit()
     assert_allclose(result.x_statistic, wanted.tvalues.x, 1e-6)
@@ -144,7 +144,7 @@ def test_no_rows_and_no_keys(kind, window):
 
 def test_other_failures_are_warned_of():
     with one_warning(jm.ConvergenceWarning, "ILL_CONDITIONED"):
-        tables.fit(long_table(), "y", ["x", "count"], FLAT, by=["size", "site"])
+        tables.fit(long_table(), "y", ["x", "count"], FLAT, by=["size", "site"], min_rows=1)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +156,9 @@ def test_other_failures_are_warned_of():
         ({"features": ["x", "status"]}, "two columns named 'status'"),
         ({"features": ["x", "x"]}, "two columns named 'x'"),
         ({"by": "town"}, "no column 'town'"),
+        ({"by": long_table().site}, "by takes names of columns"),
+        ({"by": ["size", long_table().site]}, "by takes names of columns"),
+        ({"by": np.arange(965) % 2}, "by takes names of columns"),
         ({"noise_scale": "w"}, "varies within a group"),
         ({"noise_scale": np.ones(3)}, "name of a column"),
         ({"sample_weight": "w"}, "in weight"),
@@ -178,3 +181,101 @@ def test_keys_as_pandas_may_hold_them():
         tables.fit(table.assign(k=[1, "a", 2]), "y", "x", FLAT, by="k")
     with pytest.raises(ValueError, match="reset_index"):
         tables.fit(table.assign(k=1).set_index("k"), "y", "x", FLAT, by="k")
+
+
+DAYS = pd.date_range("2020-01-01", periods=30)
+MOVING = {"by": "site", "window": 5, "fit_intercept": True}
+
+
+def panel():
+    """Two sites, oldest first, with the slope of the five days that end at each row."""
+    x, y = np.random.default_rng(0).normal(size=(2, 60))
+    table = pd.DataFrame({"site": np.tile(["a", "b"], 30), "day": DAYS.repeat(2), "x": x, "y": y})
+    slopes = [np.polyfit(x[k - 8 : k + 1 : 2], y[k - 8 : k + 1 : 2], 1)[0] for k in range(8, 60)]
+    return table.assign(slope=[np.nan] * 8 + slopes)
+
+
+INDEXES = {
+    "dates": lambda t: t.set_index("day"),
+    "zoned": lambda t: t.set_index("day").tz_localize("Asia/Tokyo"),
+    "periods": lambda t: t.set_index("day").to_period("D"),
+    "durations": lambda t: t.set_index(t.pop("day") - DAYS[0]),
+    "text": lambda t: t.set_index(t.pop("day").astype(str)),
+    "years": lambda t: t.set_index(t.pop("day").dt.day.rename("year")),
+    "levels": lambda t: t.set_index([t.site.rename("key"), "day"]),
+}
+
+
+@pytest.mark.parametrize("index", INDEXES)
+def test_windows_follow_the_times_of_the_index(index):
+    for table in (panel()[::-1].copy(), panel().sample(frac=1, random_state=0)):
+        result = tables.fit(table := INDEXES[index](table), "y", "x", FLAT, **MOVING)
+        assert result.index.equals(table.index)
+        assert_allclose(result.x, table.slope)
+
+
+@pytest.mark.parametrize("spelt", [lambda x: x, lambda x: x.dt.date, lambda x: x.astype(str)])
+def test_windows_follow_a_column_of_times_or_refuse(kind, spelt):
+    table = panel().assign(day=lambda t: spelt(t.day), size="small", year=2020, born=DAYS[3])
+    for rows in (table, table[::-1]):
+        result = as_pandas(tables.fit(kind(rows), "y", "x", FLAT, **MOVING))
+        assert_allclose(result.x, rows.slope)
+    with pytest.raises(ValueError, match="column 'day' is out of order"):
+        tables.fit(kind(table.sample(frac=1, random_state=0)), "y", "x", FLAT, **MOVING)
+
+
+def test_times_that_give_no_order_are_refused():
+    table = panel().set_index("day")
+    with pytest.raises(ValueError, match="name their key in by"):
+        tables.fit(table.sort_values("site"), "y", "x", FLAT, window=5)
+    with pytest.raises(ValueError, match="missing times"):
+        tables.fit(table.rename({DAYS[3]: pd.NaT}), "y", "x", FLAT, **MOVING)
+
+
+def test_autocorrelation_counts_the_days_that_a_group_skips():
+    table = panel().set_index("day").sample(45, random_state=0).assign(rho=0.7)
+    result = tables.fit(table, "y", "x", FLAT, by="site", autocorrelation="rho", **LINE)
+    for (_, rows), found in zip(table.groupby("site"), result.itertuples(), strict=True):
+        days = rows.index.day.to_numpy()
+        wanted = sm.GLS(rows.y, sm.add_constant(rows.x), 0.7 ** abs(days[:, None] - days)).fit()
+        assert_allclose([found.intercept, found.x], wanted.params)
+        assert found.num_rows == len(rows)
+
+
+def test_too_few_rows_are_nan_by_default(kind):
+    table = panel().assign(size="small", w=1.0)
+    for rows in (0, 1, 2):
+        result = tables.fit(kind(table[:rows]), "y", "x", FLAT, fit_intercept=True, weight="w")
+        (found,) = as_pandas(result).itertuples()
+        assert found.num_rows == rows and np.isnan(found.x) == (rows < 2)
+        assert found.status == (jm.Status.INVALID_INPUT if rows < 2 else 0)
+
+
+def test_whole_numbers_name_columns():
+    x = np.arange(1.0, 5)
+    table = pd.DataFrame(np.c_[x, 2 * x + x**2 + [9, 0, 0, 0], x**2, [0, 1, 1, 1]])
+    assert_allclose(tables.fit(table, 1, [0], FLAT, offset=2, weight=3)[0], 2)
+    constant = tables.fit(table, 1, [0], FLAT, offset=2.0)[0]
+    assert_allclose(constant, x @ (table[1] - 2) / (x @ x))
+    with pytest.raises(ValueError, match=r"For a constant, write 0\.0"):
+        tables.fit(table, 1, [0], FLAT, offset=0)
+
+
+def test_arrow_chunks_may_have_their_own_dictionaries():
+    parts = [
+        pa.table({"key": pa.array(list(keys)).dictionary_encode(), "x": [1.0, 1], "y": y})
+        for keys, y in (("ab", [1.0, 10]), ("cb", [7.0, 20]))
+    ]
+    result = tables.fit(pa.concat_tables(parts), "y", "x", FLAT, by="key")
+    assert result["key"].to_pylist() == list("abc")
+    assert_allclose(result["x"], [1, 15, 7])
+
+
+def test_a_narrow_column_rounds_no_other():
+    year = 2020 + np.arange(40) / 40
+    y = np.float32(5000 - 3000 * (year - 2020.5) ** 2)
+    table = pd.DataFrame({"year": year, "square": year**2, "y": y, "x": np.float32(1)})
+    result = tables.fit(table, "y", ["year", "square"], FLAT, fit_intercept=True)
+    assert_allclose(result.square, np.polyfit(year - 2020, np.float64(y), 2)[0], 1e-6)
+    shifted = tables.fit(table.assign(base=np.float64(y) - 1e-5), "y", "x", FLAT, offset="base")
+    assert_allclose(shifted.x, 1e-5, 1e-6)

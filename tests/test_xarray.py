@@ -112,10 +112,9 @@ def test_datasets_with_the_same_gaps_share_their_weights(monkeypatch):
 
 def test_tests_agree_with_statsmodels():
     X, y = cube()
-    model = LINE | {"noise_scale": jm.UnknownNoise()}
-    each = jx.posterior(X, y, FLAT, **model)
+    each = jx.posterior(X, y, FLAT, **LINE)
     contrast = xr.DataArray([[-1, 1]], {"question": ["gap"], "term": ["wave", "trend"]})
-    joint = jx.posterior(X, y, FLAT, contrast=contrast, **model).sel(question="gap")
+    joint = jx.posterior(X, y, FLAT, contrast=contrast, **LINE).sel(question="gap")
     for at, _, rows, values in pixels(X, y):
         wanted = sm.OLS(values, rows).fit()
         assert_allclose(np.r_[each["std"][at], each.intercept_std[at]], wanted.bse, rtol=1e-4)
@@ -203,6 +202,8 @@ def test_a_cluster_survives_the_death_of_a_worker(tmp_path):
         (lambda X, y: {"X": y.time}, "Subtract an origin"),
         (lambda X, y: {"X": xr.Dataset({"when": y.time})}, "'when'"),
         (lambda X, y: {"X": X.assign_coords(time=np.arange(24))}, "lacks labels"),
+        (lambda X, y: {"X": X[1:], "y": y[:, :-1]}, "others that y lacks.*xarray.align"),
+        (lambda X, y: {"y": y.assign_attrs(scale_factor=0.1)}, "scale_factor"),
         (lambda X, y: {"X": X.drop_vars("time")[1:]}, "no coordinates"),
         (lambda X, y: {"noise_scale": y.area[1:]}, "lacks labels"),
         (lambda X, y: {"noise_scale": y}, "cannot vary along 'time'"),
@@ -237,3 +238,154 @@ def test_a_series_of_contrasts_or_groups_must_be_in_order():
 def test_a_lazy_cube_may_have_no_datasets():
     X, y = cube()
     assert jx.fit(X, y[:0].chunk(), FLAT, **LINE).coef.shape == (0, 7, 2)
+
+
+def series(times):
+    """A design, and two pixels with noise that is correlated, on 40 times."""
+    steps = np.arange(40.0)
+    values = 0.5 * steps + np.random.default_rng(0).normal(size=(2, 40)).cumsum(1)
+    return xr.DataArray(steps, [("time", times)]), xr.DataArray(
+        values, [("site", [0, 1]), ("time", times)]
+    )
+
+
+def generalised(y, kept, rho, weights=1.0):
+    """The slopes of least squares for the rows that are kept, with their exact covariance."""
+    steps, roots = np.flatnonzero(kept), np.sqrt(weights * np.ones(40))[kept]
+    cov = rho ** np.abs(steps[:, None] - steps) / np.outer(roots, roots)
+    return [sm.GLS(x[kept], sm.add_constant(steps), cov).fit().params[1] for x in y.values]
+
+
+MONTHS = pd.date_range("2001", periods=40, freq="MS")
+CLOCKS = {
+    "numbers": np.arange(40) * 3,
+    "years": 2000 + np.arange(40) / 12,
+    "months": MONTHS,
+    "periods": MONTHS.to_period(),
+    "text": MONTHS.strftime("%Y-%m"),
+    "digits": MONTHS.year * 100 + MONTHS.month,
+    "working days": pd.bdate_range("2021-03-01", periods=40, tz="Europe/London"),
+    "model days": xr.date_range("2001-02-20", periods=40, calendar="360_day", use_cftime=True),
+}
+KEPT = ~np.isin(np.arange(40), [3, 10, 11, 12, 13, 14, 15, 16, 30, 31])
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_autocorrelation_follows_the_times(clock):
+    (X, y), rows = series(CLOCKS[clock]), np.random.default_rng(0).permutation(KEPT.nonzero()[0])
+    for design, cube in (X, y[:, rows]), (X[rows], y[:, rows]), (X[KEPT], y[:, ::-1].chunk(site=1)):
+        result = jx.fit(design, cube, FLAT, autocorrelation=0.8, **LINE)
+        assert_allclose(result.coef[:, 0], generalised(y, KEPT, 0.8), 1e-9)
+        assert_array_equal(result.num_rows, KEPT.sum())
+
+
+def test_an_estimate_and_plain_weights_follow_the_times():
+    (X, y), rng = series(MONTHS), np.random.default_rng(0)
+    rows, weights = rng.permutation(KEPT.nonzero()[0]), rng.random(40) + 0.5
+    unindexed = [x.isel(time=rows).drop_indexes("time") for x in (X, y)]
+    result = jx.fit(*unindexed, FLAT, autocorrelation=0.8, sample_weight=weights[rows], **LINE)
+    assert_allclose(result.coef[:, 0], generalised(y, KEPT, 0.8, weights), 1e-9)
+    model = LINE | {"autocorrelation": "estimate"}
+    wanted = jx.posterior(X, y.where(X.copy(data=KEPT)), FLAT, **model)
+    xr.testing.assert_allclose(jx.posterior(X, y[:, rows], FLAT, **model), wanted)
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (np.arange(40) // 2, "repeats"),
+        (MONTHS.insert(3, pd.NaT)[:40], "lacks times"),
+        (np.random.default_rng(0).random(40), "even steps"),
+        (np.r_[:39, 10**9], "even steps"),
+    ],
+)
+def test_times_with_no_steps_are_refused(times, message):
+    with pytest.raises(ValueError, match=message):
+        jx.fit(*series(times), FLAT, autocorrelation=0.8, **LINE)
+
+
+def test_labels_that_are_no_times_must_agree_on_the_order():
+    X, y = series([f"scan {k}" for k in range(40)])
+    result = jx.fit(X, y, FLAT, autocorrelation=0.8, **LINE)
+    assert_allclose(result.coef[:, 0], generalised(y, np.ones(40, bool), 0.8), 1e-9)
+    with pytest.raises(ValueError, match="holds no times"):
+        jx.fit(X, y[:, KEPT], FLAT, autocorrelation=0.8, **LINE)
+
+
+def test_labels_that_differ_by_rounding_are_the_same():
+    X, y = series(years := CLOCKS["years"])
+    for times in (np.arange(2000, 2004, 1 / 12)[:40], np.float32(years)):
+        result = jx.fit(X.assign_coords(time=times)[::-1], y, FLAT, **LINE)
+        assert_allclose(result.coef[:, 0], np.polyfit(X, y.T, 1)[0])
+    with pytest.raises(ValueError, match="assign_coords"):
+        jx.fit(X.assign_coords(time=years.round(2)), y, FLAT, **LINE)
+
+
+def test_labels_are_matched_though_y_has_none():
+    X, y = series(MONTHS)
+    result = jx.fit(X, y.drop_vars("time"), FLAT, sample_weight=(X + 1)[::-1], **LINE)
+    assert_allclose(result.coef[:, 0], np.polyfit(X, y.T, 1, w=np.sqrt(X.values + 1))[0])
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "attrs"),
+    [
+        ("i2", {"_FillValue": -9999}),
+        ("f4", {"missing_value": np.float64(1e20), "scale_factor": 1.0}),
+        ("i2", {"_FillValue": -1, "scale_factor": 0.25, "add_offset": 7.0}),
+    ],
+)
+def test_an_undecoded_cube_is_decoded(dtype, attrs, lazy):
+    X, y = series(MONTHS)
+    counts, kept = (abs(y) * 10).round(), X.copy(data=KEPT)
+    stored = counts.where(kept, next(iter(attrs.values()))).astype(dtype).assign_attrs(attrs)
+    values = counts * attrs.get("scale_factor", 1) + attrs.get("add_offset", 0)
+    design = xr.Dataset({"x": X.where(X != 5, 99).astype("i1").assign_attrs(_FillValue=99)})
+    result = jx.fit(design, stored.chunk() if lazy else stored, FLAT, **LINE)
+    rows = KEPT & (X.values != 5)
+    assert_allclose(
+        [result.coef[:, 0], result.intercept], np.polyfit(X[rows], values.T[rows], 1), 1e-4
+    )
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("dtype", ["i2", "f4"])
+def test_a_narrow_cube_does_not_round_its_design(dtype, lazy):
+    year = xr.DataArray(2020 + np.arange(40) / 40, dims="time")
+    y = (5000 - 3000 * (year - 2020.5) ** 2).round().astype(dtype)
+    square, slope, level = np.polyfit(year - 2020, y.astype(float), 2)
+    wanted = [slope - 4040 * square, square, level - 2020 * slope + 2020**2 * square]
+    X = xr.Dataset({"year": year, "square": year**2})
+    for entry, name in (jx.fit, "coef"), (jx.posterior, "mean"):
+        result = entry(*(x.chunk() if lazy else x for x in (X, y)), FLAT, **LINE)
+        assert_allclose(np.r_[result[name], result.intercept], wanted, 1e-6)
+
+
+def test_a_design_that_float32_holds_keeps_a_cube_narrow():
+    X, y = cube()
+    assert jx.fit(X.astype(float), y, FLAT, **LINE).coef.dtype == np.float32
+
+
+def test_empty_chunks_are_skipped():
+    X, y = cube()
+    lazy = jx.fit(X, y.chunk(lat=(0, 5, 0), time=(24, 0), lon=(0, 7)), FLAT, **LINE)
+    xr.testing.assert_allclose(lazy.compute(), jx.fit(X, y, FLAT, **LINE))
+
+
+@pytest.mark.parametrize(
+    ("prior", "fewest"),
+    [
+        (FLAT, 3),
+        (jm.Gaussian(scale=np.array([np.inf, 1])), 2),
+        (jm.Gaussian(precision=np.array([[1.0, -1], [-1, 1]])), 2),
+        (jm.Gaussian(precision=np.diag([1e-12, 1e12])), 1),
+        (jm.Gaussian(scale=xr.DataArray([1, 1, 1, np.inf], dims="site")), [1, 1, 1, 3]),
+    ],
+)
+def test_by_default_a_dataset_needs_a_row_for_each_flat_coefficient(prior, fewest):
+    X, counts = xr.DataArray([[0.0, 1], [2, 0], [3, 5]], dims=("time", "term")), [3, 0, 1, 2]
+    y = xr.DataArray(np.where(np.arange(3) < np.c_[counts], 0.0, np.nan), dims=("site", "time"))
+    result = jx.fit(X, y, prior, dim="time", fit_intercept=True)
+    assert_array_equal(result.status == jm.Status.INVALID_INPUT, np.less(counts, fewest))
+    assert_array_equal(result.coef.isnull().all("term"), np.less(counts, fewest))

@@ -12,18 +12,38 @@ from jaxmap._model.arrays import as_array
 _CHEAP_PADDING = 2**18
 
 
+def column_names(option: str, given: Any) -> list[Any]:
+    """The names in an argument that takes one, several or None."""
+    if given is None:
+        return []
+    is_several = np.iterable(given) and not isinstance(given, str)
+    names = list(given) if is_several else [given]
+    # A Series may list the features. As a key it is values, as it is to groupby.
+    is_values = option == "by" and nw.dependencies.is_into_series(given)
+    is_values |= isinstance(given, np.ndarray) and len(set(given.flat)) < given.size
+    if is_values or any(np.iterable(x) and not isinstance(x, str | tuple) for x in names):
+        raise TypeError(
+            f"{option} takes names of columns, and not their values. Add those to the table as a "
+            "column, and give its name."
+        )
+    return names
+
+
 def column(table: nw.DataFrame, name: Any) -> nw.Series:
     """The one with this name."""
     if name not in table.columns:
         indexed = name in getattr(nw.maybe_get_index(table), "names", ())
-        hint = "It is in the index: call reset_index()" if indexed else f"It has {table.columns}"
+        mend = f"It is in the index: call reset_index({name!r})"
+        hint = mend if indexed else f"It has {table.columns}"
         raise ValueError(f"The table has no column {name!r}. {hint}.")
     return table.get_column(name)
 
 
 def selected(table: nw.DataFrame, names: Sequence[Any]) -> nw.DataFrame:
-    """These columns, in the machine's byte order, as pandas can group and take no other."""
+    """These columns, as their library can group them: in one dictionary, or native byte order."""
     part = table[:, [table.columns.index(column(table, name).name) for name in names]]
+    if part.implementation.is_pyarrow():
+        return nw.from_native(part.to_native().unify_dictionaries(), eager_only=True)
     if not part.implementation.is_pandas():
         return part
     dtypes = part.to_native().dtypes.items()
@@ -48,7 +68,7 @@ class Groups(NamedTuple):
     """In the order of their keys. A row with a null in a key is in none."""
 
     lengths: np.ndarray
-    order: np.ndarray  # the rows, one group after another, each in the table's order
+    order: np.ndarray  # the rows, one group after another, each in the table's order or in time's
 
     @staticmethod
     def of(table: nw.DataFrame, by: Sequence[Any]) -> "Groups":

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import xarray as xr
 
-from jaxmap._api.arguments import whole_number
 from jaxmap._labelled.dimensions import Dimensions, design
 from jaxmap._labelled.request import Request
 from jaxmap._labelled.variables import CONTRAST, FEATURE, GROUP, NUM_ROWS, OTHER_FEATURE, STATUS
@@ -28,7 +27,7 @@ def over_cube(
     y: Any,
     prior: Prior,
     dim: Hashable,
-    min_rows: int,
+    min_rows: int | None,
     options: dict[str, Any],
     contrast: Any = None,
 ) -> xr.Dataset:
@@ -45,15 +44,18 @@ def over_cube(
         contrast = dims.aligned("contrast", contrast).transpose(..., dims.features)
         names[CONTRAST] = contrast.dims[0]
 
-    request, given = Request.of(entry, prior, options, whole_number("min_rows", min_rows, 0))
+    request, given = Request.of(entry, prior, options, min_rows)
     others = {"contrast": contrast, "the groups": options.get("groups")}
     dims.check_plain(given | others, labels_of(prior))
     arrays = {name: dims.arranged(name, x) for name, x in ({"y": y, "X": X} | given).items()}
-    # A design of times is nearly always float64, and must not double the size of a cube.
-    request = request.for_dtypes(y.dtype, *[X.dtype] * jax.config.jax_enable_x64)
+    if options.get("autocorrelation") is not None:
+        arrays = dims.in_time_order(arrays, X)
     request = request._replace(contrast=None if contrast is None else np.asarray(contrast))
     varying = {k: dims.in_order(k, x) for k, x in arrays.items() if isinstance(x, xr.Variable)}
     plain = {name: x for name, x in arrays.items() if name not in varying}
+    # A design that float32 holds exactly, such as a count of days, need not widen the cube.
+    dtypes = arrays["y"].dtype, *[arrays["X"].dtype] * jax.config.jax_enable_x64
+    request = request.for_dtypes(*dtypes, unrounded=[varying["X"], (varying | plain).get("offset")])
     found: dict[Any, Any]
     if all(dims.batch.values()) and any(arrays[name].chunks is not None for name in varying):
         from jaxmap._labelled.graph import lazy_answer  # Dask is no part of the extra
@@ -61,7 +63,8 @@ def over_cube(
         found = lazy_answer(request, varying, plain, len(dims.batch))
     else:
         found = {name: np.array(x) for name, x in request.answer(varying | plain).items()}
-        warn_of_unexpected(found[STATUS], found[NUM_ROWS], min_rows, stacklevel=2)
+        fewest = request.fewest_rows(varying | plain, X.sizes[dims.features])
+        warn_of_unexpected(found[STATUS], found[NUM_ROWS], fewest, stacklevel=2)
 
     result = xr.Dataset()
     for (name, axes), values in found.items():

@@ -7,10 +7,14 @@ import numpy as np
 import xarray as xr
 
 from jaxmap._api.arguments import core_axes
+from jaxmap._labelled.times import ABSENT, as_times, with_absent_rows
 from jaxmap._model.arrays import as_array
-from jaxmap._model.labels import Axis, agreed_labels, feature_axis, row_axis
+from jaxmap._model.labels import Axis, agreed_labels, feature_axis, listed, row_axis
 
-_SHOWN = 4
+# Float labels are the same if they differ by no more than this share of their size, as float32's
+# rounding makes them, and by no more than this share of the closest two's distance.
+_ROUNDING, _CLOSE = 1e-6, 0.01
+_ENCODINGS = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 
 
 def design(X: Any, y: Any, dim: Hashable) -> xr.DataArray:
@@ -26,9 +30,8 @@ def design(X: Any, y: Any, dim: Hashable) -> xr.DataArray:
         if not value.sizes[dim]:
             raise ValueError(f"{name} has length 0 along {dim!r}, so there is nothing to fit.")
     if isinstance(X, xr.Dataset):
-        for key, column in X.items():
-            _check_numbers(f"Variable {key!r} of X", column)
-        X = X.to_dataarray("feature")
+        decoded = {key: _numbers(f"Variable {key!r} of X", column) for key, column in X.items()}
+        X = X.assign(decoded).to_dataarray("feature").drop_attrs(deep=False)
     elif set(X.dims) <= set(y.dims):
         X = X.expand_dims(feature=[str("x" if X.name is None else X.name)])
     if len(features := [name for name in X.dims if name not in y.dims]) != 1:
@@ -39,10 +42,47 @@ def design(X: Any, y: Any, dim: Hashable) -> xr.DataArray:
     return X
 
 
-def _check_numbers(name: str, value: xr.DataArray) -> None:
+def _numbers(name: str, value: xr.DataArray) -> xr.DataArray:
+    """What the array stands for, if it is still encoded as the CF conventions store it."""
     # Dates of other calendars are objects, so one value has to be seen.
     seen = value.dtype == object and value.chunks is None
     as_array(name, value.values.flat[:1] if seen else np.zeros(1, value.dtype))
+    attrs = {key: value.attrs[key] for key in _ENCODINGS if key in value.attrs}
+    if attrs.get("scale_factor", 1) == 1 and attrs.get("add_offset", 0) == 0:
+        attrs = {key: x for key, x in attrs.items() if key not in ("scale_factor", "add_offset")}
+    elif value.dtype.kind not in "iu":
+        raise ValueError(
+            f"{name} has a scale_factor or an add_offset in its attrs, but holds floats, so it may "
+            "have been unpacked already. If so, drop those attrs; if not, use xarray.decode_cf."
+        )
+    if not attrs:
+        return value
+    if value.dtype.kind == "f":  # 1e20 in float32 is not the 1e20 of a float64 attribute
+        attrs = {key: np.array(x, value.dtype) for key, x in attrs.items() if key != "_Unsigned"}
+    stored = xr.Dataset({"stored": (value.dims, value.data, attrs)})
+    return xr.DataArray(xr.decode_cf(stored)["stored"].data, value.coords, value.dims)
+
+
+def _places(labels: Any, wanted: Any) -> np.ndarray:
+    """Where each wanted label is among these, give or take rounding; or `ABSENT`."""
+    kinds = {labels.dtype.kind, wanted.dtype.kind}
+    if "f" not in kinds or not kinds <= set("iuf") or not len(labels) or labels.hasnans:
+        return labels.get_indexer(wanted)
+    ours, theirs = np.asarray(labels, np.float64), np.asarray(wanted, np.float64)
+    closest = min(np.fmin.reduce(np.diff(np.unique(x)), initial=np.inf) for x in (ours, theirs))
+    tolerance = min(_ROUNDING * np.abs(ours[np.isfinite(ours)]).max(initial=0), _CLOSE * closest)
+    order = np.argsort(ours)
+    near = order[np.minimum(np.searchsorted(ours[order], theirs - tolerance), len(ours) - 1)]
+    return np.where(np.isclose(ours[near], theirs, 0, tolerance), near, ABSENT)
+
+
+def _times(value: xr.DataArray, dim: Hashable) -> np.ndarray | None:
+    """Its labels along `dim` as times. A coordinate of dates outranks an index of numbers."""
+    index = as_times(value.indexes[dim]) if dim in value.indexes else None
+    dates = [x for x in value.coords.values() if x.dims == (dim,) and x.dtype.kind == "M"]
+    if len(dates) == 1 and (index is None or index.dtype.kind not in "Mm"):
+        return dates[0].values
+    return index
 
 
 class Dimensions:
@@ -53,6 +93,9 @@ class Dimensions:
         self.batch: dict[Hashable, int] = {}
         self._known = {self.features, *y.dims}
         self._owners = dict.fromkeys(y.dims, ("y", y)) | {self.features: ("X", X)}
+        self._labels = {
+            d: (k, x.indexes[d]) for d, (k, x) in self._owners.items() if d in x.indexes
+        }
 
     def check_plain(self, arguments: dict[str, Any], earlier: Sequence[Axis]) -> None:
         """What is no DataArray pairs by position, so its labels must be in order already."""
@@ -70,7 +113,7 @@ class Dimensions:
                     "as a DataArray, to say along which dimensions."
                 )
             return value
-        _check_numbers(name, value)
+        value = _numbers(name, value)
         core = [self.rows if axis == "n" else self.features for axis in axes]
         if axes in (("p", "p"), ("groups",)):
             core[-1] = next((d for d in reversed(value.dims) if d not in self._known), "")
@@ -95,33 +138,81 @@ class Dimensions:
         for dim in value.dims:
             own = self.features if dim == twin else dim
             owner, source = self._owners.setdefault(own, (name, value))
-            wanted, found = source.indexes.get(own), value.indexes.get(dim)
-            if wanted is not None and found is not None:
-                if not found.equals(wanted):
-                    value = self._reordered(name, value, dim, owner, wanted)
+            found = value.indexes.get(dim)
+            if own in self._labels and found is not None:
+                if not found.equals(self._labels[own][1]):
+                    value = self._reordered(name, value, dim, *self._labels[own])
             elif value.sizes[dim] != source.sizes[own]:
                 raise ValueError(
                     f"Along {dim!r}, {name} has length {value.sizes[dim]} and {owner} has "
                     f"{source.sizes[own]}, and there are no coordinates to match them by."
                 )
+            elif found is not None:
+                self._labels[own] = name, found
         return value
 
     def _reordered(
         self, name: str, value: xr.DataArray, dim: Hashable, owner: str, wanted: Any
     ) -> xr.DataArray:
-        """A row that the value lacks is absent. Any other label that it lacks is an error."""
+        """A row that the value lacks is absent, if it has none instead. Other gaps are errors."""
         if not value.indexes[dim].is_unique:
             raise ValueError(
                 f"{name} repeats labels along {dim!r}, so it cannot be matched with {owner}."
             )
-        places = value.indexes[dim].get_indexer(wanted)
-        if (found := places >= 0).all():
+        places = _places(labels := value.indexes[dim], wanted)
+        if (found := places != ABSENT).all():
             return value.isel({dim: places})
+        lacks = f"Along {dim!r}, {name} lacks labels of {owner}, such as {listed(wanted[~found])}"
         if dim != self.rows or not found.any():
-            lacking = ", ".join(map(str, wanted[~found][:_SHOWN]))
-            raise ValueError(f"Along {dim!r}, {name} lacks labels of {owner}, such as {lacking}.")
+            raise ValueError(f"{lacks}.")
+        if len(strays := labels.delete(np.unique(places[found]))):
+            raise ValueError(
+                f"{lacks}, and has others that {owner} lacks, such as {listed(strays)}. If they "
+                "are meant to be the same, give both one coordinate, with assign_coords. To fit "
+                'only the rows in common, use xarray.align(..., join="inner") first.'
+            )
         filler = -1 if name == "folds" else np.nan
         return value.isel({dim: places}).where(xr.Variable([dim], found), filler)
+
+    def in_time_order(self, arrays: dict[str, Any], X: xr.DataArray) -> dict[str, Any]:
+        """The arranged arrays with a row for each step of time, which is absent if y lacks it."""
+        rows, n = self._rows_in_time(X), self._size(self.rows)
+        if np.array_equal(rows, np.arange(n)):
+            return arrays
+        moved = {}
+        for name, value in arrays.items():
+            if core_axes(name)[:1] == ("n",) and np.ndim(value):
+                if not isinstance(value, xr.Variable):
+                    value = xr.Variable([self.rows], as_array(name, value))
+                if value.sizes[self.rows] != n:
+                    raise ValueError(f"y has {n} rows, but {name} has {value.sizes[self.rows]}.")
+                moved[name] = value.isel({self.rows: rows})
+        if (rows == ABSENT).any():
+            moved["y"] = moved["y"].where(xr.Variable([self.rows], rows != ABSENT))
+        return arrays | moved
+
+    def _rows_in_time(self, X: xr.DataArray) -> np.ndarray:
+        y, name = self._owners[self.rows][1], f"the coordinate of {self.rows!r}"
+        rows, times = np.arange(y.sizes[self.rows]), _times(y, self.rows)
+        ours, theirs = y.indexes.get(self.rows), X.indexes.get(self.rows)
+        is_paired = ours is None or theirs is None or ours.equals(theirs)
+        if times is None and is_paired:
+            if (times := _times(X, self.rows)) is None:
+                return rows
+        elif times is None:
+            raise ValueError(
+                f"autocorrelation follows time, but X and y differ in {name}, which holds no "
+                "times. Give them the same labels, in time order."
+            )
+        if np.isnan(times).any() or len(np.unique(times)) < len(times):
+            raise ValueError(f"autocorrelation follows time, but {name} repeats or lacks times.")
+        # The steps that y skips may show only in X.
+        if X.sizes[self.rows] > len(rows) and (finer := _times(X, self.rows)) is not None:
+            rows, times = _places(ours, theirs), finer
+        order = np.argsort(times)
+        rows = with_absent_rows(name, times[order], rows[order], np.array([len(rows)]))[0]
+        first, last = np.flatnonzero(rows != ABSENT)[[0, -1]]
+        return rows[first : last + 1]
 
     def _size(self, dim: Hashable) -> int:
         return self._owners[dim][1].sizes[dim]

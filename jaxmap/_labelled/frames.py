@@ -2,20 +2,22 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxmap._api.arguments import core_axes, whole_number
-from jaxmap._labelled.columns import Groups, numbers, selected
+from jaxmap._api.arguments import core_axes
+from jaxmap._labelled.columns import Groups, column_names, numbers, selected
 from jaxmap._labelled.request import Request
+from jaxmap._labelled.table_order import in_time_order
+from jaxmap._labelled.times import ABSENT
 from jaxmap._labelled.variables import FEATURE, NUM_ROWS, STATUS, TESTS, Variable
 from jaxmap._model.labels import agreed_labels, feature_axis, labels_of
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.status import Status, warn_of_unexpected
 from jaxmap._streaming.ragged import padded_rows
-from jaxmap._streaming.rolling import Windows
 
 _BLANKS = {STATUS: Status.INVALID_INPUT}  # for rows that are in no group
 
@@ -28,14 +30,14 @@ def over_table(
     prior: Prior,
     by: Any,
     window: int | None,
-    min_rows: int,
+    min_rows: int | None,
     options: dict[str, Any],
 ) -> Any:
     """A table of the caller's kind, with a row for each group or for each window."""
     table = nw.from_native(native)
     if not isinstance(table, nw.DataFrame):
         raise TypeError("table is lazy, but its rows are needed. Collect it first.")
-    features, by = _names(features), _names(by)
+    features, by = column_names("features", features), column_names("by", by)
     if not features:
         raise ValueError("features names no column.")
     layout = _layout(entry, features)
@@ -43,17 +45,22 @@ def over_table(
         raise ValueError(
             f"The result would have two columns named {repeated[0]!r}. Rename that feature or key."
         )
-    min_rows = whole_number("min_rows", min_rows, 0)
-    if window is not None:
-        window = Windows.checked(window, min_rows).length
     request, given = Request.of(entry, prior, options, min_rows, window)
     agreed_labels(given, [feature_axis("features", features), *labels_of(prior)])
 
     keys = selected(table, by or [target])
     groups, data = Groups.of(keys, by), [numbers(table, name) for name in (*features, target)]
-    request = request.for_dtypes(*(values.dtype for values in data))
-    found = _answers(request, groups, data, *_split(table, groups, given))
-    warn_of_unexpected(found[STATUS], found[NUM_ROWS], min_rows, stacklevel=2)
+    shared, of_rows, of_groups = _split(table, groups, given, [*features, target])
+    request = request.for_dtypes(*(x.dtype for x in data), unrounded=[of_rows.get("offset")])
+    series = groups
+    if window is not None or options.get("autocorrelation") is not None:
+        series = in_time_order(table, groups, "autocorrelation" if window is None else "window")
+    if not (len(table) or by or window):
+        series, data = Groups(np.array([1]), np.array([ABSENT])), [_one_row(x) for x in data]
+        of_rows = {name: _one_row(x) for name, x in of_rows.items()}
+    found = _answers(request, series, data, shared, of_rows, of_groups)
+    fewest = request.fewest_rows(shared | of_groups, len(features))
+    warn_of_unexpected(found[STATUS], found[NUM_ROWS], fewest, stacklevel=2)
 
     backend = table.implementation
     columns = [
@@ -67,10 +74,9 @@ def over_table(
     return keys.with_columns(columns).drop(spare).to_native()
 
 
-def _names(given: Any) -> list[Any]:
-    if given is None:
-        return []
-    return list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+def _one_row(empty: np.ndarray) -> np.ndarray:
+    """A dataset is marked as too short by the weights of its rows, so it needs one."""
+    return np.ones(1, empty.dtype)
 
 
 def _layout(entry: str, features: Sequence[Any]) -> list[tuple[Any, Variable, Any]]:
@@ -88,12 +94,20 @@ def _layout(entry: str, features: Sequence[Any]) -> list[tuple[Any, Variable, An
     ]
 
 
-def _split(table: nw.DataFrame, groups: Groups, given: dict[str, Any]) -> tuple[dict, dict, dict]:
+def _split(
+    table: nw.DataFrame, groups: Groups, given: dict[str, Any], fitted: Sequence[Any]
+) -> tuple[dict, dict, dict]:
     """The arguments that all groups share, those with a value a row, and with one a group."""
     shared, of_rows, of_groups = {}, {}, {}
     for name, value in given.items():
         axes = core_axes(name)
-        if not isinstance(value, str):
+        is_numbered = axes == ("n",) and isinstance(value, Integral) and value in table.columns
+        if is_numbered and name == "offset" and value in fitted:
+            raise ValueError(
+                f"offset={value} names a column that is fitted. For a constant, write {value}.0; "
+                "for that column, add a copy of it under another name."
+            )
+        if not (isinstance(value, str) or is_numbered or name == "sample_weight"):
             if np.ndim(value) > len(axes) * (axes != ("n",)):
                 raise TypeError(
                     f"{name} has shape {np.shape(value)}. For a value that differs between rows "
@@ -134,7 +148,7 @@ def _answers(
     for members in groups.buckets():
         rows, padding = padded_rows(groups.order, groups.lengths, members)
         arrays = {name: x.take(rows, 0) for name, x in ({"X": X, "y": y} | of_rows).items()}
-        arrays["y"][padding] = np.nan
+        arrays["y"][padding | (rows == ABSENT)] = np.nan
         answers = request.answer(arrays | shared | {k: x[members] for k, x in of_groups.items()})
         places, count = (
             (rows[~padding], len(y)) if request.window else (members, len(groups.lengths))

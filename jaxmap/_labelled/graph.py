@@ -51,7 +51,11 @@ def _one_dataset(array: Any, rank: int) -> np.ndarray:
 
 def _with_whole_datasets(array: Any, rank: int) -> Any:
     """A cube is often stored a time step to a chunk. Joining those must not make huge ones."""
-    if not isinstance(array, da.Array) or all(len(sizes) == 1 for sizes in array.chunks[rank:]):
+    if not isinstance(array, da.Array):
+        return array
+    # A selection can leave empty chunks, which have no dataset to be padded with.
+    array = array.rechunk(tuple(tuple(filter(None, sizes)) or (0,) for sizes in array.chunks))
+    if all(len(sizes) == 1 for sizes in array.chunks[rank:]):
         return array
     return array.rechunk(("auto",) * rank + (-1,) * (array.ndim - rank))
 

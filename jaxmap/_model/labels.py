@@ -103,7 +103,7 @@ def _sample(labels: Any) -> Any:
 
 def _is_numbering(labels: Any) -> bool:
     """Whether these are 0, 1, 2 and so on, which meet other whole numbers by chance."""
-    return list(map(str, _sample(labels))) == list(map(str, _sample(range(len(labels)))))
+    return all(str(labels[k]) == str(k) for k in _sample(range(len(labels))))
 
 
 def _are_related(ours: Any, theirs: Any) -> bool:
@@ -120,7 +120,8 @@ def _are_related(ours: Any, theirs: Any) -> bool:
 
 def listed(labels: Any) -> str:
     """The first few of these labels, for a message."""
-    return f"[{', '.join(map(str, labels[:_SHOWN]))}]"
+    # To iterate over a MultiIndex, however short, would make objects of all its levels.
+    return f"[{', '.join(str(labels[k]) for k in range(min(len(labels), _SHOWN)))}]"
 
 
 def _mismatch(ours: Axis, theirs: Axis) -> str:
