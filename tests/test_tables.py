@@ -159,6 +159,7 @@ def test_other_failures_are_warned_of():
         ({"by": long_table().site}, "by takes names of columns"),
         ({"by": ["size", long_table().site]}, "by takes names of columns"),
         ({"by": np.arange(965) % 2}, "by takes names of columns"),
+        ({"target": long_table().y}, "target takes names of columns"),
         ({"noise_scale": "w"}, "varies within a group"),
         ({"noise_scale": np.ones(3)}, "name of a column"),
         ({"sample_weight": "w"}, "in weight"),
@@ -214,7 +215,16 @@ def test_windows_follow_the_times_of_the_index(index):
         assert_allclose(result.x, table.slope)
 
 
-@pytest.mark.parametrize("spelt", [lambda x: x, lambda x: x.dt.date, lambda x: x.astype(str)])
+SPELLINGS = {
+    "times": lambda x: x,
+    "dates": lambda x: x.dt.date,
+    "zoned text": lambda x: x.dt.tz_localize("CET").astype(str),
+    "month first": lambda x: x.dt.strftime("%m/%d/%Y"),
+    "day first": lambda x: x.dt.strftime("%d.%m.%Y"),
+}
+
+
+@pytest.mark.parametrize("spelt", SPELLINGS.values(), ids=SPELLINGS)
 def test_windows_follow_a_column_of_times_or_refuse(kind, spelt):
     table = panel().assign(day=lambda t: spelt(t.day), size="small", year=2020, born=DAYS[3])
     for rows in (table, table[::-1]):

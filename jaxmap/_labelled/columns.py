@@ -20,7 +20,7 @@ def column_names(option: str, given: Any) -> list[Any]:
     names = list(given) if is_several else [given]
     # A Series may list the features. As a key it is values, as it is to groupby.
     is_values = option == "by" and nw.dependencies.is_into_series(given)
-    is_values |= isinstance(given, np.ndarray) and len(set(given.flat)) < given.size
+    is_values |= getattr(given, "ndim", 0) == 1 and len(set(names)) < len(names)
     if is_values or any(np.iterable(x) and not isinstance(x, str | tuple) for x in names):
         raise TypeError(
             f"{option} takes names of columns, and not their values. Add those to the table as a "

@@ -205,7 +205,10 @@ class Dimensions:
                 "times. Give them the same labels, in time order."
             )
         if np.isnan(times).any() or len(np.unique(times)) < len(times):
-            raise ValueError(f"autocorrelation follows time, but {name} repeats or lacks times.")
+            raise ValueError(
+                f"autocorrelation follows time, but {name} repeats or lacks times. Give each row "
+                "its own; or, to take the rows as they come, drop the times."
+            )
         # The steps that y skips may show only in X.
         if X.sizes[self.rows] > len(rows) and (finer := _times(X, self.rows)) is not None:
             rows, times = _places(ours, theirs), finer

@@ -38,6 +38,7 @@ def over_table(
     if not isinstance(table, nw.DataFrame):
         raise TypeError("table is lazy, but its rows are needed. Collect it first.")
     features, by = column_names("features", features), column_names("by", by)
+    column_names("target", [target])
     if not features:
         raise ValueError("features names no column.")
     layout = _layout(entry, features)

@@ -1,14 +1,17 @@
 """Read labels as times, and give each step of time a row."""
 
-import datetime
 import re
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from typing import Any
 
 import numpy as np
 
 ABSENT = -1  # in a list of rows, a step of time that has none
 
-_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T][\d:.]+)?)?")
+_DATE = re.compile(r"(\d{1,4})[-/.](\d\d?)(?:[-/.](\d{1,4}))?([ T].*)?")
+# Where the year, the month and the day may stand in it.
+_DATE_ORDERS = (0, 1, 2), (2, 0, 1), (2, 1, 0)
 # Gaps up to this many times the shortest are one step, as months of 28 and of 31 days are.
 _ONE_STEP = 1.75
 # A longer gap may miss a whole number of steps by this much, and by this much more for each.
@@ -20,6 +23,8 @@ _DAYLIGHT_SAVING = 0.05  # of a day
 
 def as_times(labels: Any) -> np.ndarray | None:
     """The labels as dates, durations or numbers; or None if they are none of those."""
+    if getattr(labels, "nlevels", 1) > 1:
+        return None
     labels = getattr(labels, "array", labels)
     if hasattr(labels, "to_timestamp"):
         labels = labels.to_timestamp()
@@ -32,14 +37,33 @@ def as_times(labels: Any) -> np.ndarray | None:
         return values
     if values.size and hasattr(values[0], "calendar"):  # cftime's dates, which NumPy lacks
         return (values - values[0]).astype("timedelta64[us]")
-    dates = [x if isinstance(x, str | datetime.date) and x == x else None for x in values]
-    first = next(filter(None, dates), "")
-    if isinstance(first, str) and not _ISO_DATE.fullmatch(first):
+    seen: dict[Any, int] = {}
+    places = [seen.setdefault(x, len(seen)) if isinstance(x, str | date) else -1 for x in values]
+    readings = []
+    for order in _DATE_ORDERS if seen else ():
+        with suppress(ValueError):
+            readings.append(np.array([*(_moment(x, order) for x in seen), None], "M8[us]"))
+    # Where day and month could be swapped, the evener reading is the right one.
+    return min(readings, key=_unevenness)[places] if readings else None
+
+
+def _moment(label: str | date, order: tuple[int, ...]) -> date | None:
+    """A date that NumPy takes, or a ValueError for text that is none in this order."""
+    if not label or label != label:
         return None
-    try:
-        return np.array(dates, "datetime64[us]")
-    except ValueError:
-        return None
+    if isinstance(label, str):
+        if not (parts := _DATE.fullmatch(label)) or ("." in label and not parts[3]):
+            raise ValueError(label)
+        year, month, day = (parts[k + 1] or "1" for k in order)
+        label = datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}{parts[4] or ''}")
+    if isinstance(label, datetime) and label.tzinfo is not None:
+        return label.astimezone(UTC).replace(tzinfo=None)
+    return label
+
+
+def _unevenness(dates: np.ndarray) -> float:
+    gaps = np.diff(np.unique(dates[~np.isnat(dates)])).astype(np.float64)
+    return gaps.max() / gaps.min() if len(gaps) else 1.0
 
 
 def _from_digits(numbers: np.ndarray) -> np.ndarray:
