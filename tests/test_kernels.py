@@ -281,7 +281,7 @@ def test_newtons_method_finishes_ordinary_data_by_itself(way, dtype, instruction
     }
     for likelihood, (y, force) in models.items():
         model = {"sample_weight": weights, "fit_intercept": True, "offset": X[..., 0]}
-        fit = jm.fit(X, dtype(y), prior, likelihood=likelihood, **model)
+        fit = jm.fit(X, dtype(y), prior, likelihood=likelihood, noise_scale=1.0, **model)
         forces = weights * force(y, np.float64(fit.predict(X, offset=X[..., 0])))
         descent, offset = np.einsum("...n,...np->...p", forces, X), fit.coef - 0.125
         wanted = np.where(offset == 0, np.clip(descent, -2, 2), 2 * np.sign(offset))

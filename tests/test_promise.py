@@ -180,3 +180,30 @@ def test_a_faint_ridge_leaves_a_repeated_column_to_its_looser_twin(bounded, meth
     fit = jm.fit(np.c_[X, X[:, 0]], X @ [1, 2, 1], prior, method=method)
     assert fit.converged[..., 0].all()
     assert_allclose((fit.coef * twin).sum(-1)[fit.converged], 1, atol=1e-2)
+
+
+def test_a_lasso_whose_roundings_are_unusually_large_is_within_the_promise():
+    """Dataset (5, 28) is off by twice the root mean square of its roundings' effect."""
+    found = verdicts("coefficients", Setting("lasso", *SHARED), "auto", groups=6, seed=9107)
+    assert {v.dataset: outcome(v) for v in found}[5, 28] == "right"
+
+
+@pytest.mark.parametrize("method", ["auto", "jax"])
+def test_lassos_at_the_limit_of_float32_are_within_the_promise(method):
+    """Half have a heavy first row, which enlarges every rounding, and half a distant `loc`."""
+    rng, count, n, p = np.random.default_rng(0), 40_000, 48, 2
+    closeness = 10 ** rng.uniform(-1.5, -0.5, (count, 1, 1))
+    X = rng.normal(size=(count, n, 1)) + closeness * rng.normal(size=(count, n, p))
+    X[::2, 0] *= n**0.5
+    X = np.float32(X * rng.uniform(1, 2, (count, 1, p)))
+    y = np.float32(X @ rng.uniform(0.5, 1, (count, p, 1)))[..., 0]
+    loc = np.float32(np.arange(count) % 2 * 5)[:, None]
+    fit = jm.fit(X, y, jm.Laplace(loc, 1e3), method=method)
+
+    X, y, coef = (np.float64(x) for x in (X, y, fit.coef))
+    signs, gram = np.sign(coef - loc), X.mT @ X
+    exact = np.linalg.solve(gram, X.mT @ y[..., None] - signs[..., None] / 1e3)[..., 0]
+    assert fit.converged.all() and (np.sign(exact - loc) == signs).all()
+    lengths = np.linalg.norm(X, axis=1)
+    error, size = (np.linalg.norm(lengths * x, axis=1) for x in (coef - exact, exact))
+    assert (error / size).max() < 1e-4

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxmap._data.moments import Moments, Response, in_range, respond
 from jaxmap._data.problem import Solution, Target
-from jaxmap._linalg.products import likely_share, norm
+from jaxmap._linalg.products import norm, roundoff, row_dot_error
 from jaxmap._model.accuracy import NEAR_ZERO, promised_gap
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import violations
@@ -19,7 +19,10 @@ SMALLEST_PIVOT = 50
 _LARGEST_DRIFT = 0.02
 # The coefficients' errors are held to this share of them all: the first if roundings are
 # independent, and the second even if they all fall the same way.
-_LIKELY_ERROR, _WORST_ERROR = 7e-5, 3e-3
+_ALLOWED_ERROR, _WORST_ERROR = 1e-4, 3e-3
+# A matrix turns independent errors of deviation 1 into a vector about as long as its Frobenius
+# norm. That length varies by the largest eigenvalue, so the bound adds this many of those.
+_TAIL_DEVIATIONS = 4
 
 
 class Hessian(NamedTuple):
@@ -64,6 +67,15 @@ def excess(descent: Array, l1: Array, positive: bool) -> Array:
     return (descent if positive else jnp.abs(descent)) - l1
 
 
+def _product_variance(moments: Moments) -> Array:
+    """The variance of a Gram entry's relative error, if its roundings are independent.
+
+    Each term adds a tenth of a rounding to the worst error, and a sixteenth of its square to this.
+    """
+    X = moments.design.X
+    return moments.rounding**2 * (10 / 16 * roundoff(X) / row_dot_error(X))
+
+
 class Lasso(NamedTuple):
     """One dataset's problem, with `coef = loc + size · unit · v`."""
 
@@ -103,23 +115,29 @@ class Lasso(NamedTuple):
         curvature = jnp.maximum(diagonal - (SMALLEST_PIVOT + trace) * rounding, 0)
         moves = jnp.where(doubt > 0, doubt / curvature, 0)
         gap = (trace * error**2 + jnp.sum(doubt * moves)) / 2
-        # Independent errors grow by the inverse's Frobenius norm, which is seldom near its trace.
-        likely = norm(jnp.where(support, failing, 0)) * lax.rsqrt(
-            jnp.maximum(support.sum(dtype=v.dtype), 1)
-        )
-        likely += noise * likely_share(self.system.moments.design.X)
-        distance = jnp.sqrt(trace * jnp.minimum(gain, trace)) * likely + moves.sum() * jnp.sqrt(
-            1 + trace
-        )
-        distance = jnp.maximum(distance / _LIKELY_ERROR, trace * error / _WORST_ERROR)
+        # Each active gradient is off by the roundings of b and of A v, and by what the solve left.
+        count = jnp.maximum(support.sum(dtype=v.dtype), 1)
+        variance = _product_variance(self.system.moments) * (1 + norm(v) ** 2)
+        variance += norm(jnp.where(support, failing, 0)) ** 2 / count
+        gain = jnp.minimum(gain, trace)
+        distance = jnp.sqrt(variance) * (jnp.sqrt(trace * gain) + _TAIL_DEVIATIONS * gain)
+        distance += moves.sum() * jnp.sqrt(1 + trace)
+        distance = jnp.maximum(distance / _ALLOWED_ERROR, trace * error / _WORST_ERROR)
         sound = jnp.all(support | (v == 0)) & (rounding * trace < _LARGEST_DRIFT)
         sound &= (jnp.count_nonzero(doubt) <= 1) & (gap <= promised_gap(v) * self.baseline / 8)
-        return sound & (distance <= jnp.maximum(norm(v), NEAR_ZERO))
+        # The promise measures against the coefficients, which may be far smaller than their offset.
+        reference = norm(self.coef(v) * self.system.moments.lengths)
+        reference = jnp.maximum(reference, NEAR_ZERO * self.response.length)
+        return sound & (distance * self.size <= reference)
+
+    def coef(self, v: Array) -> Array:
+        """The coefficients in the user's units."""
+        loc = self.target.loc
+        return jnp.where(v == 0, loc, loc + self.size * self.system.unit * v)
 
     def finish(self, v: Array, diagonal: Array, gain: Array, steps: Array) -> Solution:
         """The answer, trusted if it is well within the promise."""
-        loc, descent = self.target.loc, self.correlations - self.system.multiply(v)
-        coef = jnp.where(v == 0, loc, loc + self.size * self.system.unit * v)
+        coef, descent = self.coef(v), self.correlations - self.system.multiply(v)
         trusted = self.certifies(v, descent, diagonal, gain) | (self.size == 0)
         failing, trusted = self.size * self.violations(v, descent), trusted & self.usable
         moments, response, target = self.system.moments, self.response, self.target

@@ -11,8 +11,6 @@ template <class In>
 constexpr double kPromisedError = sizeof(In) == 4 ? 1e-4 : 1e-11;
 // What the last rung accepts: well inside the promise for the worst conditioning.
 constexpr double kAcceptedError = 1e-3;
-// Under this share of ‖y‖, an answer counts as near zero.
-constexpr double kNearZero = 0.1;
 // An inverse whose relative error may be larger than this is no guide to its own norm.
 constexpr double kLargestDrift = 0.05;
 // Float64 has digits to spare under the promise, but its users expect to get them: it is refined
@@ -55,17 +53,8 @@ struct Gaussian : Shaped {
 
   // The error that `offset` may have, with each entry scaled by its column's length.
   INLINE double allowed_error(const One& one) const {
-    auto coef = [&](int j) {
-      Rough value = rough(offset(j));
-      if (one.has_loc)
-        value = value +
-                one.data.template parameter<Real>(shape, kLoc, j) / design.gain_at(j) * one.gain;
-      return value * design.lengths(j);
-    };
-    const double size = greater(norm<Real>(p, coef), kNearZero * one.y_length);
-    // Where `loc` is all that a zero answer is measured against, the last rung's digits run out.
-    if (kIsTwofold<Real>) return kAcceptedError * greater(size, 0x1p-53 * one.loc_length);
-    return kPromisedError<In> * size;
+    const double share = kIsTwofold<Real> ? kAcceptedError : kPromisedError<In>;
+    return share * responses.answer_size(one, offset);
   }
 
   INLINE double optimality(const One& one) const {

@@ -63,7 +63,7 @@ struct Groups : Shaped {
       if (!factorise()) break;
       ++steps;
       if (!newton_step()) continue;
-      const Verdict verdict = judge(optimality);
+      const Verdict verdict = judge(one, optimality);
       done = verdict == Verdict::kRight, usable = verdict != Verdict::kBeyondDigits;
     }
     const Status status = responses.answer(one, point) && done ? kConverged : kUnfinished;
@@ -224,12 +224,14 @@ struct Groups : Shaped {
     return false;
   }
 
-  Verdict judge(double& optimality) {
+  Verdict judge(const One& one, double& optimality) {
     find_step();
     const double scaled = norm<Real>(p, [&](int j) { return point(j) * design.lengths(j); });
-    const double reference = greater(scaled, kNearZero * size), left = norm<Real>(count, step);
-    const double noise = likely_product_error<Real>(shape.n) * (size + scaled) / 2;
-    const double unseen = inverse.norm * noise, gradient = norm<Real>(count, side);
+    const double reference = responses.answer_size(one, point), left = norm<Real>(count, step);
+    const double noise =
+        square_root(product_variance<Real>(shape.n) * (size * size + scaled * scaled));
+    const double unseen = (1 + kTailDeviations) * inverse.norm * noise;
+    const double gradient = norm<Real>(count, side);
     bool hidden = false, violated = false;
     for (int g = 0; g < groups; ++g) {
       if (l1(g) == 0 || length(g) > 0) continue;
@@ -240,7 +242,8 @@ struct Groups : Shaped {
                 reach > 0;
     }
     optimality = size > 0 ? gradient / size : 0;
-    if (violated || (!inverse.singular && left > greater(kAllowed * reference / 4, unseen)))
+    if (violated ||
+        (!inverse.singular && left > greater(kAllowed * reference / 4, inverse.norm * noise)))
       return Verdict::kNotYet;
     const bool sound = !inverse.singular && design.rounding * inverse.norm < kLargestDrift;
     if (sound && !hidden && left + unseen <= greater(kAllowed, kWorstError) * reference)

@@ -21,8 +21,9 @@ struct Pivoting : Shaped {
   // A fresh tableau is a step of refinement. In floats, the next rung is a better one.
   static constexpr int kMostAttempts = kSingle ? 1 : 3;
   // The coefficients' errors, scaled by their columns' lengths, are held to this share of them all:
-  // the first if roundings are independent, and the second even if they all fall the same way.
-  static constexpr double kLikelyError = kLast ? 3e-3 : 7e-5, kWorstError = 3e-3;
+  // the first even if all roundings fall the same way, and the second if they are independent.
+  static constexpr double kWorstError = 3e-3;
+  static constexpr double kAllowedError = kLast ? kWorstError : kPromisedError<float>;
   // Columns tie if their gradients agree to this share of the penalty, and either may be active.
   static constexpr double kTie = 1e-10;
   // A column this much closer to the others' span than the inputs' rounding counts as in it: no
@@ -90,7 +91,7 @@ struct Pivoting : Shaped {
       outgrown = outcome == Outcome::kFull && method.steps - earlier_steps <= shape.history / 8;
       if (outcome == Outcome::kOutOfSteps || outgrown) break;
       if (outcome != Outcome::kSettled) continue;
-      gap = extent > 0 ? certified_gap(size) : 0, ++attempts;
+      gap = extent > 0 ? certified_gap(one, size) : 0, ++attempts;
       // No objective is below zero, which vouches for a fit that is exact but for rounding.
       if constexpr (kLast)
         if (!(gap <= allowed) && is_exact(one, allowed * size)) gap = 0;
@@ -181,7 +182,7 @@ struct Pivoting : Shaped {
   //
   // The tableau lends only its diagonal: minus that of the inverse in the active columns, and the
   // curvature that is left in the others. A gradient g along a curvature c can gain g² / 2c.
-  INLINE double certified_gap(double size) {
+  INLINE double certified_gap(const One& one, double size) {
     const Number shrink = 1 / size;
     Rough traces = 0, failings = 0, squares = 0, counts = 0;
     bool stray = false;
@@ -197,15 +198,11 @@ struct Pivoting : Shaped {
     const double drift = method.constraint_error() / size;
     const double noise = design.rounding * (1 + length) / 2 + drift;
     const double error = square_root(double(sum(failings))) + noise;  // of the active gradients
-    const double likely_error = square_root(sum(failings) / greater<double>(sum(counts), 1)) +
-                                likely_product_error<Real>(shape.n) * (1 + length) / 2 + drift;
-    const double reference = greater(length, kNearZero);
+    // With X and y both zero, constraints alone place the answer, and nothing else has a size.
+    const double reference = greater(responses.answer_size(one, offset) / size, 0x1p-53 * length);
     if (stray || !(design.rounding * trace < kLargestDrift) ||
         !(trace * error <= kWorstError * reference))
       return Digits<double>::kHuge;
-    // Independent errors grow by the inverse's Frobenius norm, which is seldom near its trace.
-    const double gain = kLikelyError * reference / likely_error;
-    if (trace > gain && trace * method.largest_gain() > gain * gain) return Digits<double>::kHuge;
 
     // An inactive column is doubtful if those errors could hide a violation.
     const Number hidden = noise + square_root(trace) * error;
@@ -234,10 +231,21 @@ struct Pivoting : Shaped {
       // Floats vouch for the support too, with one doubtful column at most.
       if constexpr (kSingle) doubtful = doubtful + where(faint, Rough(2), where(open, Rough(1), 0));
     }
-    const double furthest = kLikelyError * reference / square_root(1 + trace);
-    if (sum(doubtful) > 1 || !(sum(moves) <= furthest)) return Digits<double>::kHuge;
+    const double allowed = kAllowedError * reference, following = square_root(1 + trace);
+    const double spare = allowed - sum(moves) * following;
+    if (sum(doubtful) > 1 || !(spare >= 0)) return Digits<double>::kHuge;
+
+    // Each active gradient is off by the roundings of b and of A x, and by what the solve left.
+    const double variance = product_variance<Real>(shape.n) * (1 + length * length) +
+                            sum(failings) / greater<double>(sum(counts), 1);
+    const auto is_within = [&](double eigenvalue) {
+      const double growth = square_root(trace * eigenvalue) + kTailDeviations * eigenvalue;
+      return growth * (square_root(variance) + drift) <= spare;
+    };
+    if (!is_within(trace) && !is_within(method.largest_gain())) return Digits<double>::kHuge;
     if constexpr (!kSingle)
-      if (hides_a_choice(shrink, hidden, pivot_error, furthest)) return Digits<double>::kHuge;
+      if (hides_a_choice(shrink, hidden, pivot_error, allowed / following))
+        return Digits<double>::kHuge;
     return trace * error * error / 2 + sum(gains);
   }
 

@@ -13,12 +13,16 @@ template <class T>
 INLINE double product_error(Index terms, Index block = kBlock) {
   return Digits<T>::kRoundoff * (4 + double(lesser(terms, block) + terms / block) / 10);
 }
-// The same, if the roundings are independent.
+// The variance of that error, if the roundings are independent. Each has a variance of about a
+// fifth of (roundoff · partial sum)², and the partial sums' squares average a third of the last's.
 template <class T>
-INLINE double likely_product_error(Index terms) {
-  return Digits<T>::kRoundoff *
-         (2 + square_root(double(lesser<Index>(terms, kBlock) + terms / kBlock)) / 4);
+INLINE double product_variance(Index terms) {
+  return Digits<T>::kRoundoff * Digits<T>::kRoundoff *
+         (2 + double(lesser<Index>(terms, kBlock) + terms / kBlock) / 16);
 }
+// A matrix turns independent errors of deviation 1 into a vector about as long as its Frobenius
+// norm. That length varies by the largest eigenvalue, so bounds add this many of those.
+constexpr double kTailDeviations = 4;
 
 // A left operand, whose entries are read singly: (i, k) is at `i · row_step + k · term_step`.
 template <class T>

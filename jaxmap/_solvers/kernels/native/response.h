@@ -5,6 +5,9 @@
 
 namespace JAXMAP_BUILD {
 
+// Under this share of ‖y‖, an answer counts as near zero.
+constexpr double kNearZero = 0.1;
+
 template <class In, class Real>
 struct Response {
   Dataset<In> data;
@@ -102,6 +105,19 @@ struct Responses : Shaped {
       value = value - design.shift(j) * level - design.rest(j) * level;
     }
     return value * (design.gain_at(j) * design.root_gain) * Rough(design.root_gain * one.gain);
+  }
+
+  // What the promise measures an error against: the coefficients, each scaled by its column's
+  // length. Their offset from `loc` may be far larger.
+  INLINE double answer_size(const One& one, Row<Real> offset) const {
+    auto coef = [&](int j) {
+      Rough value = rough(offset(j));
+      if (one.has_loc) value = value + staged_loc(one, j) * one.gain;
+      return value * design.lengths(j);
+    };
+    const double size = greater(norm<Real>(p, coef), kNearZero * one.y_length);
+    // Where `loc` is all that a zero answer is measured against, the last rung's digits run out.
+    return kScaled ? greater(size, 0x1p-53 * one.loc_length) : size;
   }
 
   // Writes the coefficients and the intercept, and changes `offset` to match what was written.
