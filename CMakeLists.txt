@@ -31,6 +31,16 @@ target_include_directories(_jaxmap_kernels SYSTEM PRIVATE ${JAXLIB_INCLUDE})
 target_link_libraries(_jaxmap_kernels PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _jaxmap_kernels DESTINATION .)
 
+# Python computes the same checksum, and so knows a library that was built from other sources.
+file(GLOB sources CONFIGURE_DEPENDS ${native}/[a-z]*.h ${native}/[a-z]*.cc ${native}/[a-z]*.def)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+foreach(source ${sources})
+  file(SHA256 ${source} digest)
+  string(APPEND digests ${digest})
+endforeach()
+string(SHA256 digest ${digests})
+target_compile_definitions(_jaxmap_kernels PRIVATE JAXMAP_DIGEST="${digest}")
+
 function(add_builds name vector_bytes)
   foreach(solver Primal Lasso Bounded Groups Dual Posterior Triangle Newton Windows)
     set(source cpu.cc)

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxmap._batching.chunks import Chunking
 from jaxmap._batching.platform import Platform
-from jaxmap._batching.stages import batch_shape
+from jaxmap._batching.stages import batch_shape, count
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._model.likelihoods.bernoulli import Bernoulli
 from jaxmap._model.likelihoods.huber import Huber
@@ -56,8 +56,6 @@ def _obstacle(problem: Problem, options: Options) -> str | None:
         return "they take a prior's scales, and not a cov or a precision"
     if options.platform.exporting:
         return "an exported program must run where jaxmap is not installed"
-    if library.library() is None:
-        return "jaxmap was installed without them; install it again with a C++17 compiler at hand"
     if sum(size > 1 for size in batch_shape(problem, problem.rank)) > plan.MOST_AXES:
         return f"the batch has more than {plan.MOST_AXES} axes"
     if p > _MOST_COLUMNS:
@@ -65,8 +63,9 @@ def _obstacle(problem: Problem, options: Options) -> str | None:
     is_grouped, target = isinstance(problem.penalty.other, Grouping), problem.target
     if is_grouped and (target.tol is not None or target.max_steps is not None):
         return "for groups they take no tol or max_steps"
+    entries = count(problem, problem.rank) * n * p
     if options.platform.name == "cpu":
-        return None
+        return library.obstacle(entries, warn=options.method == "auto")
     if is_grouped:
         return "for groups they run only on CPUs"
     if options.platform.name != "cuda":
@@ -75,7 +74,7 @@ def _obstacle(problem: Problem, options: Options) -> str | None:
         n * p > _LARGEST_CUDA_DESIGN or min(n, p) > _LARGEST_CUDA_SYSTEM
     ):
         return "the datasets are too large for one team of threads each"
-    return cuda.obstacle(_known_answer)
+    return library.obstacle(entries, options.method == "auto") or cuda.obstacle(_known_answer)
 
 
 def _known_answer() -> tuple[Array, list[float]]:
@@ -204,7 +203,7 @@ def triangulates(rows: Array, platform: Platform) -> bool:
     """Whether `triangles` serves these rows."""
     fits = rows.dtype == np.float64 and rows.size > 0 and rows.shape[-1] <= _WIDEST_TRIANGLE
     fits &= rows.ndim - 2 <= plan.MOST_AXES
-    return fits and platform == Platform("cpu") and library.library() is not None
+    return fits and platform == Platform("cpu") and not library.obstacle(rows.size, warn=True)
 
 
 def triangles(rows: Array, inverted: bool) -> list[Array]:

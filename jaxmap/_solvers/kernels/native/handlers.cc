@@ -110,6 +110,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmap_emulated_cuda, run_without_stream,
                               with_operands(ffi::Ffi::Bind()).Attr<Integers>("launches"));
 
+extern "C" int jaxmap_is_built_from(const char* digest) {
+  return std::strcmp(digest, JAXMAP_DIGEST) == 0;
+}
+
 extern "C" int jaxmap_instruction_set() { return best_instruction_set(); }
 
 extern "C" Index jaxmap_scratch_bytes(const Shape* shape, int rung, int lanes) {
