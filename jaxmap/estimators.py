@@ -15,7 +15,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 import jaxmap as jm
 from jaxmap._model.arrays import check_columns, warn_of_lost_data
+from jaxmap._model.fields import ROWS, Argument
 from jaxmap._model.labels import agreed_labels
+from jaxmap._model.model import Data
 
 __all__ = ["GaussianRegressor", "LaplaceRegressor"]
 
@@ -88,8 +90,10 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     ) -> Self:
         """Fit every target. `sample_weight` is as in `jaxmap.fit`; `groups` go to a splitter."""
         prior: Any = self._prior()
-        rows = {"X": X, "y": getattr(y, "T", y), "sample_weight": sample_weight, "groups": groups}
-        agreed_labels(rows | {"folds": self.folds, "loc": prior.loc, "scale": prior.scale})
+        rows = (
+            Argument(name, x, (ROWS,)) for name, x in [("groups", groups), ("folds", self.folds)]
+        )
+        agreed_labels(Data(X, getattr(y, "T", y), sample_weight), prior, *rows)
         _check_numbers(X=X, y=y)
         design, given = validate_data(self, X, y, dtype=_FLOATS, multi_output=True, y_numeric=True)
         with jax.enable_x64(design.dtype == np.float64):

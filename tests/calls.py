@@ -10,11 +10,8 @@ from cases import BATCH, conditioned_case, random_case, stack
 from reference import assert_right, assert_right_where_promised
 
 import jaxmap as jm
-from jaxmap._api.arguments import collect
-from jaxmap._api.fit import pose
-from jaxmap._batching.chunks import chunking_for
-from jaxmap._data.problem import Options
-from jaxmap._model.priors.base import Family
+from jaxmap._api.call import Call
+from jaxmap._api.fit import Fitting
 from jaxmap._solvers import cascade
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.factors import spread_out
@@ -75,15 +72,13 @@ def first_turn(case, dtype, factors=None, solver=None):
     arrays = case.astype(dtype).arrays
     given = {name: arrays.get(name) for name in ("X", "y", "noise_scale", "sample_weight")}
     prior = prior_of(case.kind, arrays)
-    arguments = collect(prior, **given)[0]
-    options = Options(chunking_for(None, None), case.fit_intercept, case.kind == "positive")
+    call = Call.of(Fitting, prior=prior, fit_intercept=case.fit_intercept, **given).read()
 
-    def run(arguments):
-        problem = pose(Family.of(prior), (arguments, None))
+    def run(call):
         task = SOLVE._replace(solvers=lambda *_: [solver]) if solver else SOLVE
-        return cascade.run(task, options, spread_out(problem, factors), turn=0)
+        return cascade.run(task, call.options, spread_out(call.problem(), factors), turn=0)
 
-    return jax.tree.map(np.asarray, jax.jit(run)(arguments))
+    return jax.tree.map(np.asarray, jax.jit(run)(call))
 
 
 def standard_batch(cases):

@@ -118,7 +118,7 @@ def test_the_members_of_a_posterior_agree(form, name, x64):
     batch = jax.device_get(members(belief))
     for k in range(DATASETS):
         found = jax.tree.map(lambda leaf, k=k: leaf[k], batch)
-        Z, Z_new = (
+        Z, new = (
             np.pad(rows, ((0, 0), (0, fit_intercept * 1)), constant_values=1)
             for rows in (X if X.ndim == 2 else X[k], X_new)
         )
@@ -137,7 +137,7 @@ def test_the_members_of_a_posterior_agree(form, name, x64):
         assert_allclose(found["f"].statistic, wald / 2, 1e-7)
         assert_allclose(np.exp(found["f"].log_p_value), stats.f.sf(wald / 2, 2, dof), 1e-3)
 
-        mean, std = Z_new @ point, np.sqrt(np.sum(Z_new @ joint * Z_new, 1))
+        mean, std = new @ point, np.sqrt(np.sum(new @ joint * new, 1))
         if name == "bernoulli":
             mean, std = special.expit(mean), std * special.expit(mean) * special.expit(-mean)
         elif name in ("poisson", "negative binomial"):

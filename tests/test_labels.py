@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 
 import jaxmap as jm
 from jaxmap._model.labels import agreed_labels
+from jaxmap._model.model import Data
 from jaxmap.estimators import GaussianRegressor
 
 rng = np.random.default_rng(0)
@@ -108,7 +109,7 @@ def indexes(n):
 
 
 def paired(ours, theirs):
-    return agreed_labels({"y": pd.Series(0.0, ours), "offset": pd.Series(0.0, theirs)}) == []
+    return agreed_labels(Data(None, pd.Series(0.0, ours), offset=pd.Series(0.0, theirs))) == []
 
 
 @pytest.mark.filterwarnings("error")

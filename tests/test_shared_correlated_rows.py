@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, stats
 
 import jaxmap as jm
+from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.condensed_rows import repays
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
@@ -35,7 +36,7 @@ def least_squares(X, y, weights=None, rho=RHO):
 
 
 def test_it_is_generalised_least_squares(dtype):
-    assert repays(X[None], None, RHO)
+    assert repays(X[None], None, Autocorrelation(RHO))
     belief = least_squares(dtype(X + 100), dtype(Y))
     t, f = belief.t_test(CONTRASTS), belief.f_test(CONTRASTS)
     found = belief.intercept, belief.mean, belief.intercept_std, belief.std, belief.noise_scale

@@ -99,11 +99,11 @@ def test_datasets_with_the_same_gaps_share_their_weights(monkeypatch):
     (X, y), shapes = cube(gaps=0), []
     y[1, :, 1] = y[:, 3] = np.nan
 
-    def fit(**call):
-        shapes.append(call["sample_weight"].size)
-        return jm.fit(**call)
+    def answer(call):
+        shapes.append(call.data.sample_weight.size)
+        return call.goal.answer(call)
 
-    monkeypatch.setattr(request, "fit", fit)
+    monkeypatch.setattr(request.Call, "answer", answer)
     result = jx.fit(X, y, FLAT, **LINE)
     assert shapes == [24]
     assert_array_equal(result.num_rows, y.count("time"))

@@ -1,8 +1,7 @@
-"""The entry point: check, solve, wrap."""
+"""The entry point for MAP estimates."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,28 +9,23 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import (
-    align,
-    collect,
-    known_noise,
-    noise_or_default,
-    options_for,
-    split_autocorrelation,
-    whole_number,
-)
-from jaxmap._data.problem import Options, Problem, Solution, build_problem
-from jaxmap._model.arrays import is_concrete
-from jaxmap._model.labels import labelled
+from jaxmap._api.call import Call, Goal
+from jaxmap._data.problem import Problem, Solution
+from jaxmap._model import combinations
+from jaxmap._model.arrays import gathered, is_concrete, reads_now, whole_number
+from jaxmap._model.fields import FEATURES, NOT_NEGATIVE, array
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.model import Correlation, Model
+from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import blanked, gather_status, is_valid, warn_of_failures
-from jaxmap._solvers import cascade, correlated, untouched
+from jaxmap._model.status import blanked, is_valid
+from jaxmap._solvers import correlated, untouched
 from jaxmap._solvers.derivatives import FIT
 
 
+@reads_now
 def fit(
     X: ArrayLike,
     y: ArrayLike,
@@ -85,59 +79,70 @@ def fit(
         >>> result.coef.round(3).tolist()
         [[2.0, 0.0], [0.0, -1.0]]
     """
-    family, noise_scale = Family.of(prior, likelihood), noise_or_default(noise_scale, likelihood)
-    rho, estimates = split_autocorrelation(autocorrelation, likelihood)
-    if likelihood is None and family.cls is not Gaussian:
-        known_noise(noise_scale, "It needs a Gaussian prior; jaxmap.tune finds a noise for any.")
-    noise = 1.0 if likelihood is None and isinstance(noise_scale, UnknownNoise) else noise_scale
-    model = {"noise_scale": noise, "sample_weight": sample_weight, "autocorrelation": rho}
-    model |= {"likelihood": likelihood, "offset": offset}  # type: ignore[dict-item]
-    arguments, labels = collect(prior, X=X, y=y, init=init, tol=tol, **model)
-    options = options_for(family, arguments, fit_intercept, chunk_size, method)
-    if is_concrete(max_steps) and max_steps is not None:
-        max_steps = min(whole_number("max_steps", max_steps, 0), np.iinfo(np.int32).max)
-    if isinstance(tol, float | int) and not tol >= 0:
-        raise ValueError(f"tol must be 0 or more, or None, but is {tol}.")
-
-    if estimates:
-        arguments["autocorrelation"] = estimated_autocorrelation(options, family, arguments)
-    if "autocorrelation" in arguments:
-        result = _correlated(options, family, arguments, max_steps)
-    else:
-        result = cascade.solve(FIT, pose, options, family, (arguments, max_steps))
-    result = settled(pose, options, family, (arguments, None), result)
-    warn_of_failures(result.status)
-    return labelled(as_fit(family, result, arguments["noise_scale"]), labels)
+    return Call.of(Fitting, **locals()).run()
 
 
-def settled(
-    pose: Callable, options: Options, family: Family, inputs: tuple, found: Solution
-) -> Solution:
-    """The answers, flagged where the rows leave a flat Gaussian coefficient untouched."""
-    arguments = inputs[0]
-    scale = arguments.get("scale", np.inf if "precision" in arguments else 1.0)
-    if family.cls is not Gaussian or not found.status.size:
-        return found
-    if is_concrete(scale) and not np.isinf(gather_status(scale)).any():
-        return found
-    if is_concrete((found, arguments["loc"])):
-        loc = np.asarray(gather_status(arguments["loc"]), found.coef.dtype)
-        if not (gather_status(found.coef) == loc).any() if loc.ndim < 2 else False:
-            return found
-    return found._replace(status=_flagged(pose, options, family, inputs, found))
+def _as_steps(steps: Any) -> Any:
+    return jnp.asarray(steps, jnp.int32) if isinstance(steps, Array) else np.int32(steps)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _flagged(
-    pose: Callable, options: Options, family: Family, inputs: tuple, found: Solution
-) -> Array:
-    return untouched.flagged(options, pose(family, inputs), found)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Fitting(Goal):
+    """The MAP estimate, with where to start and when to stop."""
+
+    init: Any = array(FEATURES, default=None)
+    tol: Any = array(default=None, rule=NOT_NEGATIVE)
+    max_steps: Any = array(default=None, integers=_as_steps)
+
+    feature: ClassVar = combinations.FIT
+
+    @classmethod
+    def checked(cls, model: Model, **options: Any) -> Self:
+        goal = cls(**options)
+        if isinstance(goal.tol, float | int) and not goal.tol >= 0:
+            raise ValueError(f"tol must be 0 or more, or None, but is {goal.tol}.")
+        if goal.max_steps is None or not is_concrete(goal.max_steps):
+            return goal
+        steps = whole_number("max_steps", goal.max_steps, 0)
+        return replace(goal, max_steps=min(steps, np.iinfo(np.int32).max))
+
+    def posed(self, problem: Problem) -> Problem:
+        return problem._replace(target=problem.target._replace(**vars(self)))
+
+    def answer(self, call: Call) -> Fit:
+        call = with_correlation(call)
+        return fitted(call, call.model.noise.scale)
 
 
-def as_fit(family: Family, found: Solution, noise: Any) -> Fit:
-    """What the user sees of an answer that was found at this noise, or found its own."""
-    noise = _for_each(noise, found.status, found.intercept) if found.noise is None else found.noise
-    return Fit(*found[:5], noise, family.link)
+def fitted(call: Call, noise: Any) -> Fit:
+    """The differentiable fits of a call. They report this σ, unless they find their own."""
+    found = call.solve(FIT)
+    status = _flagged(call, found) if _may_be_untouched(call.model.prior, found) else found.status
+    noise = _for_each(noise, status, found.intercept) if found.noise is None else found.noise
+    return Fit(
+        found.coef,
+        found.intercept,
+        status,
+        found.num_steps,
+        found.optimality,
+        noise,
+        call.model.link,
+    )
+
+
+def _may_be_untouched(prior: Prior, found: Solution) -> bool:
+    """Whether a flat coefficient may have stayed at `loc`. Values at hand spare a compilation."""
+    if not (found.status.size and isinstance(prior, Gaussian) and prior._may_be_flat):
+        return False
+    if not is_concrete((found.coef, prior.loc)) or np.ndim(prior.loc) > 1:
+        return True
+    return bool((gathered(found.coef) == gathered(prior.loc).astype(found.coef.dtype)).any())
+
+
+@jax.jit
+def _flagged(call: Call, found: Solution) -> Array:
+    return untouched.flagged(call.options, call.problem(), found)
 
 
 @jax.jit
@@ -146,23 +151,17 @@ def _for_each(noise: Any, status: Array, like: Array) -> Array:
     return blanked(noise, is_valid(status))
 
 
-def pose(family: Family, inputs: tuple[dict[str, Any], Any]) -> Problem:
-    """The problem that collected arguments and `max_steps` describe."""
-    return build_problem(align(inputs[0]), family, inputs[1])
+def with_correlation(call: Call) -> Call:
+    """The call with each dataset's estimate in place of a correlation that was not given."""
+    noise = call.model.noise
+    if noise.correlation is None or noise.correlation._is_given:
+        return call
+    known = replace(noise, unknown=None)
+    plain = call.toward(Fitting(), noise=replace(known, correlation=None)).solve(FIT)
+    found = _estimated(call.toward(Fitting(), noise=known), plain)
+    return call.toward(call.goal, noise=replace(noise, correlation=found))
 
 
-def estimated_autocorrelation(options: Options, family: Family, arguments: dict) -> Array:
-    """ρ for each dataset."""
-    plain = cascade.solve(FIT, pose, options, family, (arguments, None))
-    return _estimate(options, family, arguments, plain)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _estimate(options: Options, family: Family, arguments: dict, plain: Solution) -> Array:
-    return correlated.estimate(options, pose(family, (arguments, None)), plain)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def _correlated(options: Options, family: Family, arguments: dict, max_steps: Any) -> Solution:
-    problem, rho = pose(family, (arguments, max_steps)), align(arguments).arrays["autocorrelation"]
-    return correlated.solve(FIT, options, problem, rho)
+@jax.jit
+def _estimated(call: Call, plain: Solution) -> Correlation:
+    return correlated.estimated(call.options, call.problem(), plain)

@@ -1,72 +1,86 @@
 """The negative log posterior, its analytic gradient, and the check of one against the other."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import align, collect, known_noise
+from jaxmap._api.call import Call, Goal
 from jaxmap._batching.stages import vmap_batch_axes
 from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import dot, row_dot
+from jaxmap._model import combinations
+from jaxmap._model.arrays import reads_now
+from jaxmap._model.fields import FEATURES, STATIC, array
 from jaxmap._model.likelihoods.base import Likelihood, Observed
 from jaxmap._model.likelihoods.gaussian import GaussianNoise
-from jaxmap._model.priors.base import Family, Prior
-
-_Dataset = dict[str, Array]
-_Measure = Callable[[_Dataset, Likelihood, Prior], Array]
+from jaxmap._model.priors.base import Prior
+from jaxmap._model.shapes import aligned
 
 
-def _rows(data: _Dataset) -> tuple[Array, Observed, Array]:
-    """X, what was observed, and the predictor, with no NaN in absent rows."""
-    weights = data.get("sample_weight", jnp.ones_like(data["y"]))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class _Evaluating(Goal):
+    """A function of the objective at a given point."""
+
+    measure: Callable[[Call], Array] = field(metadata=STATIC)  # of one dataset
+    coef: Any = array(FEATURES)
+    intercept: Any = array()
+
+    feature: ClassVar = combinations.OBJECTIVE
+
+    def answer(self, call: Call) -> Array:
+        return _over_batch(call)
+
+
+@jax.jit
+def _over_batch(call: Call) -> Array:
+    call = aligned(call)
+    return vmap_batch_axes(call.goal.measure, call.data.y.ndim - 1)(call)
+
+
+def _rows(one: Call) -> tuple[Likelihood, Array, Observed, Array]:
+    """The likelihood, X, what was observed, and the predictor, with no NaN in absent rows."""
+    data, point = one.data, one.goal
+    weights = jnp.ones_like(data.y) if data.sample_weight is None else data.sample_weight
     # Cleaning X without looking at the weights keeps a shared X shared.
-    X, finite = finite_rows(data["X"])
-    predictor = dot(X, data["coef"]) + data["intercept"] + data.get("offset", 0.0)
-    parts = jnp.where(finite, data["y"], jnp.nan), predictor, weights
+    X, finite = finite_rows(data.X)
+    predictor = dot(X, point.coef) + point.intercept + (0 if data.offset is None else data.offset)
+    parts = jnp.where(finite, data.y, jnp.nan), predictor, weights
     y, predictor, weights = (jnp.where(weights == 0, 0, part) for part in parts)
-    return X, Observed(y, weights, data["noise_scale"]), predictor
+    observed = Observed(y, weights, one.model.noise.scale)
+    return one.model.likelihood or GaussianNoise(), X, observed, predictor
 
 
-def _value(data: _Dataset, likelihood: Likelihood, prior: Prior) -> Array:
-    return likelihood._neg_log_density(*_rows(data)[1:]) + prior.neg_log_density(data["coef"])
+def _value(one: Call) -> Array:
+    likelihood, _, rows, predictor = _rows(one)
+    prior = one.model.prior
+    return likelihood._neg_log_density(rows, predictor) + prior.neg_log_density(one.goal.coef)
 
 
-def _gradient(data: _Dataset, likelihood: Likelihood, prior: Prior) -> Array:
-    X, rows, predictor = _rows(data)
-    return prior._gradient(data["coef"])[0] + row_dot(likelihood._gradient(rows, predictor), X)
+def _gradient(one: Call) -> Array:
+    likelihood, X, rows, predictor = _rows(one)
+    of_prior = one.model.prior._gradient(one.goal.coef)[0]
+    return of_prior + row_dot(likelihood._gradient(rows, predictor), X)
 
 
-def _gradient_distance(data: _Dataset, likelihood: Likelihood, prior: Prior) -> Array:
-    (X, rows, predictor), coef = _rows(data), data["coef"]
-    automatic = jax.grad(lambda w: _value({**data, "coef": w}, likelihood, prior))(coef)
+def _gradient_distance(one: Call) -> Array:
+    (likelihood, X, rows, predictor), coef = _rows(one), one.goal.coef
+    automatic = jax.grad(lambda w: _value(one.toward(replace(one.goal, coef=w))))(coef)
     # The predictor's terms are among the formula's, and unlike its value outlast a perfect fit.
     terms = dot(jnp.abs(X), jnp.abs(coef)) + float(not likelihood._has_noise)
     row_sizes = jnp.abs(likelihood._gradient(rows, predictor))
     row_sizes += likelihood._curvature(rows, predictor) * terms
-    size = row_dot(row_sizes, jnp.abs(X)) + prior._gradient(coef)[1]
-    return jnp.max(ratio(jnp.abs(automatic - _gradient(data, likelihood, prior)), size))
+    size = row_dot(row_sizes, jnp.abs(X)) + one.model.prior._gradient(coef)[1]
+    return jnp.max(ratio(jnp.abs(automatic - _gradient(one)), size))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _over_batch(function: _Measure, family: Family, arguments: dict[str, Any]) -> Array:
-    def one(data: _Dataset) -> Array:
-        return function(data, family.build_likelihood(data) or GaussianNoise(), family.build(data))
-
-    arrays, batch = align(arguments)
-    return vmap_batch_axes(one, len(batch))(arrays)
-
-
-def _evaluate(function: _Measure, prior: Prior, **data: Any) -> Array:
-    known_noise(data["noise_scale"], "Give its value, such as a result's noise_scale.")
-    return _over_batch(function, Family.of(prior, data["likelihood"]), collect(prior, **data)[0])
-
-
+@reads_now
 def neg_log_posterior(
     coef: ArrayLike,
     X: ArrayLike,
@@ -85,12 +99,10 @@ def neg_log_posterior(
     and pinned coefficients add no constant, a singular matrix counts by its pseudo-determinant,
     and off the prior's support the value is inf.
     """
-    model = {"noise_scale": noise_scale, "sample_weight": sample_weight, "intercept": intercept}
-    return _evaluate(
-        _value, prior, coef=coef, X=X, y=y, likelihood=likelihood, offset=offset, **model
-    )
+    return Call.of(_Evaluating, measure=_value, **locals()).read().answer()
 
 
+@reads_now
 def neg_log_posterior_grad(
     coef: ArrayLike,
     X: ArrayLike,
@@ -109,12 +121,10 @@ def neg_log_posterior_grad(
     `sign(coef - loc) / scale` for a Laplace factor, which is 0 at the kink. Under a likelihood the
     first term is `Xᵀ` times the derivative of each row's loss in its predictor.
     """
-    model = {"noise_scale": noise_scale, "sample_weight": sample_weight, "intercept": intercept}
-    return _evaluate(
-        _gradient, prior, coef=coef, X=X, y=y, likelihood=likelihood, offset=offset, **model
-    )
+    return Call.of(_Evaluating, measure=_gradient, **locals()).read().answer()
 
 
+@reads_now
 def check_gradient(
     coef: ArrayLike,
     X: ArrayLike,
@@ -132,14 +142,4 @@ def check_gradient(
     It is relative to the summed sizes of the formula's terms, so it is near the rounding error of
     the dtype everywhere, even at the optimum, where those terms cancel.
     """
-    model = {"noise_scale": noise_scale, "sample_weight": sample_weight, "intercept": intercept}
-    return _evaluate(
-        _gradient_distance,
-        prior,
-        coef=coef,
-        X=X,
-        y=y,
-        likelihood=likelihood,
-        offset=offset,
-        **model,
-    )
+    return Call.of(_Evaluating, measure=_gradient_distance, **locals()).read().answer()

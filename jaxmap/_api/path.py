@@ -1,29 +1,36 @@
-"""The entry point for paths: check, choose the factors, solve, wrap."""
+"""The entry point for fits at a range of prior scales."""
 
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import collect, known_noise, noise_or_default
-from jaxmap._api.tuning_arguments import as_scales, fit_all, pose, settings_for
+from jaxmap._api.call import Call, Goal
+from jaxmap._api.fit import fitted, with_correlation
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
-from jaxmap._data.problem import Options
-from jaxmap._model.labels import features_of, labelled
+from jaxmap._data.problem import Options, Problem
+from jaxmap._model import combinations
+from jaxmap._model.arrays import reads_now
+from jaxmap._model.fields import FACTORS, POSITIVE, array
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.model import Model
+from jaxmap._model.priors.base import Prior
 from jaxmap._model.results import Fit
-from jaxmap._model.status import is_valid, warn_of_failures
+from jaxmap._model.status import is_valid
 from jaxmap._model.tuning_results import Path
-from jaxmap._solvers.cascade import blank, on_lowering
+from jaxmap._solvers import cascade, correlated
+from jaxmap._tuning.factors import check_scalable, may_be_unpenalised, spread_out
 from jaxmap._tuning.grids import GRID_POINTS, default_grid
-from jaxmap._tuning.request import Settings
 
 
+@reads_now
 def path(
     X: ArrayLike,
     y: ArrayLike,
@@ -34,6 +41,7 @@ def path(
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     chunk_size: int | None = None,
+    autocorrelation: ArrayLike | str | None = None,
     likelihood: Likelihood | None = None,
     offset: ArrayLike | None = None,
 ) -> Path:
@@ -53,6 +61,7 @@ def path(
         sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
         chunk_size: How many datasets to solve at a time. The default suits the device.
+        autocorrelation: As for `fit`. An estimate is made once, under the prior as it is given.
         likelihood: As for `fit`.
         offset: `(..., n)`, added to `X w + intercept`.
 
@@ -62,36 +71,62 @@ def path(
         >>> result.fit.coef.round(3).tolist()
         [[0.0, 0.0], [1.0, 0.0], [2.0, 0.5]]
     """
-    noise_scale = noise_or_default(noise_scale, likelihood)
-    if likelihood is None:
-        known_noise(noise_scale, "Leave it at 1, which gives the same means.")
-    model = {"sample_weight": sample_weight, "likelihood": likelihood, "offset": offset}
-    arguments, labels = collect(
-        prior, {"scales": scales}, X=X, y=y, noise_scale=noise_scale, **model
-    )
-    family, options, settings = settings_for(
-        prior, likelihood, arguments, fit_intercept, chunk_size
-    )
-    given = as_scales(scales)
-
-    factors = _default_factors(family, options, settings, arguments) if given is None else given
-    fit = fit_all(family, options, arguments, factors, arguments["noise_scale"])
-    warn_of_failures(fit.status)
-    fit = labelled(fit, features_of(labels))
-    return labelled(Path(_reported(given is None, factors, fit), fit), labels)
+    return Call.of(Tracing, **locals()).run()
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _default_factors(
-    family: Family, options: Options, settings: Settings, arguments: dict
-) -> Array:
-    problem = pose(family, (arguments, None, None))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Tracing(Goal):
+    """The fits along a last batch axis of factors on the prior's scale."""
+
+    scales: Any = array(FACTORS, default=None, rule=POSITIVE)
+
+    feature: ClassVar = combinations.PATH
+    own_axes: ClassVar = 1
+
+    @classmethod
+    def checked(cls, model: Model, **options: Any) -> Self:
+        check_scalable(model.prior)
+        return cls(**options)
+
+    def posed(self, problem: Problem) -> Problem:
+        return spread_out(problem, self.scales)
+
+    def answer(self, call: Call) -> Path:
+        call, factors, noise = with_correlation(call), self.scales, call.model.noise.scale
+        if factors is None:
+            factors = _default_factors(may_be_unpenalised(call.model.prior), call)
+        fit = fitted(call.toward(Tracing(factors)), noise[..., None] if np.ndim(noise) else noise)
+        return Path(_reported(self.scales is None, factors, fit), fit)
+
+
+class _Grid(NamedTuple):
+    factors: Array
+
+
+@cache
+def _grid_task(maybe_flat: bool) -> cascade.Task:
+    def solve(problem: Problem, options: Options, _: None) -> _Grid:
+        factors = default_grid(maybe_flat, problem, options)
+        return _Grid(jnp.broadcast_to(factors, (*batch_shape(problem, problem.rank), GRID_POINTS)))
+
+    def shapes(problem: Problem, _: Options) -> _Grid:
+        return _Grid(cascade.blank(problem.X.dtype, GRID_POINTS))
+
+    return cascade.Task(lambda *_: [solve], shapes, unwhitened=lambda grid, _: grid)
+
+
+@partial(jax.jit, static_argnums=0)
+def _default_factors(maybe_flat: bool, call: Call) -> Array:
+    problem, task = call.problem(), _grid_task(maybe_flat)
     batch, p = batch_shape(problem, problem.rank), problem.X.shape[-1]
-    require_memory(blank(problem.X.dtype, *batch, GRID_POINTS, p))
-    if not problem.penalty.is_sparse and problem.observation is None:
+    require_memory(cascade.blank(problem.X.dtype, *batch, GRID_POINTS, p))
+    if problem.correlation is not None:
+        task = correlated.task_for(task)
+    elif not problem.penalty.is_sparse and problem.observation is None:
+        # This grid does not depend on y, so the responses of one design share it.
         problem = problem._replace(target=None)  # type: ignore[arg-type]
-    grid, shape = partial(default_grid, settings.maybe_flat), blank(problem.X.dtype, GRID_POINTS)
-    return on_lowering(grid, options, lax.stop_gradient(problem), problem.rank, shape)
+    return cascade.differentiable(task, call.options, problem).factors
 
 
 @partial(jax.jit, static_argnums=0)

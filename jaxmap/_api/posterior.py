@@ -1,36 +1,31 @@
-"""The entry point: check, condition, wrap."""
+"""The entry point for posteriors under a Gaussian prior."""
 
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxmap._api.approximate_posterior import approximate_posterior
-from jaxmap._api.arguments import (
-    align,
-    collect,
-    noise_or_default,
-    options_for,
-    split_autocorrelation,
-)
-from jaxmap._api.fit import estimated_autocorrelation
-from jaxmap._api.posterior_result import GAUSSIAN, Given, Posterior, assembled
-from jaxmap._data.problem import Aligned, Options, Problem, build_problem, unknown_noise
-from jaxmap._model.labels import labelled
+from jaxmap._api.call import Call, Goal
+from jaxmap._api.fit import with_correlation
+from jaxmap._api.posterior_result import Posterior, assembled, own_copy
+from jaxmap._data.problem import Problem
+from jaxmap._model import combinations
+from jaxmap._model.arrays import reads_now
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.priors.base import Family
+from jaxmap._model.model import Model
 from jaxmap._model.priors.gaussian import Gaussian
-from jaxmap._model.status import is_valid, warn_of_failures
+from jaxmap._model.shapes import aligned
+from jaxmap._model.status import is_valid
 from jaxmap._posterior.design import Design, Rows
-from jaxmap._posterior.estimate import Arrival, Estimate
+from jaxmap._posterior.estimate import Arrival
 from jaxmap._posterior.noise import pooled
 from jaxmap._posterior.tasks import CONDITION, History, design_of
-from jaxmap._solvers import cascade, correlated
 
 
+@reads_now
 def posterior(
     X: ArrayLike,
     y: ArrayLike,
@@ -73,25 +68,35 @@ def posterior(
         >>> belief.mean.round(3).tolist(), belief.std.round(3).tolist()
         ([2.0], [0.5])
     """
-    noise_scale = noise_or_default(noise_scale, likelihood, spreads=True)
-    rho, estimates = split_autocorrelation(autocorrelation, likelihood)
-    model = {"noise_scale": noise_scale, "sample_weight": sample_weight, "autocorrelation": rho}
-    arguments, labels = collect(prior, X=X, y=y, likelihood=likelihood, offset=offset, **model)
-    options = gaussian_options(prior, arguments, fit_intercept, chunk_size)
-    if likelihood is not None:
-        belief = approximate_posterior(options, Family.of(prior, likelihood), arguments)
-        warn_of_failures(belief.status)
-        return labelled(belief, labels)
-    if estimates:
-        arguments["autocorrelation"] = estimated_autocorrelation(options, GAUSSIAN, arguments)
-    design, model = _kept(options, arguments)
-    if "autocorrelation" in arguments:
-        found = _correlated(options, arguments)
-    else:
-        triangles = None if isinstance(design, Rows) else design
-        found = cascade.solve(CONDITION, _pose, options, GAUSSIAN, (arguments, triangles))
-    warn_of_failures(found.status)
-    return labelled(assembled(found, design, model, options), labels)
+    return Call.of(Conditioning, **locals()).run()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Conditioning(Goal):
+    """The whole posterior."""
+
+    feature: ClassVar = combinations.POSTERIOR
+    learns_noise: ClassVar = True
+
+    def answer(self, call: Call) -> Posterior:
+        if call.model.likelihood is not None:
+            return approximate_posterior(call)
+        design, model = _kept(call := with_correlation(call))
+        found = call.solve(CONDITION, _pose, None if isinstance(design, Rows) else design)
+        return assembled(found, design, model, call.options)
+
+
+@jax.jit
+def _kept(call: Call) -> tuple[Design, Model]:
+    problem = call.problem()
+    rows = Rows(*problem.design, problem.correlation)
+    return design_of(call.options, rows), own_copy(aligned(call).model)
+
+
+def _pose(call: Call, triangles: Design | None) -> Problem[History]:
+    history = History(Arrival(noise=aligned(call).model.noise.unknown), triangles)
+    return call.problem()._replace(extra=history)
 
 
 def pool_noise(belief: Posterior) -> UnknownNoise:
@@ -106,43 +111,7 @@ def pool_noise(belief: Posterior) -> UnknownNoise:
     noise = belief._memory.noise if isinstance(belief, Posterior) else None
     if noise is None or noise.freedom is None:
         raise TypeError(
-            "pool_noise needs a posterior that has learnt its Gaussian noise: give it no number "
-            "as noise_scale."
+            "pool_noise needs a posterior that has learnt its Gaussian noise, as it does by "
+            "default and with noise_scale=UnknownNoise()."
         )
     return pooled(noise.residual_scale, noise.freedom, is_valid(belief.status))
-
-
-def gaussian_options(prior: Any, arguments: dict, fit_intercept: bool, chunk_size: Any) -> Options:
-    """Those of a posterior."""
-    if Family.of(prior) != GAUSSIAN:
-        raise TypeError(
-            f"posterior needs a jaxmap.Gaussian prior, but got {type(prior).__name__}, whose "
-            "posterior has no closed form. jaxmap.fit finds its mode."
-        )
-    return options_for(GAUSSIAN, arguments, fit_intercept, chunk_size)
-
-
-def model_of(aligned: Aligned) -> Given:
-    """A posterior's own copy of its prior and noise, since the caller's arrays may change."""
-    penalty, loc = build_problem(aligned, GAUSSIAN).penalty, aligned.arrays["loc"]
-    prior = Gaussian(loc, penalty.gaussian_scale, cov=penalty.cov, precision=penalty.precision)
-    return jax.tree.map(jnp.copy, Given(prior, penalty.noise, unknown_noise(aligned.arrays)))
-
-
-@partial(jax.jit, static_argnums=0)
-def _kept(options: Options, arguments: dict[str, Any]) -> tuple[Design, Given]:
-    aligned = align(arguments)
-    rows = Rows(*build_problem(aligned, GAUSSIAN).design, aligned.arrays.get("autocorrelation"))
-    return design_of(options, rows), model_of(aligned)
-
-
-def _pose(family: Family, inputs: tuple[dict[str, Any], Design | None]) -> Problem:
-    aligned = align(inputs[0])
-    history = History(Arrival(noise=unknown_noise(aligned.arrays)), inputs[1])
-    return build_problem(aligned, family)._replace(extra=history)
-
-
-@partial(jax.jit, static_argnums=0)
-def _correlated(options: Options, arguments: dict[str, Any]) -> Estimate:
-    problem, rho = _pose(GAUSSIAN, (arguments, None)), align(arguments).arrays["autocorrelation"]
-    return correlated.solve(CONDITION, options, problem, rho)

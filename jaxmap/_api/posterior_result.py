@@ -12,28 +12,34 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import align, collect
+from jaxmap._api.call import Call, Goal
 from jaxmap._batching.chunks import chunking_for
 from jaxmap._batching.memory import require_memory
-from jaxmap._data.problem import Options, build_problem
-from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_offset, new_rows
+from jaxmap._batching.stages import batch_shape
+from jaxmap._data.problem import Options
+from jaxmap._model import combinations
+from jaxmap._model.arrays import (
+    as_array,
+    broadcast_batches,
+    is_concrete,
+    new_offset,
+    new_rows,
+    reads_now,
+)
+from jaxmap._model.fields import FEATURES, Argument
 from jaxmap._model.labels import agreed_labels, labelled, labels_of
-from jaxmap._model.likelihoods.base import Likelihood
-from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.priors.base import Family
+from jaxmap._model.model import Data, Model
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit, Result
 from jaxmap._model.significance import Significance
-from jaxmap._model.status import blanked, is_valid, warn_of_failures
+from jaxmap._model.status import Status, blanked, is_valid
 from jaxmap._posterior import inference, queries
-from jaxmap._posterior.design import Design, Rows
+from jaxmap._posterior.design import Design, Rows, matrix_of
 from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums
-from jaxmap._posterior.noise import Noise
+from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.queries import Belief, with_rank
 from jaxmap._posterior.tasks import CONDITION, History, as_triangles
 from jaxmap._solvers import cascade
-
-GAUSSIAN = Family.of(Gaussian())
 
 
 class Choices(NamedTuple):
@@ -47,23 +53,14 @@ class Choices(NamedTuple):
         return Options(chunking_for(arguments, self.chunk_size), self.fit_intercept)
 
 
-class Given(NamedTuple):
-    """A posterior's model."""
-
-    prior: Gaussian
-    noise: Array  # 1 if it is unknown
-    unknown: UnknownNoise | None
-    likelihood: Likelihood | None = None
-
-
 class Memory(NamedTuple):
     """What a posterior holds beyond its public fields."""
 
     std: Array | None
     sums: ResidualSums
-    noise: Noise
+    noise: NoiseEstimate
     design: Design
-    model: Given
+    model: Model  # its correlation is with the design
 
 
 @jax.tree_util.register_dataclass
@@ -92,12 +89,20 @@ class Posterior(Result):
 
     @property
     def _belief(self) -> Belief:
-        std, sums, noise, design, (prior, given, _, likelihood) = self._memory
+        std, sums, noise, design, model = self._memory
         estimate = Estimate(
             self.mean, self.intercept, self.status, self.log_evidence, std, sums, noise
         )
-        slope = sums.slope if likelihood is None else None
-        return Belief(prior._penalty(given), design, estimate, prior.loc, slope)
+        slope = sums.slope if model.likelihood is None else None
+        return Belief(
+            model.prior._penalty(model.noise.scale), design, estimate, model.prior.loc, slope
+        )
+
+    @property
+    def _model(self) -> Model:
+        _, _, _, design, model = self._memory
+        correlation = design.correlation if isinstance(design, Rows) else None
+        return replace(model, noise=replace(model.noise, correlation=correlation))
 
     @property
     def _options(self) -> Options:
@@ -143,7 +148,7 @@ class Posterior(Result):
     @property
     def autocorrelation(self) -> Array:
         """`(...)`, ρ as it was given or estimated; 0 if it was neither."""
-        rho = getattr(self._memory.design, "autocorrelation", None)
+        rho = getattr(self._model.noise.correlation, "rho", None)
         return blanked(
             jnp.zeros_like(self.intercept) + (0 if rho is None else rho), is_valid(self.status)
         )
@@ -156,6 +161,7 @@ class Posterior(Result):
             )
         return inference.interval(self.mean, self.std, self.dof, self.status, level)
 
+    @reads_now
     def t_test(self, contrast: ArrayLike | None = None) -> Significance:
         """Test whether combinations of the coefficients are zero, each on its own.
 
@@ -168,12 +174,13 @@ class Posterior(Result):
         found = inference.t_test(self._options, self._belief, self._contrasts(contrast))
         return jax.tree.map(lambda x: x[..., 0], found) if np.ndim(contrast) == 1 else found
 
+    @reads_now
     def f_test(self, contrasts: ArrayLike) -> Significance:
         """Test whether all of `(..., q, p)` combinations are zero at once, which gives `(...)`."""
         return inference.f_test(self._options, self._belief, self._contrasts(contrasts))
 
     def _contrasts(self, given: Any) -> Array:
-        agreed_labels({"contrast": given}, labels_of(self))
+        agreed_labels(Argument("contrast", given, ("contrasts", FEATURES)), earlier=labels_of(self))
         contrasts, p = (
             jnp.asarray(as_array("contrast", given), self.mean.dtype),
             self.mean.shape[-1],
@@ -195,12 +202,13 @@ class Posterior(Result):
         offset: ArrayLike | None = None,
     ) -> Array:
         """`(...)`, the R² of the mean's predictions; see `Fit.score`."""
-        link = (self._memory.model.likelihood or Likelihood)._link
+        link = self._memory.model.link
         fit = Fit(self.mean, self.intercept, self.status, self.status, self.intercept, None, link)
         return labelled(fit, labels_of(self)).score(
             X, y, sample_weight=sample_weight, offset=offset
         )
 
+    @reads_now
     def predictive(
         self, X_new: ArrayLike, *, noise: bool = True, offset: ArrayLike | None = None
     ) -> tuple[Array, Array]:
@@ -219,7 +227,7 @@ class Posterior(Result):
         if likelihood is None and offset is None:
             return found
         given = (likelihood, self.noise_scale) if likelihood and noise else None
-        link = (likelihood or Likelihood)._link
+        link = self._memory.model.link
         return queries.through_link(link, *found, new_offset(offset, X, batch), given)
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
@@ -231,6 +239,7 @@ class Posterior(Result):
         shape = _as_shape("shape", shape)
         return queries.sample(self._options, shape, self._belief, key)
 
+    @reads_now
     def update(
         self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None
     ) -> "Posterior":
@@ -245,14 +254,11 @@ class Posterior(Result):
             y: `(..., m)`.
             sample_weight: `(..., m)`. A row of weight 0 is absent, whatever stands in it.
         """
-        self._check_independent("update")
-        rows = {"X": X, "y": y, "sample_weight": sample_weight}
-        labels = agreed_labels(rows, labels_of(self))
-        arguments = collect(Gaussian(), noise_scale=1.0, **rows)[0]
-        arguments["X"] = new_rows("X", arguments["X"], self.mean, None)
-        result = _update(self._settings.options((self.mean, arguments)), self, arguments)
-        warn_of_failures(result.status)
-        return labelled(result, labels)
+        self._model.check_combination([combinations.UPDATE], "update")
+        rows = Call.of(Goal, X, y, Gaussian(), sample_weight=sample_weight).read(labels_of(self))
+        data = replace(rows.data, X=new_rows("X", rows.data.X, self.mean, None))
+        result = _update(self._settings.options((self.mean, data)), self, data)
+        return rows.delivered(result, partial(_cause_after_update, rows, result))
 
     def online(self, batch_shape: int | Sequence[int] | None = None) -> "Posterior":
         """The same posterior with a structure that `update` keeps, so that `scan` can carry it.
@@ -263,7 +269,7 @@ class Posterior(Result):
         Args:
             batch_shape: The batch that the updates will have. The default is the posterior's own.
         """
-        self._check_independent("online")
+        self._model.check_combination([combinations.UPDATE], "online")
         own = self.status.shape
         batch = own if batch_shape is None else _as_shape("batch_shape", batch_shape)
         if len(batch) < len(own) or any(
@@ -275,20 +281,15 @@ class Posterior(Result):
             )
         return labelled(_online(self._options, batch, self), labels_of(self))
 
-    def _check_independent(self, method: str) -> None:
-        if self._memory.model.likelihood is not None:
-            raise ValueError(
-                f"{method} needs Gaussian noise, since new rows would move the mode at which the "
-                "old were weighed. Call jaxmap.posterior on all the rows instead."
-            )
-        if getattr(self._memory.design, "autocorrelation", None) is not None:
-            raise ValueError(
-                f"{method} takes new rows as independent of the old, but this posterior has an "
-                "autocorrelation. Call jaxmap.posterior on all the rows instead."
-            )
+
+def own_copy(model: Model) -> Model:
+    """An aligned model as a posterior keeps it, since the caller's arrays may change."""
+    penalty, noise = model.prior._penalty(model.noise.scale), replace(model.noise, correlation=None)
+    prior = replace(model.prior, scale=penalty.gaussian_scale)  # type: ignore[type-var]
+    return jax.tree.map(jnp.copy, Model(prior, model.likelihood, noise))
 
 
-def assembled(found: Estimate, design: Design, model: Given, options: Options) -> Posterior:
+def assembled(found: Estimate, design: Design, model: Model, options: Options) -> Posterior:
     """The public form of a posterior's parts."""
     memory = Memory(found.std, found.sums, found.noise, design, model)
     settings = Choices(options.fit_intercept, options.chunking.chunk_size)
@@ -308,17 +309,29 @@ def _as_shape(name: str, shape: Any) -> tuple[int, ...]:
 
 
 @partial(jax.jit, static_argnums=0)
-def _update(options: Options, old: Posterior, arguments: dict[str, Any]) -> Posterior:
-    aligned = align({name: jnp.asarray(x, old.mean.dtype) for name, x in arguments.items()})
-    batch = broadcast_batches({"the posterior": old.status.shape, "the new rows": aligned.batch})
-    arrays = with_rank(aligned.arrays, len(aligned.batch), len(batch))
-    rows = build_problem(aligned._replace(arrays=arrays, batch=batch), GAUSSIAN)
+def _update(options: Options, old: Posterior, data: Data) -> Posterior:
+    data = jax.tree.map(lambda x: jnp.asarray(x, old.mean.dtype), data)
+    rows = Call(data, Model(Gaussian()), Goal(), options).problem()
+    own = batch_shape(rows, rows.rank)
+    batch = broadcast_batches({"the posterior": old.status.shape, "the new rows": own})
+    rows = with_rank(rows, rows.rank, len(batch))
     old = with_rank(old, old.status.ndim, len(batch))
     (penalty, before, estimate, loc, _), model = old._belief, old._memory.model
     design = as_triangles(options, before, Rows(*rows.design))
-    history = History(Arrival(estimate, model.unknown), design, before)
+    history = History(Arrival(estimate, model.noise.unknown), design, before)
     problem = rows._replace(penalty=penalty, target=rows.target._replace(loc=loc), extra=history)
     return assembled(cascade.differentiable(CONDITION, options, problem), design, model, options)
+
+
+def _cause_after_update(rows: Call, new: Posterior, status: Status, index: list[int]) -> str | None:
+    if not is_concrete((rows, new)):
+        return None
+    if status is Status.INVALID_INPUT:
+        return rows.cause(status, index) or "It was invalid before these rows came."
+    # The triangle has the scatter of all the rows so far, about their mean.
+    root = matrix_of(new._memory.design)
+    whole = Call(Data(root, root[..., 0]), new._memory.model, Goal(), rows.options)
+    return labelled(whole, labels_of(rows)).cause(status, index)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -1,7 +1,9 @@
-"""The entry point for tuning: check, search, fit at the optimum, wrap."""
+"""The entry point for tuning: search, and fit at the optimum."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,30 +11,44 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import collect, known_noise, whole_number
-from jaxmap._api.fit import pose as pose_fit
-from jaxmap._api.tuning_arguments import as_labels, as_scales, fit_all, pose, settings_for
+from jaxmap._api.call import Call, Goal
+from jaxmap._api.causes import Dataset
+from jaxmap._api.fit import Fitting, fitted, with_correlation
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Problem
 from jaxmap._linalg.elementwise import over
-from jaxmap._model.arrays import group_labels, is_concrete
-from jaxmap._model.labels import labelled
+from jaxmap._model import combinations
+from jaxmap._model.arrays import reads_now
+from jaxmap._model.fields import (
+    FACTORS,
+    FEATURES,
+    POSITIVE,
+    ROWS,
+    STATIC,
+    Argument,
+    array,
+    mapped,
+    with_values,
+)
+from jaxmap._model.labels import agreed_labels, labelled
 from jaxmap._model.likelihoods.base import Likelihood
-from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.model import Model, Noise
+from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import blanked, is_valid, warn_of_failures
+from jaxmap._model.status import blanked, is_valid
 from jaxmap._model.tuning_results import Tuned
 from jaxmap._solvers import cascade
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.choice import Choice
-from jaxmap._tuning.request import Settings
+from jaxmap._tuning.factors import may_be_unpenalised
+from jaxmap._tuning.folds import as_labels, own_labels
+from jaxmap._tuning.request import DEFAULT_FOLDS, Candidates, Settings, checked_settings
 from jaxmap._tuning.search import search
 
-_DEFAULT_FOLDS = 5
 
-
+@reads_now
 def tune(
     X: ArrayLike,
     y: ArrayLike,
@@ -40,12 +56,13 @@ def tune(
     *,
     criterion: str | None = None,
     scales: ArrayLike | None = None,
-    folds: int | ArrayLike = _DEFAULT_FOLDS,
+    folds: int | ArrayLike = DEFAULT_FOLDS,
     per_feature: bool = False,
     noise_scale: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     chunk_size: int | None = None,
+    autocorrelation: ArrayLike | str | None = None,
     likelihood: Likelihood | None = None,
     offset: ArrayLike | None = None,
     groups: ArrayLike | None = None,
@@ -73,6 +90,8 @@ def tune(
         sample_weight: `(..., n)`. A row of weight 0 is absent, whatever stands in it.
         fit_intercept: Whether to fit an intercept, under a flat prior.
         chunk_size: How many datasets to solve at a time. The default suits the device.
+        autocorrelation: As for `path`. A held-out error is then the part of a row's error that
+            the row before does not predict.
         likelihood: As for `fit`. The criterion is then `"cv"`, the mean held-out deviance. Under
             `Huber` with no `noise_scale`, σ is first found by a fit under the given prior.
         offset: `(..., n)`, added to `X w + intercept`.
@@ -85,130 +104,78 @@ def tune(
         >>> round(float(tuned.prior.scale[0]), 3), round(float(tuned.noise_scale), 3)
         (4.0, 3.0)
     """
-    noise = known_noise(1.0 if noise_scale is None else noise_scale, "None tunes the noise.")
-    arguments, labels = collect(
-        prior,
-        {"scales": scales, "folds": folds, "the groups": groups},
-        X=X,
-        y=y,
-        noise_scale=noise,
-        sample_weight=sample_weight,
-        likelihood=likelihood,
-        offset=offset,
-    )
-    family, options, settings = settings_for(
-        prior, likelihood, arguments, fit_intercept, chunk_size
-    )
-    criterion = _checked_criterion(prior, likelihood, criterion)
-    if per_feature and groups is not None:
-        raise ValueError("Give per_feature=True or groups, but not both.")
-    if per_feature:
-        _check_scale_search("per_feature=True", ("evidence",), prior, criterion, scales)
-    count, held_out = _checked_folds(criterion, folds)
-    tunes_noise = noise_scale is None and likelihood is None
-    settings = Settings(settings.maybe_flat, criterion, tunes_noise, bool(per_feature), count)
-    if groups is not None:
-        criteria = ("evidence", "cv") * (likelihood is None)
-        _check_scale_search("groups", criteria, prior, criterion, scales)
-        settings, held_out = _with_groups(settings, groups, np.shape(arguments["X"]), held_out)
-    given = as_scales(scales)
-
-    if noise_scale is None and likelihood is not None and likelihood._has_noise:
-        unknown = arguments | {"unknown_scale": 1.0, "unknown_dof": 0.0}
-        arguments["noise_scale"] = cascade.solve(
-            SOLVE, pose_fit, options, family, (unknown, None)
-        ).noise
-    choice = cascade.solve(search(settings), _pose, options, family, (arguments, given, held_out))
-    tuned, fitted = _apply(
-        family, settings, family.pick(arguments) | {"noise_scale": arguments["noise_scale"]}, choice
-    )
-    fit = fit_all(family, options, arguments | fitted, None, tuned["noise_scale"])
-    tuned, score, status, at_edge = _blank_invalid(tuned, choice, fit)
-    warn_of_failures(status)
-    noise = tuned.pop("noise_scale")
-    prior = prior._replaced(family.pick(arguments) | tuned)
-    return Tuned(prior, noise, score, status, at_edge, labelled(fit, labels))
+    return Call.of(Tuning, **locals()).run()
 
 
-def _checked_criterion(prior: Prior, likelihood: Any, criterion: str | None) -> str:
-    if likelihood is not None and criterion not in (None, "cv"):
-        raise ValueError(
-            f"Under a likelihood, criterion must be 'cv', not {criterion!r}. To go by the "
-            "evidence, give jaxmap.posterior a batch of scales."
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Tuning(Goal):
+    """The best prior and noise by a criterion, and the fit under them."""
+
+    settings: Settings = field(metadata=STATIC)
+    scales: Any = array(FACTORS, default=None, rule=POSITIVE)
+    folds: Any = array(ROWS, default=None, integers=as_labels)
+
+    feature: ClassVar = combinations.TUNE
+    learns_noise: ClassVar = True
+
+    @classmethod
+    def checked(cls, model: Model, **options: Any) -> Self:
+        settings, folds = checked_settings(model, **options), options.get("folds", 0)
+        labels = agreed_labels(Argument("the groups", options.get("groups"), (FEATURES,)))
+        return labelled(
+            cls(settings, options.get("scales"), folds if np.ndim(folds) else None), labels
         )
-    criteria = prior._criteria if likelihood is None else ("cv",)
-    criterion = criteria[0] if criterion is None else criterion
-    if criterion not in criteria:
-        raise ValueError(
-            f"For a {type(prior).__name__} prior, criterion must be one of {criteria}, "
-            f"not {criterion!r}."
+
+    def posed(self, problem: Problem) -> Problem:
+        batch, p = batch_shape(problem, problem.rank), problem.X.shape[-1]
+        if (count := len(self.settings.groups)) not in (0, p):
+            raise ValueError(f"X has {p} features, but groups has {count} labels.")
+        require_memory(
+            cascade.blank(problem.X.dtype, *batch, p, 1 if problem.penalty.scales else p)
         )
-    return criterion
+        folds = self.folds
+        if folds is not None and not folds.shape[-1]:  # as `build_problem` adds an absent row
+            folds = jnp.zeros((*folds.shape[:-1], 1), folds.dtype)
+        return problem._replace(extra=Candidates(self.scales, folds))
 
-
-def _check_scale_search(
-    option: str, criteria: tuple, prior: Prior, criterion: str, scales: Any
-) -> None:
-    if not criteria:
-        raise ValueError(f"{option} needs Gaussian noise, so likelihood must be None.")
-    if not (isinstance(prior, Gaussian) and criterion in criteria):
-        raise ValueError(
-            f"{option} needs a Gaussian prior and criterion {' or '.join(map(repr, criteria))}, "
-            f"but got a {type(prior).__name__} prior and {criterion!r}."
+    def answer(self, call: Call) -> Tuned:
+        model = (call := with_correlation(call)).model
+        noise = replace(model.noise, unknown=None)
+        if model.noise.unknown is not None and model.likelihood is not None:
+            noise = Noise(call.toward(Fitting()).solve(SOLVE).noise)
+        settings = self.settings._replace(maybe_flat=may_be_unpenalised(model.prior))
+        choice = call.toward(self, noise=noise).solve(search(settings))
+        tuned, changed = _apply(settings, replace(model, noise=noise), choice)
+        fit = fitted(
+            with_values(call.toward(Fitting(), noise=noise), changed), tuned["noise_scale"]
         )
-    if prior.cov is not None or prior.precision is not None:
-        raise ValueError(
-            f"{option} tunes independent scales, but the prior has a cov or a precision. "
-            "Give it a scale instead."
+        tuned, score, status, at_edge = _blank_invalid(tuned, choice, fit)
+        # The caller's own arrays may be refilled.
+        prior = mapped(
+            lambda x: x.value.copy() if isinstance(x.value, np.ndarray) else x.value, model.prior
         )
-    if scales is not None:
-        raise ValueError(f"{option} searches no grid of yours, so scales must be None.")
+        return Tuned(with_values(prior, tuned), tuned["noise_scale"], score, status, at_edge, fit)
 
-
-def _with_groups(
-    settings: Settings, groups: Any, shape: tuple, labels: Any
-) -> tuple[Settings, Any]:
-    """The settings, and any fold labels renumbered from 0, since their sizes fix the program's."""
-    settings = settings._replace(groups=group_labels(groups))
-    if shape[-1:] != (len(settings.groups),):
-        raise ValueError(f"X has shape {shape}, but groups has {len(settings.groups)} labels.")
-    if labels is None:
-        return settings, None
-    if not is_concrete(labels):
-        raise TypeError("With groups, fold labels are fixed at compile time: close over them.")
-    labels = np.asarray(labels)
-    folds = np.unique(labels[labels >= 0])
-    largest = max((int((labels == fold).sum(-1).max()) for fold in folds), default=1)
-    labels = np.where(labels < 0, -1, np.searchsorted(folds, labels)).astype(np.int32)
-    return settings._replace(folds=max(len(folds), 1), largest_fold=largest), labels
-
-
-def _checked_folds(criterion: str, folds: Any) -> tuple[int, Any]:
-    """The number of contiguous folds, or else the labels."""
-    if criterion != "cv":
-        if not (isinstance(folds, int) and folds == _DEFAULT_FOLDS):
-            raise ValueError(
-                f"folds has no part in criterion {criterion!r}. Pass criterion='cv' to use it."
+    def partial_fits(self, one: Dataset) -> Iterator[tuple[str, Dataset]]:
+        if self.settings.criterion != "cv":
+            return
+        labels, present = one.goal.folds, one.weights != 0
+        if labels is None:
+            labels = np.asarray(
+                own_labels(one.model.likelihood, one.data.y, present, self.settings.folds)
             )
-        return 0, None
-    if isinstance(folds, list | tuple) or np.ndim(folds):
-        return 0, as_labels(folds)
-    return whole_number("folds", folds, 2), None
+        for fold in np.unique(labels[present & (labels >= 0)]):
+            rest = replace(one.data, sample_weight=np.where(labels == fold, 0, one.weights))
+            yield f"The fit without fold {fold} fails. ", one._replace(data=rest)
 
 
-def _pose(family: Family, inputs: tuple[dict[str, Any], Any, Any]) -> Problem:
-    problem = pose(family, inputs)
-    batch, p = batch_shape(problem, problem.rank), problem.X.shape[-1]
-    require_memory(cascade.blank(problem.X.dtype, *batch, p, 1 if problem.penalty.scales else p))
-    return problem
-
-
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(jax.jit, static_argnums=0)
 def _apply(
-    family: Family, settings: Settings, model: dict[str, Any], choice: Choice
+    settings: Settings, model: Model, choice: Choice
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """The tuned arguments as the caller gets them, and those that change for the final fit."""
-    searched = jnp.asarray(model["noise_scale"], choice.score.dtype)
+    searched = jnp.asarray(model.noise.scale, choice.score.dtype)
     noise = choice.noise if settings.tunes_noise else jnp.broadcast_to(searched, choice.noise.shape)
     # A noise of NaN makes the fit invalid too, and so stops its derivatives.
     noise = jnp.where(~is_valid(choice.status), jnp.nan, noise)
@@ -219,9 +186,8 @@ def _apply(
     # A penalty that was found at noise 1 is kept at noise σ by widening the prior to match.
     keeps_penalty = settings.tunes_noise and settings.criterion != "evidence"
     widening = noise if keeps_penalty else jnp.ones_like(noise)
-    prior = family.build(model)
-    tuned |= prior._rescaled(factor, widening)
-    if isinstance(prior, Gaussian) and family.likelihood is None:
+    tuned |= model.prior._rescaled(factor, widening)
+    if isinstance(model.prior, Gaussian) and model.likelihood is None:
         # Less noise gives the same fit as a wider prior, and leaves the prior's arrays shared.
         return tuned, {"noise_scale": over(noise, factor * widening)}
     return tuned, tuned

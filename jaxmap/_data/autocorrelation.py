@@ -5,8 +5,10 @@ a times the last is independent of it, with weight `w / (1 - φ²)`. Dividing th
 keeps the intercept's column at 1, so every solver takes it as it is.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,9 +16,12 @@ from jaxmap._data.problem import LeftOut
 from jaxmap._data.rows import present_rows, typical_row
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.products import roundoff
+from jaxmap._model.fields import Rule, array
+from jaxmap._model.model import Correlation
 
 # An estimate of ρ stays this far inside ±1.
 _LARGEST_ESTIMATE = 0.99
+_INSIDE = Rule(lambda rho: abs(rho) < 1, "between -1 and 1")
 
 
 class Whitening(NamedTuple):
@@ -47,7 +52,38 @@ class Whitening(NamedTuple):
         return jnp.where(valid, self.apply(y), jnp.nan), left_out
 
 
-def whitened(
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Autocorrelation(Correlation):
+    """Rows i and j correlate as `ρ^|i - j|`, across absent rows too."""
+
+    rho: Any = array(default=None, name="autocorrelation", rule=_INSIDE)  # None to estimate it
+
+    @staticmethod
+    def of(given: Any) -> Correlation | None:
+        """What the option `autocorrelation` stands for."""
+        if given is None or isinstance(given, Correlation):
+            return given
+        if isinstance(given, str) and given != "estimate":
+            raise ValueError(
+                f"autocorrelation must be an array, 'estimate' or None, not {given!r}."
+            )
+        return Autocorrelation(None if isinstance(given, str) else given)
+
+    @property
+    def _is_given(self) -> bool:
+        return self.rho is not None
+
+    def _whitened(
+        self, X: Array, weights: Array | None, fit_intercept: bool
+    ) -> tuple[Array, Whitening]:
+        return _whitened(X, weights, self.rho, fit_intercept)
+
+    def _estimated(self, residual: Array, weights: Array | None, centred: bool) -> Correlation:
+        return Autocorrelation(_lag_one(residual, weights, centred))
+
+
+def _whitened(
     X: Array, weights: Array | None, rho: Array, fit_intercept: bool
 ) -> tuple[Array, Whitening]:
     """The new X, and what makes the new y."""
@@ -71,7 +107,7 @@ def whitened(
     return whitening.apply(X), whitening
 
 
-def lag_one(residual: Array, weights: Array | None, centred: bool) -> Array:
+def _lag_one(residual: Array, weights: Array | None, centred: bool) -> Array:
     """The autocorrelation of the weighted residuals, made up for the pairs that gaps cost."""
     weights = jnp.ones_like(residual) if weights is None else weights
     present = (weights > 0) & jnp.isfinite(weights)

@@ -12,20 +12,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._batching.stages import count
+from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.problem import LeftOut
 from jaxmap._data.rows import typical_row
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import apply, norm, power_of_two, roundoff, row_dot, row_dot_error
+from jaxmap._model.model import Correlation
 
 # Fewer ρ for each X would hardly repay its two QR factorisations.
 _FEWEST_RHOS = 16
 
 
-def repays(X: Array, weights: Array | None, rho: Array) -> bool:
+def repays(X: Array, weights: Array | None, correlation: Correlation | None) -> bool:
     """Whether to condense this batch. Weights would spoil the sum above."""
-    (n, p), rank = X.shape[-2:], rho.ndim
-    shared = count((X, rho), rank) >= _FEWEST_RHOS * count(X, rank)
-    return weights is None and shared and n > 2 * p + 4
+    (n, p), rank = X.shape[-2:], X.ndim - 2
+    shared = count((X, correlation), rank) >= _FEWEST_RHOS * count(X, rank)
+    return isinstance(correlation, Autocorrelation) and weights is None and shared and n > 2 * p + 4
 
 
 class Condensed(NamedTuple):

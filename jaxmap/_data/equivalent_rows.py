@@ -22,7 +22,7 @@ from jaxmap._model.status import is_valid
 _SMALLEST_PIVOT = 1 / 16
 
 
-class Rows(NamedTuple):
+class EquivalentRows(NamedTuple):
     """A dataset to fit without an intercept, and how far to believe it."""
 
     X: Array  # (..., p + 2, p)
@@ -82,7 +82,7 @@ def _factorise(sums: Sums) -> tuple[Array, Array, Pair]:
 
 
 @jax.jit
-def equivalent_rows(sums: Sums, fit_intercept: bool) -> Rows:
+def equivalent_rows(sums: Sums, fit_intercept: bool) -> EquivalentRows:
     """With an intercept the row of means is zero, since the intercept fits it exactly."""
     x, y, total = sums.x, sums.y, sums.total.high
     root, side, rest = _factorise(sums)
@@ -98,10 +98,10 @@ def equivalent_rows(sums: Sums, fit_intercept: bool) -> Rows:
     response = jnp.where((x.valid & y.valid)[..., None], response, jnp.nan)
     # With weights so small, the second float of their sum has underflowed.
     faint = (total > 0) & (total * roundoff(total) ** 2 < jnp.finfo(total.dtype).tiny)
-    return Rows(design, response, jnp.where(faint, 1, sums.rounding))
+    return EquivalentRows(design, response, jnp.where(faint, 1, sums.rounding))
 
 
-def is_steady(rows: Rows, coef: Array, spreads: Array) -> Array:
+def is_steady(rows: EquivalentRows, coef: Array, spreads: Array) -> Array:
     """Whether rounding in the sums and the rows leaves these coefficients within the promise.
 
     `spreads` are the roots of the diagonal of A⁻¹, the Hessian's inverse on the active set.

@@ -1,6 +1,6 @@
 """A batch of regressions as solvers see it, grouped by how widely each part is usually shared."""
 
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,8 @@ from jaxmap._linalg.digits import widest
 from jaxmap._linalg.semidefinite import spectrum, symmetrised
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.priors.base import Family
+from jaxmap._model.model import Correlation, Data, Model
 from jaxmap._model.priors.penalty import Penalty
-
-
-class Aligned(NamedTuple):
-    """Named arrays, each with `len(batch)` batch axes, of length 1 where it is shared."""
-
-    arrays: dict[str, Array]
-    batch: tuple[int, ...]
 
 
 class LeftOut(NamedTuple):
@@ -75,16 +68,20 @@ class Observation(NamedTuple):
     unknown: UnknownNoise | None
 
 
-class Problem(NamedTuple):
-    """All arrays of a fit, each with the same number of batch axes."""
+E = TypeVar("E")
+
+
+class Problem(NamedTuple, Generic[E]):
+    """All the arrays of a batch of fits, each with the same number of batch axes."""
 
     X: Array
     weights: Array | None
     penalty: Penalty
     target: Target
     path: LaplacePath | None = None
-    extra: Any = None  # what a task other than fitting needs
+    extra: E = None  # type: ignore[assignment]  # what a task other than fitting needs
     observation: Observation | None = None
+    correlation: Correlation | None = None  # only `correlated` takes a problem with one
 
     @property
     def rank(self) -> int:
@@ -146,23 +143,14 @@ def decomposed(penalty: Penalty, options: Options) -> Penalty:
     return penalty._replace(**changes)
 
 
-def unknown_noise(arrays: dict[str, Any]) -> UnknownNoise | None:
-    """The one whose arrays are among these, if any."""
-    if "unknown_dof" not in arrays:
-        return None
-    return UnknownNoise(arrays["unknown_scale"], arrays["unknown_dof"])
-
-
-def build_problem(aligned: Aligned, family: Family, max_steps: Array | None = None) -> Problem:
-    """Group aligned arguments, among which are the arrays of a prior of this family."""
-    arrays, rank = aligned.arrays, len(aligned.batch)
-    X, y, weights = arrays["X"], arrays["y"], arrays.get("sample_weight")
-    noise, offset, observation = arrays["noise_scale"], arrays.get("offset"), None
-    if likelihood := family.build_likelihood(arrays):
-        observation = Observation(
-            likelihood, offset if y.shape[-1] else None, noise, unknown_noise(arrays)
-        )
-        noise = jnp.ones((1,) * rank, X.dtype)
+def build_problem(data: Data, model: Model) -> Problem:
+    """Group the aligned arrays of a call by how widely they are usually shared."""
+    X, y, weights, offset = data.X, data.y, data.sample_weight, data.offset
+    noise, observation = model.noise.scale, None
+    if model.likelihood is not None:
+        offset = offset if y.shape[-1] else None
+        observation = Observation(model.likelihood, offset, noise, model.noise.unknown)
+        noise = jnp.ones((1,) * noise.ndim, X.dtype)
     elif offset is not None:
         y = y - offset
     if X.shape[-2] == 0:
@@ -170,13 +158,8 @@ def build_problem(aligned: Aligned, family: Family, max_steps: Array | None = No
         X = jnp.zeros((*X.shape[:-2], 1, X.shape[-1]), X.dtype)
         y = jnp.zeros((*y.shape[:-1], 1), X.dtype)
         weights = jnp.zeros((*(y if weights is None else weights).shape[:-1], 1), X.dtype)
-    (prior := family.build(arrays))._check(X.shape[-1])
-    if max_steps is not None:
-        max_steps = lax.broadcast_to_rank(jnp.asarray(max_steps, jnp.int32), rank)
+    model.prior._check(X.shape[-1])
+    penalty, target = model.prior._penalty(noise), Target(y, model.prior.loc)
     return Problem(
-        X,
-        weights,
-        prior._penalty(noise),
-        Target(y, arrays["loc"], arrays.get("init"), arrays.get("tol"), max_steps),
-        observation=observation,
+        X, weights, penalty, target, observation=observation, correlation=model.noise.correlation
     )

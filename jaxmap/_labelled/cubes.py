@@ -1,6 +1,7 @@
 """Answer a request for every dataset of a cube."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ import xarray as xr
 from jaxmap._labelled.dimensions import Dimensions, design
 from jaxmap._labelled.request import Request
 from jaxmap._labelled.variables import CONTRAST, FEATURE, GROUP, NUM_ROWS, OTHER_FEATURE, STATUS
-from jaxmap._model.labels import labels_of
+from jaxmap._model.fields import FEATURES, ROWS, Argument
+from jaxmap._model.labels import feature_axis
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.status import Status, warn_of_unexpected
 
@@ -44,14 +46,18 @@ def over_cube(
         contrast = dims.aligned("contrast", contrast).transpose(..., dims.features)
         names[CONTRAST] = contrast.dims[0]
 
-    request, given = Request.of(entry, prior, options, min_rows)
-    others = {"contrast": contrast, "the groups": options.get("groups")}
-    dims.check_plain(given | others, labels_of(prior))
-    arrays = {name: dims.arranged(name, x) for name, x in ({"y": y, "X": X} | given).items()}
-    if options.get("autocorrelation") is not None:
-        arrays = dims.in_time_order(arrays, X)
+    request, given, earlier = Request.of(entry, prior, options, min_rows)
+    dims.check_plain(
+        [*given.values(), Argument("contrast", contrast, (CONTRAST, FEATURES))], earlier
+    )
+    given = {"y": request.argument("y", y), "X": request.argument("X", X)} | given
+    arrays = {name: dims.arranged(argument) for name, argument in given.items()}
+    if request.call.model.noise.correlation is not None:
+        arrays = dims.in_time_order(arrays, [k for k, x in given.items() if ROWS in x.axes], X)
     request = request._replace(contrast=None if contrast is None else np.asarray(contrast))
-    varying = {k: dims.in_order(k, x) for k, x in arrays.items() if isinstance(x, xr.Variable)}
+    varying = {
+        k: dims.in_order(x, given[k].axes) for k, x in arrays.items() if isinstance(x, xr.Variable)
+    }
     plain = {name: x for name, x in arrays.items() if name not in varying}
     # A design that float32 holds exactly, such as a count of days, need not widen the cube.
     dtypes = arrays["y"].dtype, *[arrays["X"].dtype] * jax.config.jax_enable_x64
@@ -64,7 +70,9 @@ def over_cube(
     else:
         found = {name: np.array(x) for name, x in request.answer(varying | plain).items()}
         fewest = request.fewest_rows(varying | plain, X.sizes[dims.features])
-        warn_of_unexpected(found[STATUS], found[NUM_ROWS], fewest, stacklevel=2)
+        features = feature_axis("X", X.indexes.get(dims.features))
+        explain = partial(request.cause, varying | plain, features)
+        warn_of_unexpected(found[STATUS], found[NUM_ROWS], fewest, explain)
 
     result = xr.Dataset()
     for (name, axes), values in found.items():

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxmap._api.arguments import core_axes
 from jaxmap._labelled.times import ABSENT, as_times, with_absent_rows
 from jaxmap._model.arrays import as_array
+from jaxmap._model.fields import FACTORS, FEATURES, GROUPS, ROWS, Argument
 from jaxmap._model.labels import Axis, agreed_labels, feature_axis, listed, row_axis
 
 # Float labels are the same if they differ by no more than this share of their size, as float32's
@@ -97,16 +97,16 @@ class Dimensions:
             d: (k, x.indexes[d]) for d, (k, x) in self._owners.items() if d in x.indexes
         }
 
-    def check_plain(self, arguments: dict[str, Any], earlier: Sequence[Axis]) -> None:
+    def check_plain(self, arguments: Sequence[Argument], earlier: Sequence[Axis]) -> None:
         """What is no DataArray pairs by position, so its labels must be in order already."""
         rows, features = (self._owners[d][1].indexes.get(d) for d in (self.rows, self.features))
-        plain = {name: x for name, x in arguments.items() if not isinstance(x, xr.DataArray)}
-        agreed_labels(plain, [row_axis("y", rows), feature_axis("X", features), *earlier])
+        plain = [x for x in arguments if not isinstance(x.value, xr.DataArray)]
+        agreed_labels(*plain, earlier=[row_axis("y", rows), feature_axis("X", features), *earlier])
 
-    def arranged(self, name: str, value: Any) -> Any:
+    def arranged(self, argument: Argument) -> Any:
         """A variable with its own axes last, or a plain value that all datasets share."""
-        axes = core_axes(name)
-        if not isinstance(value, xr.DataArray):
+        name, value, axes, *_ = argument
+        if not isinstance(value, xr.DataArray) or axes == (FACTORS,):
             if np.ndim(value) > len(axes):
                 raise TypeError(
                     f"{name} has shape {np.shape(value)}, so it differs between datasets. Give it "
@@ -114,23 +114,26 @@ class Dimensions:
                 )
             return value
         value = _numbers(name, value)
-        core = [self.rows if axis == "n" else self.features for axis in axes]
-        if axes in (("p", "p"), ("groups",)):
+        core = [self.rows if axis == ROWS else self.features for axis in axes]
+        if axes in ((FEATURES, FEATURES), (GROUPS,)):
             core[-1] = next((d for d in reversed(value.dims) if d not in self._known), "")
         if stray := {self.rows, self.features}.intersection(value.dims).difference(core):
             raise ValueError(
                 f"{name} cannot vary along {stray.pop()!r}. For noise that differs between rows, "
                 "give sample_weight."
             )
-        value = self.aligned(name, value, core[-1] if axes == ("p", "p") else None)
+        value = self.aligned(
+            name, value, core[-1] if len(axes) == 2 and axes[0] == FEATURES else None
+        )
         self.batch |= {d: size for d, size in value.sizes.items() if d not in core}
-        sizes = {"n": self._size(self.rows), "p": self._size(self.features)}
+        sizes = {ROWS: self._size(self.rows)}
+        sizes[FEATURES] = 1 if argument.broadcasts else self._size(self.features)
         lacking = {d: sizes.get(axis, 1) for d, axis in zip(core, axes, strict=True)}
         return value.variable.set_dims(lacking | dict(value.sizes)).transpose(..., *core)
 
-    def in_order(self, name: str, variable: xr.Variable) -> Any:
+    def in_order(self, variable: xr.Variable, axes: Sequence[str]) -> Any:
         """The values of an arranged variable, with length 1 along the dimensions that it lacks."""
-        core = variable.dims[variable.ndim - len(core_axes(name)) :]
+        core = variable.dims[variable.ndim - len(axes) :]
         return variable.set_dims([*self.batch, *core]).data
 
     def aligned(self, name: str, value: xr.DataArray, twin: Hashable = None) -> xr.DataArray:
@@ -174,14 +177,16 @@ class Dimensions:
         filler = -1 if name == "folds" else np.nan
         return value.isel({dim: places}).where(xr.Variable([dim], found), filler)
 
-    def in_time_order(self, arrays: dict[str, Any], X: xr.DataArray) -> dict[str, Any]:
+    def in_time_order(
+        self, arrays: dict[str, Any], of_rows: Sequence[str], X: xr.DataArray
+    ) -> dict[str, Any]:
         """The arranged arrays with a row for each step of time, which is absent if y lacks it."""
         rows, n = self._rows_in_time(X), self._size(self.rows)
         if np.array_equal(rows, np.arange(n)):
             return arrays
         moved = {}
         for name, value in arrays.items():
-            if core_axes(name)[:1] == ("n",) and np.ndim(value):
+            if name in of_rows and np.ndim(value):
                 if not isinstance(value, xr.Variable):
                     value = xr.Variable([self.rows], as_array(name, value))
                 if value.sizes[self.rows] != n:

@@ -1,20 +1,22 @@
 """Answer a request for every group of a long table."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxmap._api.arguments import core_axes
+from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._labelled.columns import Groups, column_names, numbers, selected
 from jaxmap._labelled.request import Request
 from jaxmap._labelled.table_order import in_time_order
 from jaxmap._labelled.times import ABSENT
 from jaxmap._labelled.variables import FEATURE, NUM_ROWS, STATUS, TESTS, Variable
-from jaxmap._model.labels import agreed_labels, feature_axis, labels_of
+from jaxmap._model.fields import ROWS, Argument
+from jaxmap._model.labels import Axis, agreed_labels, feature_axis
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.status import Status, warn_of_unexpected
 from jaxmap._streaming.ragged import padded_rows
@@ -46,22 +48,27 @@ def over_table(
         raise ValueError(
             f"The result would have two columns named {repeated[0]!r}. Rename that feature or key."
         )
-    request, given = Request.of(entry, prior, options, min_rows, window)
-    agreed_labels(given, [feature_axis("features", features), *labels_of(prior)])
+    if isinstance(rho := options.get("autocorrelation"), str) and rho != "estimate":
+        options = options | {"autocorrelation": Autocorrelation(rho)}  # the name of a column
+    request, given, earlier = Request.of(entry, prior, options, min_rows, window)
+    agreed_labels(*given.values(), earlier=[names := feature_axis("features", features), *earlier])
 
     keys = selected(table, by or [target])
     groups, data = Groups.of(keys, by), [numbers(table, name) for name in (*features, target)]
     shared, of_rows, of_groups = _split(table, groups, given, [*features, target])
     request = request.for_dtypes(*(x.dtype for x in data), unrounded=[of_rows.get("offset")])
     series = groups
-    if window is not None or options.get("autocorrelation") is not None:
-        series = in_time_order(table, groups, "autocorrelation" if window is None else "window")
+    if window is not None or rho is not None:
+        series = in_time_order(table, groups, "window" if rho is None else "autocorrelation")
     if not (len(table) or by or window):
         series, data = Groups(np.array([1]), np.array([ABSENT])), [_one_row(x) for x in data]
         of_rows = {name: _one_row(x) for name, x in of_rows.items()}
-    found = _answers(request, series, data, shared, of_rows, of_groups)
+    of_rows |= {"X": np.stack(data[:-1], -1), "y": data[-1]}
+    arrays_of = partial(_arrays, series, shared, of_rows, of_groups)
+    found = _answers(request, series, len(data[-1]), arrays_of)
     fewest = request.fewest_rows(shared | of_groups, len(features))
-    warn_of_unexpected(found[STATUS], found[NUM_ROWS], fewest, stacklevel=2)
+    explain = partial(_cause, request, series, arrays_of, names)
+    warn_of_unexpected(found[STATUS], found[NUM_ROWS], fewest, explain)
 
     backend = table.implementation
     columns = [
@@ -96,26 +103,25 @@ def _layout(entry: str, features: Sequence[Any]) -> list[tuple[Any, Variable, An
 
 
 def _split(
-    table: nw.DataFrame, groups: Groups, given: dict[str, Any], fitted: Sequence[Any]
+    table: nw.DataFrame, groups: Groups, given: dict[str, Argument], fitted: Sequence[Any]
 ) -> tuple[dict, dict, dict]:
     """The arguments that all groups share, those with a value a row, and with one a group."""
     shared, of_rows, of_groups = {}, {}, {}
-    for name, value in given.items():
-        axes = core_axes(name)
-        is_numbered = axes == ("n",) and isinstance(value, Integral) and value in table.columns
+    for name, value, axes, *_ in given.values():
+        is_numbered = axes == (ROWS,) and isinstance(value, Integral) and value in table.columns
         if is_numbered and name == "offset" and value in fitted:
             raise ValueError(
                 f"offset={value} names a column that is fitted. For a constant, write {value}.0; "
                 "for that column, add a copy of it under another name."
             )
         if not (isinstance(value, str) or is_numbered or name == "sample_weight"):
-            if np.ndim(value) > len(axes) * (axes != ("n",)):
+            if np.ndim(value) > len(axes) * (axes != (ROWS,)):
                 raise TypeError(
                     f"{name} has shape {np.shape(value)}. For a value that differs between rows "
                     "or groups, give the name of a column."
                 )
             shared[name] = value
-        elif axes == ("n",):
+        elif axes == (ROWS,):
             of_rows[name] = numbers(table, value)
         else:
             of_groups[name] = _constant(name, value, numbers(table, value), groups)[
@@ -135,29 +141,54 @@ def _constant(name: str, label: str, values: np.ndarray, groups: Groups) -> np.n
     return least
 
 
-def _answers(
-    request: Request,
+def _arrays(
     groups: Groups,
-    data: list[np.ndarray],
     shared: dict[str, Any],
     of_rows: dict[str, np.ndarray],
     of_groups: dict[str, np.ndarray],
+    members: np.ndarray,
+) -> tuple[dict[str, Any], np.ndarray]:
+    """The arrays of some groups, padded to one length; and the table's row in each place."""
+    rows, padding = padded_rows(groups.order, groups.lengths, members)
+    arrays = {name: x.take(rows, 0) for name, x in of_rows.items()}
+    rows[padding] = ABSENT
+    arrays["y"][rows == ABSENT] = np.nan
+    return arrays | shared | {name: x[members] for name, x in of_groups.items()}, rows
+
+
+def _answers(
+    request: Request, groups: Groups, num_rows: int, arrays_of: Callable
 ) -> dict[Variable, np.ndarray]:
     """A bucket of groups at a time, each variable in the order of the result's rows."""
-    X, y = np.stack(data[:-1], -1), data[-1]
     found: dict[Variable, np.ndarray] = {}
     for members in groups.buckets():
-        rows, padding = padded_rows(groups.order, groups.lengths, members)
-        arrays = {name: x.take(rows, 0) for name, x in ({"X": X, "y": y} | of_rows).items()}
-        arrays["y"][padding | (rows == ABSENT)] = np.nan
-        answers = request.answer(arrays | shared | {k: x[members] for k, x in of_groups.items()})
+        arrays, rows = arrays_of(members)
+        real = rows != ABSENT if request.windows else ...
         places, count = (
-            (rows[~padding], len(y)) if request.window else (members, len(groups.lengths))
+            (rows[real], num_rows) if request.windows else (members, len(groups.lengths))
         )
-        for variable, values in answers.items():
-            values = values[~padding] if request.window else values
+        for variable, values in request.answer(arrays).items():
+            values = values[real]
             if variable not in found:
                 blank = np.nan if values.dtype.kind == "f" else _BLANKS.get(variable, 0)
                 found[variable] = np.full((count, *values.shape[1:]), blank, values.dtype)
             found[variable][places] = values
     return found
+
+
+def _cause(
+    request: Request,
+    groups: Groups,
+    arrays_of: Callable,
+    features: Axis,
+    status: Status,
+    index: list[int],
+) -> str | None:
+    """Why this row of the result has this status."""
+    member, place = index[0], []
+    if request.windows:
+        if not len(found := np.flatnonzero(groups.order == index[0])):
+            return "The row is in no group."
+        member = int(np.searchsorted(ends := np.cumsum(groups.lengths), found[0], "right"))
+        place = [int(found[0] - ends[member] + groups.lengths[member])]
+    return request.cause(arrays_of(np.array([member]))[0], features, status, [0, *place])

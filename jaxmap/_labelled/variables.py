@@ -1,11 +1,13 @@
 """Results as named arrays."""
 
+from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._api.posterior_result import Posterior
+from jaxmap._model.fields import GROUPS, arguments_of
 from jaxmap._model.results import Fit
 from jaxmap._model.tuning_results import Tuned
 
@@ -39,12 +41,21 @@ def _fields(result: Any, names: tuple[str, ...], *axes: str) -> dict[Variable, A
     return {Variable(name, axes): getattr(result, name) for name in names}
 
 
-def of_fit(fit: Fit) -> dict[Variable, Array]:
+def of_result(
+    result: Fit | Posterior | Tuned, contrast: Any = None
+) -> OrderedDict[Variable, Array]:
+    """A result's variables, in an order that a `jit` keeps."""
+    if isinstance(result, Posterior):
+        return OrderedDict(_of_posterior(result, contrast))
+    return OrderedDict(_of_fit(result) if isinstance(result, Fit) else _of_tuned(result))
+
+
+def _of_fit(fit: Fit) -> dict[Variable, Array]:
     """Its fields."""
     return _fields(fit, ("coef",), FEATURE) | _fields(fit, _OF_A_FIT)
 
 
-def of_posterior(belief: Posterior, contrast: Any = None) -> dict[Variable, Array]:
+def _of_posterior(belief: Posterior, contrast: Any = None) -> dict[Variable, Array]:
     """Its fields, and a t test of each coefficient or of these contrasts."""
     found = _fields(belief, ("mean", "std"), FEATURE) | _fields(belief, _OF_A_POSTERIOR)
     test = belief.t_test(contrast)
@@ -55,17 +66,17 @@ def of_posterior(belief: Posterior, contrast: Any = None) -> dict[Variable, Arra
     return found | effects | _fields(test, TESTS, *axes)
 
 
-def of_tuned(tuned: Tuned) -> dict[Variable, Array]:
+def _of_tuned(tuned: Tuned) -> dict[Variable, Array]:
     """Its fields, the fit's coefficients, and the prior's spread."""
     found = _fields(tuned.fit, ("coef",), FEATURE) | _fields(tuned.fit, ("intercept",))
-    for name, values in tuned.prior._arrays().items():
+    for name, values, own, *_ in arguments_of(tuned.prior).values():
         if name in _UNTUNED:
             continue
-        if name in ("cov", "precision"):
+        if len(own) == 2:
             found[Variable(name, (FEATURE, OTHER_FEATURE))] = values
             continue
         values = jnp.atleast_1d(jnp.asarray(values, tuned.score.dtype))
         values = jnp.broadcast_to(values, (*tuned.status.shape, values.shape[-1]))
-        axes = () if values.shape[-1] == 1 else (GROUP if name == "group_scale" else FEATURE,)
-        found[Variable(name.removeprefix("group_"), axes)] = values if axes else values[..., 0]
+        axes = () if values.shape[-1] == 1 else (GROUP if own == (GROUPS,) else FEATURE,)
+        found[Variable(name, axes)] = values if axes else values[..., 0]
     return found | _fields(tuned, _OF_A_SEARCH)

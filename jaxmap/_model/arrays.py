@@ -1,17 +1,22 @@
 """Turn what users pass into arrays, and refuse what cannot be one."""
 
-import warnings
-from collections.abc import Mapping
+import functools
+import operator
+from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental import multihost_utils
 
+from jaxmap._model.caller import warn_caller
+from jaxmap._model.fields import FEATURES, ROWS, Argument
 from jaxmap._model.labels import agreed_labels, labels_of
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # A column is lost when rounding moves a value by more than this share of the column's range.
@@ -59,10 +64,45 @@ def as_array(name: str, value: Any) -> Any:
     return value
 
 
-def after_reading(given: Any, result: T) -> T:
-    """The result, once the host arrays that were given are read, so that they may be refilled."""
-    on_device = all(isinstance(leaf, Array | Real) for leaf in jax.tree.leaves(given))
-    return result if on_device or not is_concrete(result) else jax.block_until_ready(result)
+def read_argument(argument: Argument) -> Any:
+    """The value of a declared field, as an array."""
+    if argument.integers:
+        return argument.integers(argument.value)
+    return as_array(argument.name, argument.value)
+
+
+def gathered(values: Any) -> np.ndarray:
+    """An array on the host. If it spans several hosts, all of those must ask together."""
+    if isinstance(values, Array) and not values.is_fully_addressable:
+        return multihost_utils.process_allgather(values, tiled=True)
+    return np.asarray(values)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """An option that counts something."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, but is {value!r}.") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, but is {number}.")
+    return number
+
+
+def reads_now(function: Callable[P, T]) -> Callable[P, T]:
+    """Wait for a call that was given host arrays, since JAX may read those in place and later.
+
+    The caller may then refill them. A call on JAX's own arrays stays asynchronous.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **options: P.kwargs) -> T:
+        result = function(*arguments, **options)
+        given = jax.tree.leaves((arguments, options))
+        borrowed = any(hasattr(x, "shape") and not isinstance(x, Array) for x in given)
+        return jax.block_until_ready(result) if borrowed and is_concrete(result) else result
+
+    return call
 
 
 def check_columns(name: str, table: Any, *, refuse: bool = True) -> None:
@@ -93,7 +133,7 @@ def check_columns(name: str, table: Any, *, refuse: bool = True) -> None:
             for v in np.ravel(np.asarray(table[:1]))
         ):
             raise TypeError(message)
-        warnings.warn(message, UserWarning, stacklevel=5)
+        warn_caller(message, UserWarning)
 
 
 def _on_host(name: str, value: Any) -> np.ndarray:
@@ -111,7 +151,7 @@ def _on_host(name: str, value: Any) -> np.ndarray:
 
 def new_rows(name: str, value: Any, coef: Array, owner: Any) -> Array:
     """`(..., m, p)` rows for a result with these coefficients, in their dtype."""
-    agreed_labels({name: value}, labels_of(owner))
+    agreed_labels(Argument(name, value, (ROWS, FEATURES)), earlier=labels_of(owner))
     X, p = jnp.asarray(as_array(name, value), coef.dtype), coef.shape[-1]
     if X.ndim < 2 or X.shape[-1] != p:
         raise ValueError(
@@ -164,7 +204,7 @@ def working_dtype(*data: Array) -> np.dtype:
     return np.dtype(np.float64 if np.float64 in floats else np.float32)
 
 
-def warn_of_lost_data(arguments: Mapping[str, Any], stacklevel: int = 2) -> None:
+def warn_of_lost_data(arguments: Mapping[str, Any]) -> None:
     """Warn if floats cannot hold the X, the y or the weights that were given on the host."""
     for name in ("X", "y", "sample_weight"):
         if not isinstance(array := arguments.get(name), np.ndarray) or array.dtype.kind != "f":
@@ -180,12 +220,11 @@ def warn_of_lost_data(arguments: Mapping[str, Any], stacklevel: int = 2) -> None
         if lost.any():
             indices = np.unique(np.nonzero(lost)[-1]).tolist()
             what = f"column {', '.join(map(str, indices))} of X" if name == "X" else name
-            warnings.warn(
+            warn_caller(
                 f"Rounding to float32 has lost {what}, whose values are too small, or differ too "
                 "little for their size. Rescale it or subtract a typical value first, or use "
                 'float64 and set jax.config.update("jax_enable_x64", True).',
                 PrecisionWarning,
-                stacklevel=stacklevel + 1,
             )
 
 

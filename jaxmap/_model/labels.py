@@ -4,28 +4,17 @@ Labels that have nothing to do with each other, such as dates and a reset index,
 the order. Labels that match in another order, or in part, do; and nothing can tell what is meant.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+from jaxmap._model.fields import FACTORS, FEATURES, ROWS, Argument, arguments_of, parts_of
 
 T = TypeVar("T")
 _SHOWN = 4
 # About this many labels, spread evenly, decide whether two long indexes are related.
 _SAMPLED = 2000
-
-# What each argument's last axes run over. Before them come batch axes.
-_ROWS, _FEATURES = "rows", "features"
-_ROLES = {
-    **dict.fromkeys(("X", "X_new"), (_ROWS, _FEATURES)),
-    **dict.fromkeys(("y", "sample_weight", "offset", "folds", "groups"), (_ROWS,)),
-    **dict.fromkeys(("noise_scale", "intercept", "tol", "autocorrelation"), ()),
-    **dict.fromkeys(("unknown_scale", "unknown_dof", "threshold", "dispersion", "total"), ()),
-    "contrast": ("contrasts", _FEATURES),
-    **dict.fromkeys(("cov", "precision"), (_FEATURES, _FEATURES)),
-    "scales": ("factors",),
-    "group_scale": ("groups",),
-}
 
 
 class Axis(NamedTuple):
@@ -37,7 +26,8 @@ class Axis(NamedTuple):
     labels: Any
 
 
-def _axes(name: str, value: Any) -> list[Axis]:
+def _axes(argument: Argument) -> list[Axis]:
+    name, value = argument.name, argument.value
     found: list[tuple[str | None, Any]]
     if hasattr(value, "indexes") and hasattr(value, "dims"):
         found = [(str(dimension), value.indexes.get(dimension)) for dimension in value.dims]
@@ -47,10 +37,7 @@ def _axes(name: str, value: Any) -> list[Axis]:
         found = [(None, None), (None, getattr(value, "column_names", None) or value.columns)]
     else:
         return []
-    roles = [
-        *(f"datasets (axis {-k})" for k in range(len(found), 0, -1)),
-        *_ROLES.get(name, [_FEATURES]),
-    ]
+    roles = [*(f"datasets (axis {-k})" for k in range(len(found), 0, -1)), *argument.axes]
     return [
         Axis(name, role, *axis) for role, axis in zip(roles[-len(found) :], found, strict=False)
     ]
@@ -159,7 +146,7 @@ def _compare(ours: Axis, theirs: Axis) -> None:
     if len(a) != len(b):
         # Other lengths are an error of shape, but the value for one feature would spread to all.
         one, every = sorted((a, b), key=len)
-        is_named = ours.role == _FEATURES and len(one) == 1 and not _is_numbering(one)
+        is_named = ours.role == FEATURES and len(one) == 1 and not _is_numbering(one)
         if not (is_named and str(one[0]) in map(str, every)):
             return
     a, b = _comparable(a, b)
@@ -169,15 +156,19 @@ def _compare(ours: Axis, theirs: Axis) -> None:
         raise ValueError(_mismatch(ours._replace(labels=a), theirs._replace(labels=b)))
 
 
-def agreed_labels(arguments: Mapping[str, Any], earlier: Sequence[Axis] = ()) -> list[Axis]:
-    """Check the arguments against each other and earlier labels; return those for a result."""
-    axes = [*earlier, *(axis for name, value in arguments.items() for axis in _axes(name, value))]
+def agreed_labels(*given: Any, earlier: Sequence[Axis] = ()) -> list[Axis]:
+    """Check the labels of arguments, or of trees of them, and return those for a result."""
+    axes = list(earlier)
+    for one in given:
+        if isinstance(one, Argument):
+            axes += _axes(one)
+        else:
+            axes += labels_within(one)
+            axes += [axis for x in arguments_of(one).values() for axis in _axes(x)]
     for k, ours in enumerate(axes):
         for theirs in axes[k + 1 :]:
             _compare(ours, theirs)
-    lasting = (
-        x for x in reversed(axes) if x.role not in (_ROWS, "factors") and x.labels is not None
-    )
+    lasting = (x for x in reversed(axes) if x.role not in (ROWS, FACTORS) and x.labels is not None)
     return list({x.role: x._replace(owner="the earlier data") for x in lasting}.values())
 
 
@@ -186,19 +177,24 @@ def labels_of(result: Any) -> Sequence[Axis]:
     return getattr(result, "_labels", ())
 
 
+def labels_within(tree: Any) -> list[Axis]:
+    """The labels that a dataclass and its parts remember, apart from those of their arrays."""
+    return [axis for part in parts_of(tree) for axis in labels_of(part)]
+
+
 def feature_axis(owner: str, names: Sequence[Any] | None) -> Axis:
     """The axis of features with these names."""
-    return Axis(owner, _FEATURES, None, names)
+    return Axis(owner, FEATURES, None, names)
 
 
 def row_axis(owner: str, names: Sequence[Any] | None) -> Axis:
     """The axis of rows with these names."""
-    return Axis(owner, _ROWS, None, names)
+    return Axis(owner, ROWS, None, names)
 
 
 def features_of(labels: Sequence[Axis]) -> list[Axis]:
     """Those that hold whatever the batch is."""
-    return [axis for axis in labels if axis.role == _FEATURES]
+    return [axis for axis in labels if axis.role == FEATURES]
 
 
 def labelled(result: T, labels: Sequence[Axis]) -> T:

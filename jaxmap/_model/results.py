@@ -1,7 +1,9 @@
 """What a fit returns, and what all results have in common."""
 
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,20 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._linalg.elementwise import length, ratio, square_root
-from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_offset, new_rows
-from jaxmap._model.labels import agreed_labels, labels_of
+from jaxmap._model.arrays import (
+    as_array,
+    broadcast_batches,
+    gathered,
+    is_concrete,
+    new_offset,
+    new_rows,
+    reads_now,
+)
+from jaxmap._model.fields import FEATURES, ROWS, Argument
+from jaxmap._model.labels import Axis, agreed_labels, labelled, labels_of
 from jaxmap._model.likelihoods.base import INVERSE_LINKS
-from jaxmap._model.status import Failures, FitError, Status, blanked, gather_status, is_valid
+from jaxmap._model.model import Data
+from jaxmap._model.status import Failures, FitError, Status, blanked, is_valid
 
 _WIDTH = 88  # fits a notebook cell
 
@@ -31,6 +43,16 @@ class Result:
         """Any more lines for `summary`."""
         return []
 
+    def _remembering(self, labels: Sequence[Axis], causes: dict[Status, str | None]) -> Self:
+        """The result with its labels and the causes of its failures, beside its pytree."""
+        if causes:
+            object.__setattr__(self, "_causes", causes)
+        return labelled(self, labels)
+
+    def _failures(self, status: np.ndarray) -> str:
+        causes = getattr(self, "_causes", {})
+        return Failures().add(status, lambda kind, _: causes.get(kind)).describe()
+
     @property
     def converged(self) -> Array:
         """`(...)`, whether each status is `CONVERGED`."""
@@ -38,25 +60,23 @@ class Result:
 
     def raise_for_status(self) -> None:
         """Raise `FitError` unless every dataset converged. For use outside `jit`."""
-        status = gather_status(self.status)
+        status = gathered(self.status)
         if status.any():
-            raise FitError(Failures().add(status).describe())
+            raise FitError(self._failures(status))
 
     def summary(self) -> str:
         """A few lines on the shapes, the sparsity and the statuses. For use outside `jit`."""
         name, coef = self._estimates()
-        status = gather_status(self.status)
+        status = gathered(self.status)
         lines = [
             f"{type(self).__name__} of batch shape {status.shape}, "
             f"with {coef.shape[-1]} {coef.dtype} coefficients each."
         ]
-        kept = gather_status((coef != 0).sum(-1))[status != Status.INVALID_INPUT]
+        kept = gathered((coef != 0).sum(-1))[status != Status.INVALID_INPUT]
         if kept.size:
             extremes = f"{kept.min()} to {kept.max()}"
             lines.append(f"Nonzero entries of {name}: {extremes}, {kept.mean():.1f} on average.")
-        outcome = (
-            Failures().add(status).describe() if status.any() else f"All {status.size} converged."
-        )
+        outcome = self._failures(status) if status.any() else f"All {status.size} converged."
         lines += [*self._details(), *outcome.splitlines()]
         return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
 
@@ -101,12 +121,13 @@ class Fit(Result):
     def _estimates(self) -> tuple[str, Array]:
         return "coef", self.coef
 
+    @reads_now
     def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """The mean of y, `(..., m)`, at the rows `X_new`, `(..., m, p)`; batch axes broadcast.
 
         `offset`, `(..., m)`, is added to the predictor.
         """
-        agreed_labels({"X_new": X_new, "offset": offset})
+        agreed_labels(Argument("X_new", X_new, (ROWS, FEATURES)), Data(None, None, None, offset))
         X = new_rows("X_new", X_new, self.coef, self)
         batch = broadcast_batches({"the fit": self.coef.shape[:-1], "X_new": X.shape[:-2]})
         # The NaN of an invalid dataset must not reach the gradient of a shared X_new.
@@ -119,6 +140,7 @@ class Fit(Result):
         rank = max(term.ndim for term in terms)
         return INVERSE_LINKS[self._link](sum(lax.broadcast_to_rank(x, rank) for x in terms))
 
+    @reads_now
     def score(
         self,
         X: ArrayLike,
@@ -132,9 +154,7 @@ class Fit(Result):
         Rows of weight 0 are absent. As in scikit-learn, a constant y scores 1 if it is predicted
         exactly and 0 if not. With no rows, or an invalid one, the score is NaN.
         """
-        agreed_labels(
-            {"X": X, "y": y, "sample_weight": sample_weight, "offset": offset}, labels_of(self)
-        )
+        agreed_labels(Data(X, y, sample_weight, offset), earlier=labels_of(self))
         X = new_rows("X", X, self.coef, self)
         rows = {
             "y": y,

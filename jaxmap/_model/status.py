@@ -1,23 +1,18 @@
 """How each dataset's fit ended, and how failures are reported."""
 
 import enum
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
 
-from jaxmap._model.arrays import is_concrete
+from jaxmap._model.arrays import gathered, is_concrete
+from jaxmap._model.caller import warn_caller
 
 # The status of a dataset that a quick solver hands on to a more careful one.
 UNFINISHED = -1
-# Python's own warning filters are shared between threads.
-_QUIET = ContextVar("quiet", default=False)
 
 
 class Status(enum.IntEnum):
@@ -41,19 +36,15 @@ _MESSAGES = {
         "that point as `init`."
     ),
     Status.ILL_CONDITIONED: (
-        "Rounding hides the answer in this precision. Try float64 (`jax_enable_x64`), a tighter "
-        "prior, removing columns that nearly repeat others, or a looser `tol` if you set one. "
-        "Under a `likelihood` there may be no maximum, as with separable classes or all-zero "
-        "counts: give every coefficient a proper prior, and the intercept too, as a column of ones."
+        "The rows and the prior do not settle the answer to within the accuracy promise. A "
+        "tighter prior helps, and so may float64 (`jax_enable_x64`)."
     ),
     Status.INVALID_INPUT: (
-        "Look for NaN or inf in `X`, `y` or `offset` (give such rows `sample_weight` 0) or in "
-        "`loc`, a `y` that the likelihood rules out, a negative weight, scale, `dispersion` or "
-        "`dof`, `noise_scale <= 0`, an `autocorrelation` outside (-1, 1), bounds and a `total` "
-        "that nothing satisfies, or a `cov` or `precision` that is not symmetric positive "
-        "semidefinite."
+        "Some value of the data or of the model is not valid. Outside `jit`, the warning names it."
     ),
 }
+# Why the dataset at an index has a status, if that can be found.
+Explain = Callable[[Status, list[int]], str | None]
 
 
 class ConvergenceWarning(UserWarning):
@@ -64,62 +55,53 @@ class FitError(RuntimeError):
     """Raised by `Fit.raise_for_status` when some datasets did not converge."""
 
 
-def gather_status(status: Array | np.ndarray) -> np.ndarray:
-    """The statuses on the host. If they span several hosts, all of those must ask together."""
-    if isinstance(status, Array) and not status.is_fully_addressable:
-        return multihost_utils.process_allgather(status, tiled=True)
-    return np.asarray(status)
-
-
 class Failures:
-    """The count and the first index of each kind of failure, in constant memory."""
+    """The count, the first index and its cause for each kind of failure, in constant memory."""
 
     def __init__(self) -> None:
         self.datasets = 0
         self.counts: dict[Status, int] = {}
         self.first: dict[Status, list[int]] = {}
+        self.causes: dict[Status, str | None] = {}
 
-    def add(self, status: np.ndarray, start: int = 0) -> Self:
+    def add(self, status: np.ndarray, explain: Explain, start: int = 0) -> Self:
         """Count a batch that begins at this index of the leading axis."""
         self.datasets += status.size
         for kind in map(Status, np.unique(status[status != Status.CONVERGED])):
             where = np.argwhere(status == kind)
-            where[:, :1] += start
             self.counts[kind] = self.counts.get(kind, 0) + len(where)
-            self.first.setdefault(kind, where[0].tolist())
+            if kind not in self.first:
+                self.causes[kind] = explain(kind, where[0].tolist())
+                where[:1, :1] += start
+                self.first[kind] = where[0].tolist()
         return self
 
     def describe(self) -> str:
-        """The counts, each with its remedy."""
+        """The counts, each with the cause of its first failure."""
         lines = [f"{sum(self.counts.values())} of {self.datasets} datasets did not converge."]
         for kind, count in sorted(self.counts.items()):
             first = f" (the first at index {self.first[kind]})" if self.first[kind] else ""
-            lines.append(f"{count} {kind.name}{first}: {kind.message}")
+            lines.append(f"{count} {kind.name}{first}: {self.causes[kind] or kind.message}")
         return "\n".join(lines)
 
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """For a caller that reports on the failures itself."""
-    token = _QUIET.set(True)
-    try:
-        yield
-    finally:
-        _QUIET.reset(token)
+    def warn(self) -> None:
+        """Give one warning for them all, if there are any."""
+        if self.counts:
+            warn_caller(self.describe(), ConvergenceWarning)
 
 
-def warn_of_failures(status: Array | np.ndarray, stacklevel: int = 1) -> None:
-    """Outside `jit`, give one warning for all the failures of a batch."""
-    if not _QUIET.get() and is_concrete(status) and (codes := gather_status(status)).any():
-        warnings.warn(
-            Failures().add(codes).describe(), ConvergenceWarning, stacklevel=stacklevel + 2
-        )
+def warn_of_failures(status: Array | np.ndarray, explain: Explain) -> dict[Status, str | None]:
+    """Outside `jit`, give one warning for the failures of a batch, and return their causes."""
+    if not is_concrete(status) or not (codes := gathered(status)).any():
+        return {}
+    (failures := Failures().add(codes, explain)).warn()
+    return failures.causes
 
 
-def warn_of_unexpected(status: Any, num_rows: Any, min_rows: int, stacklevel: int = 1) -> None:
+def warn_of_unexpected(status: Any, num_rows: Any, min_rows: Any, explain: Explain) -> None:
     """The same, where too few rows are no surprise."""
-    if is_concrete(status) and (codes := gather_status(status)).any():
-        warn_of_failures(codes * (gather_status(num_rows) >= min_rows), stacklevel + 1)
+    if is_concrete(status) and (codes := gathered(status)).any():
+        warn_of_failures(codes * (gathered(num_rows) >= min_rows), explain)
 
 
 def worst(status: Array) -> Array:

@@ -1,13 +1,16 @@
 """What `path` and `tune` return."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._model.arrays import broadcast_batches, is_concrete, new_offset, new_rows
+from jaxmap._model.arrays import broadcast_batches, is_concrete, new_offset, new_rows, reads_now
+from jaxmap._model.labels import Axis, features_of, labelled
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.results import Fit, Result
 from jaxmap._model.status import Status
@@ -42,6 +45,11 @@ class Path(Result):
     def _estimates(self) -> tuple[str, Array]:
         return "fit.coef", self.fit.coef
 
+    def _remembering(self, labels: Sequence[Axis], causes: dict[Status, str | None]) -> Self:
+        self.fit._remembering(features_of(labels), causes)
+        return super()._remembering(labels, causes)
+
+    @reads_now
     def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """Predict `(..., k, m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""
         X = new_rows("X_new", X_new, self.fit.coef, self)
@@ -79,6 +87,11 @@ class Tuned(Result):
 
     def _estimates(self) -> tuple[str, Array]:
         return "fit.coef", self.fit.coef
+
+    def _remembering(self, labels: Sequence[Axis], causes: dict[Status, str | None]) -> Self:
+        labelled(self.fit, labels)
+        labelled(self.prior, features_of(labels))
+        return super()._remembering((), causes)
 
     def _details(self) -> list[str]:
         return [f"Optima at the edge of the search: {int(self.at_edge.sum())}."]

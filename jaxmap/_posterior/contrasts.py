@@ -10,7 +10,6 @@ from jax import Array, lax
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import when
 from jaxmap._batching.stages import count
-from jaxmap._data.autocorrelation import whitened
 from jaxmap._data.condensed_rows import Condensed, condensed, repays
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg.elementwise import length, square_root
@@ -77,11 +76,10 @@ def _of_system(prepared: tuple[System, Array, _Spread], arguments: tuple) -> Eff
 
 
 def _condenses(rows: Rows, penalty: Penalty, options: Options) -> bool:
-    X, weights, rho = rows
-    if rho is None or not repays(X, weights, rho):
-        return False
-    zero = jnp.zeros_like(X[..., 0, :1])
-    return kernels.serve(Problem(X, None, penalty, Target(zero, zero)), options)
+    zero = jnp.zeros_like(rows.X[..., 0, :1])
+    return repays(*rows) and kernels.serve(
+        Problem(rows.X, None, penalty, Target(zero, zero)), options
+    )
 
 
 def _by_solves(jointly: bool, tree: tuple, options: Options) -> list[Stage]:
@@ -96,11 +94,11 @@ def _by_solves(jointly: bool, tree: tuple, options: Options) -> list[Stage]:
 
     def one(shared: Condensed | None, arguments: tuple) -> Effects:
         penalty, rows, contrasts, (mean, slope, loc), doubtful = arguments
-        (X, weights, rho), penalty_now = lax.stop_gradient((rows, penalty))
+        (X, weights, correlation), penalty_now = lax.stop_gradient((rows, penalty))
         if shared is not None:
-            X, weights = shared.X, shared.weights(rho)
-        elif rho is not None:
-            X, whitening = whitened(X, weights, rho, options.fit_intercept)
+            X, weights = shared.X, shared.weights(correlation.rho)
+        elif correlation is not None:
+            X, whitening = correlation._whitened(X, weights, options.fit_intercept)
             weights = whitening.weights
 
         def solve(tilt: Array) -> tuple[Array, Array]:
@@ -129,7 +127,7 @@ def _by_solves(jointly: bool, tree: tuple, options: Options) -> list[Stage]:
         descent = slope - Scales(penalty.scales[0]).gradient(mean - loc)[0]
         return _effects(spread, apply(contrasts, mean), apply(spread.gains, descent))
 
-    copies_rows = tree[1].autocorrelation is not None and not condenses
+    copies_rows = tree[1].correlation is not None and not condenses
     return [Stage(prepare, tree[1].X, 0), Stage(one, tree, n * (p if copies_rows else 4))]
 
 

@@ -14,7 +14,7 @@ from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, ratio
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._posterior.design import Scatter
 from jaxmap._posterior.inverse_root import Inverse, invert
-from jaxmap._posterior.model import Covariance, Model, Precision
+from jaxmap._posterior.model import Covariance, Precision, PreparedModel
 from jaxmap._posterior.rules import over_scale
 
 # A wide spread takes a row's prior spread from itself. What rounding leaves of it, in units of the
@@ -80,7 +80,9 @@ def _settled(flats: Array, untouched: Array, inverse: Inverse) -> Array:
     )
 
 
-def _independent(rows: Array, gram: Array, scale: Array, unit: Array, model: Model) -> Dense:
+def _independent(
+    rows: Array, gram: Array, scale: Array, unit: Array, model: PreparedModel
+) -> Dense:
     """The spread under independent priors, from rows whose columns were multiplied by `unit`."""
     flat = jnp.isposinf(scale)
     untouched = flat & ~rows.any(0)
@@ -106,7 +108,7 @@ def _unit(scale: Array, lengths: Array) -> Array:
     return jnp.where(scale == 0, scale, jnp.where(jnp.isposinf(unit), 1, unit))
 
 
-def _under_precision(scatter: Scatter, model: Model, prior: Precision) -> Dense:
+def _under_precision(scatter: Scatter, model: PreparedModel, prior: Precision) -> Dense:
     rows, gram = scatter.whitened(model.noise)
     gram += dot(prior.root, prior.root.T) + prior.remainder
     rows = jnp.concatenate([rows, prior.root.T])
@@ -118,7 +120,7 @@ def _under_precision(scatter: Scatter, model: Model, prior: Precision) -> Dense:
     return Dense(inverse, untouched, flats, constant - inverse.log_determinant / 2)
 
 
-def _under_covariance(scatter: Scatter, model: Model, prior: Covariance) -> Dense:
+def _under_covariance(scatter: Scatter, model: PreparedModel, prior: Covariance) -> Dense:
     """With `coef = loc + root · v`, the prior of v is standard normal."""
     rows, gram = scatter.whitened(model.noise)
     identity = jnp.eye(len(rows), dtype=rows.dtype)
@@ -203,7 +205,7 @@ class Wide(NamedTuple):
         return (self.scale * jnp.sqrt(share)).at[sharp].set(exact), unbounded
 
 
-def _wide(scatter: Scatter, model: Model, scale: Array) -> Wide:
+def _wide(scatter: Scatter, model: PreparedModel, scale: Array) -> Wide:
     rows = scatter.rows / model.noise
     lengths = lax.stop_gradient(length(rows, 0))
     flatness = jnp.where(lengths > 0, lengths * lax.stop_gradient(scale), 0)
@@ -237,7 +239,7 @@ def _wide(scatter: Scatter, model: Model, scale: Array) -> Wide:
 Spread = Dense | Wide
 
 
-def factorise(scatter: Scatter, model: Model) -> Spread:
+def factorise(scatter: Scatter, model: PreparedModel) -> Spread:
     """The posterior's spread, which does not depend on y or `loc`."""
     if isinstance(model.prior, Precision):
         return _under_precision(scatter, model, model.prior)

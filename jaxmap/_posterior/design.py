@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.control import alike, select
-from jaxmap._data.autocorrelation import whitened
 from jaxmap._data.rows import Block, block_of
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import row_dot
+from jaxmap._model.model import Correlation
 from jaxmap._posterior.rules import tangent_of
 from jaxmap._posterior.triangles import triangle
 
@@ -24,13 +24,13 @@ class Rows(NamedTuple):
 
     X: Array
     weights: Array | None
-    autocorrelation: Array | None = None
+    correlation: Correlation | None = None
 
     def block(self, fit_intercept: bool) -> Block:
         """One dataset's, as independent rows."""
-        if self.autocorrelation is None:
+        if self.correlation is None:
             return block_of(self.X, self.weights, fit_intercept)
-        X, whitening = whitened(self.X, self.weights, self.autocorrelation, fit_intercept)
+        X, whitening = self.correlation._whitened(self.X, self.weights, fit_intercept)
         block, shift = block_of(X, whitening.weights, fit_intercept), whitening.shift
         if shift is None:
             return block

@@ -25,7 +25,7 @@ from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.status import Status, blanked, is_valid, status_of
 from jaxmap._posterior.design import Scatter, pool
 from jaxmap._posterior.model import Covariance
-from jaxmap._posterior.noise import Noise, Terms, concluded
+from jaxmap._posterior.noise import NoiseEstimate, Terms, concluded
 from jaxmap._posterior.rules import with_derivative
 from jaxmap._posterior.system import System
 
@@ -50,7 +50,7 @@ class Estimate(NamedTuple):
     log_evidence: Array
     std: Array | None  # None in a posterior that was stored in format 0
     sums: ResidualSums
-    noise: Noise
+    noise: NoiseEstimate
 
 
 class Arrival(NamedTuple):

@@ -12,13 +12,13 @@ from jaxmap._model.distributions import log_f_tail, t_quantile
 from jaxmap._model.significance import Significance
 from jaxmap._model.status import blanked, is_valid
 from jaxmap._posterior.contrasts import Effects, effects
-from jaxmap._posterior.noise import Noise
+from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.queries import Belief, with_rank
 
 
 def _read(
     options: Options, belief: Belief, contrasts: Array, jointly: bool
-) -> tuple[Noise, Effects]:
+) -> tuple[NoiseEstimate, Effects]:
     rank = max(contrasts.ndim - 2, belief.estimate.status.ndim)
     belief = with_rank(belief, belief.estimate.status.ndim, rank)
     contrasts = lax.broadcast_to_rank(contrasts, rank + 2)
@@ -27,7 +27,7 @@ def _read(
     return belief.estimate.noise, found._replace(std=jnp.where(finite, found.std, jnp.nan))
 
 
-def _tested_scale(noise: Noise) -> Array:
+def _tested_scale(noise: NoiseEstimate) -> Array:
     """What turns a spread at the given noise, or at 1, into a test's; 1 if nothing can."""
     if noise.least_scale is None:
         return jnp.ones_like(noise.scale)
@@ -57,7 +57,7 @@ def _scaled(std: Array, factor: Array) -> Array:
 
 
 @jax.jit
-def of_coefficients(mean: Array, std: Array, noise: Noise) -> Significance:
+def of_coefficients(mean: Array, std: Array, noise: NoiseEstimate) -> Significance:
     """A t test of each coefficient, from the spreads that are stored."""
     if noise.least_scale is not None:
         ordinary = (noise.scale > 0) & jnp.isfinite(noise.scale)

@@ -54,7 +54,7 @@ class Covariance(NamedTuple):
     error_root: Array
 
 
-class Model(NamedTuple):
+class PreparedModel(NamedTuple):
     """The noise and the prior's spread; harmless stand-ins if they are not valid."""
 
     noise: Array
@@ -117,7 +117,7 @@ def model_stage(penalty: Penalty, options: Options, use: Callable, floats: int) 
         (penalty, prior), valid = arguments, arguments[0].valid()
         prior = prior or Scales(jnp.where(penalty.scales[0] >= 0, penalty.scales[0], 1))
         noise = jnp.where(is_noise(penalty.noise), penalty.noise, 1)
-        return use(state, Model(noise, prior, valid, options.dtype))
+        return use(state, PreparedModel(noise, prior, valid, options.dtype))
 
     if given is not None:
         stage = Stage(prepare, (given, penalty.spectrum), 8 * given.shape[-1] ** 2)

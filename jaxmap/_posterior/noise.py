@@ -44,7 +44,7 @@ class Terms(NamedTuple):
         )
 
 
-class Noise(NamedTuple):
+class NoiseEstimate(NamedTuple):
     """What one dataset's posterior says of σ."""
 
     scale: Array
@@ -78,12 +78,14 @@ class Noise(NamedTuple):
 
 def concluded(
     terms: Terms, given: Array, prior: UnknownNoise | None, dtype: Any
-) -> tuple[Array, Noise, Array]:
+) -> tuple[Array, NoiseEstimate, Array]:
     """The log evidence, the noise, and whether rounding leaves both within the promise."""
     energy, freedom = terms.energy, terms.freedom
     if prior is None:
         log_evidence, error = terms.log_normaliser - energy / 2, terms.error / 2
-        noise = Noise(given + jnp.zeros_like(energy), jnp.full_like(energy, jnp.inf), terms.rows)
+        noise = NoiseEstimate(
+            given + jnp.zeros_like(energy), jnp.full_like(energy, jnp.inf), terms.rows
+        )
         accurate = jnp.isfinite(log_evidence.astype(dtype))
     else:
         prior = UnknownNoise(
@@ -96,7 +98,7 @@ def concluded(
         )
         perfect = (energy <= moved**2) | (freedom == 0)
         own = jnp.where(perfect, 0, square_root(ratio(energy, freedom)))
-        noise = Noise(
+        noise = NoiseEstimate(
             scale, prior.dof + freedom, terms.rows, own, freedom, jnp.where(perfect, moved, 0)
         )
         # Of a perfect fit's noise, all that can be said is that it is below the rounding.

@@ -15,7 +15,7 @@ from jaxmap._model.priors.penalty import Penalty
 from jaxmap._posterior.covariance import Dense, Spread, factorise
 from jaxmap._posterior.design import Design, Scatter, matrix_of, scatter_of
 from jaxmap._posterior.gains import Gains, gains_of
-from jaxmap._posterior.model import Covariance, Model, Precision, model_stage
+from jaxmap._posterior.model import Covariance, Precision, PreparedModel, model_stage
 from jaxmap._posterior.rules import with_derivative
 
 
@@ -23,7 +23,7 @@ class System(NamedTuple):
     """The design, the prior, and the covariance that they give."""
 
     scatter: Scatter
-    model: Model
+    model: PreparedModel
     spread: Spread
     gains: tuple[Gains, Array] | None  # for a prior given by its covariance
 
@@ -96,7 +96,7 @@ def system_stages(design: Design, penalty: Penalty, options: Options) -> list[St
         scatter = scatter_of(design, options.fit_intercept)
         return scatter if wide else scatter.squared()
 
-    def complete(scatter: Scatter, model: Model) -> System:
+    def complete(scatter: Scatter, model: PreparedModel) -> System:
         spread, gains = factorise(scatter, model), None
         if isinstance(model.prior, Covariance) and isinstance(spread, Dense):
             gains = gains_of(scatter, model.noise, model.prior, spread)

@@ -6,12 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import count
-from jaxmap._data.problem import Options, Problem, decomposed
+from jaxmap._data.problem import Options, Problem, Target, decomposed
 from jaxmap._linalg.digits import narrowed, widest
 from jaxmap._linalg.pairs import Pair
+from jaxmap._model.model import Model
 from jaxmap._model.status import UNFINISHED, Status
 from jaxmap._posterior.design import Design, Rows, Scatter, matrix_of, merge, scatter_of
 from jaxmap._posterior.estimate import (
@@ -22,8 +24,9 @@ from jaxmap._posterior.estimate import (
     estimate,
     flag_unsettled,
 )
-from jaxmap._posterior.noise import Noise, Terms
+from jaxmap._posterior.noise import NoiseEstimate, Terms
 from jaxmap._posterior.system import System, system_stages
+from jaxmap._solvers import cascade
 from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
 from jaxmap._solvers.kernels import call as kernels
 
@@ -59,12 +62,12 @@ def as_triangles(options: Options, design: Design, more: Rows | None = None) -> 
 def design_of(options: Options, rows: Rows) -> Design:
     """The rows or their triangles, whichever take less room. Correlated rows are always kept."""
     room = 3 * rows.X.shape[-1] ** 2 * count(rows, rows.X.ndim - 2)
-    if rows.autocorrelation is None and sum(x.size for x in rows if x is not None) > room:
+    if rows.correlation is None and sum(x.size for x in jax.tree.leaves(rows)) > room:
         return as_triangles(options, rows)
     return jax.tree.map(jnp.copy, rows)  # the caller's arrays may be changed, or donated
 
 
-def _stages(problem: Problem, options: Options) -> list[Stage]:
+def _stages(problem: Problem[History], options: Options) -> list[Stage]:
     (n, p), (arrival, design, before) = problem.X.shape[-2:], problem.extra
     rows, centres = Rows(*problem.design), options.fit_intercept and arrival.summary is None
 
@@ -79,7 +82,7 @@ def _stages(problem: Problem, options: Options) -> list[Stage]:
     ]
 
 
-def _by_kernel(problem: Problem, options: Options, _: None) -> Estimate:
+def _by_kernel(problem: Problem[History], options: Options, _: None) -> Estimate:
     p, count = problem.X.shape[-1], 4 + len(Terms._fields)
     results = kernels.solve_with({"spread": p, "slope": p, "sums": count}, problem, options)
     mean, intercept, status, _steps, _optimality, std, slope, packed = results
@@ -92,22 +95,22 @@ def _by_kernel(problem: Problem, options: Options, _: None) -> Estimate:
     return narrowed(flag_unsettled(found._replace(status=status), std), options.dtype)
 
 
-def _solvers(problem: Problem, options: Options) -> list[Solver]:
+def _solvers(problem: Problem[History], options: Options) -> list[Solver]:
     n, p = problem.X.shape[-2:]
     old, _, summary = problem.extra.arrival
     quick = old is None and summary is None and p <= n and kernels.serve(problem, options)
     return [*[_by_kernel] * quick, staged(_stages, wide=True)]
 
 
-def _shapes(problem: Problem, _: Options) -> Estimate:
+def _shapes(problem: Problem[History], _: Options) -> Estimate:
     number, row = blank(problem.X.dtype), blank(problem.X.dtype, problem.X.shape[-1])
     sums = ResidualSums(Pair(number, number), row, Pair(number, number))
-    noise = Noise(*[number] * (3 if problem.extra.arrival.noise is None else 6))
+    noise = NoiseEstimate(*[number] * (3 if problem.extra.arrival.noise is None else 6))
     return Estimate(row, number, blank(np.int32), number, row, sums, noise)
 
 
 def _smooth(moving: Problem, _standing: Problem, _answers: Estimate, options: Options) -> dict:
-    def pipeline(problem: Problem, options: Options) -> list[Stage]:
+    def pipeline(problem: Problem[History], options: Options) -> list[Stage]:
         return _stages(problem._replace(penalty=decomposed(problem.penalty, options)), options)
 
     found = map_widely(pipeline, options, moving, moving.rank, _shapes(moving, options))
@@ -115,3 +118,23 @@ def _smooth(moving: Problem, _standing: Problem, _answers: Estimate, options: Op
 
 
 CONDITION = Task(_solvers, _shapes, _smooth)
+
+
+class Curvature(NamedTuple):
+    """All of a posterior that does not depend on y."""
+
+    std: Array
+    log_normaliser: Array  # the log evidence of a y that `loc` fits exactly
+    status: Array
+
+
+def curvature_of(options: Options, rows: Rows, model: Model) -> Curvature:
+    """That of these rows under a Gaussian prior and a known noise, by the quickest solver."""
+    found = cascade.solve(CONDITION, _perfect_fit, options, rows, model)
+    return Curvature(found.std, found.log_evidence, found.status)
+
+
+def _perfect_fit(rows: Rows, model: Model) -> Problem[History]:
+    zeros = jnp.zeros((*(1,) * (rows.X.ndim - 2), rows.X.shape[-2]), rows.X.dtype)
+    penalty, target = model.prior._penalty(model.noise.scale), Target(zeros, zeros[..., :1])
+    return Problem(rows.X, rows.weights, penalty, target, extra=History(Arrival()))

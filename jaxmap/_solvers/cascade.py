@@ -20,11 +20,10 @@ from jaxmap._batching.memory import require_memory
 from jaxmap._batching.platform import Platform, once_platform_is_known
 from jaxmap._batching.sharding import on_each_device
 from jaxmap._batching.stages import absorbing_vmap, batch_shape, map_stages
-from jaxmap._data.problem import Options, Problem, decomposed
+from jaxmap._data.problem import LeftOut, Options, Problem, decomposed
 from jaxmap._linalg.digits import widened
-from jaxmap._model.arrays import is_concrete
-from jaxmap._model.priors.base import Family
-from jaxmap._model.status import UNFINISHED, gather_status
+from jaxmap._model.arrays import gathered, is_concrete
+from jaxmap._model.status import UNFINISHED
 
 Solver = Callable[[Problem, Options, Any], Any]
 Pipeline = Callable[[Any, Options], list[Stage]]
@@ -38,6 +37,9 @@ class Task(NamedTuple):
     # From the problem as it moves and as it stands, and the answers: the fields that have
     # derivatives, by name, as expressions that JAX can differentiate.
     smooth: Callable[[Problem, Problem, Any, Options], dict[str, Any]] | None = None
+    # For a task that needs the rows one by one, and has no intercept: from its answers for whitened
+    # rows and from what those left out, the answers for the correlated rows.
+    unwhitened: Callable[[Any, LeftOut], Any] | None = None
 
 
 def blank(dtype: Any, *shape: int) -> Any:
@@ -110,29 +112,28 @@ def run(
     return absorbing_vmap(everywhere)((problem, previous))
 
 
-def solve(task: Task, pose: Callable, options: Options, family: Family, inputs: Any) -> Any:
-    """The answers for `pose(family, inputs)`, which is compiled along with the solvers.
+def solve(task: Task, pose: Callable, options: Options, *inputs: Any) -> Any:
+    """The answers for `pose(*inputs)`, which is compiled along with the solvers.
 
     With values at hand, a solver is not even compiled until a dataset needs it.
     """
-    attempt = partial(_attempt, task, pose, options, family)
+    attempt = partial(_attempt, task, pose, options)
     if is_concrete(inputs):
         answers, turn = attempt(0, inputs, None), 1
         if is_concrete(answers):  # under `jit`, not even constants are
-            while (gather_status(answers.status) == UNFINISHED).any():
+            while (gathered(answers.status) == UNFINISHED).any():
                 answers, turn = attempt(turn, inputs, answers), turn + 1
             return answers
     return attempt(None, inputs, None)
 
 
-@partial(jax.jit, static_argnums=range(5))
+@partial(jax.jit, static_argnums=range(4))
 def _attempt(
-    task: Task, pose: Callable, options: Options, family: Family, turn: int | None, *given: Any
+    task: Task, pose: Callable, options: Options, turn: int | None, inputs: tuple, previous: Any
 ) -> Any:
-    problem = pose(family, given[0])
     if turn is None:
-        return differentiable(task, options, problem)
-    return run(task, options, problem, turn, given[1])
+        return differentiable(task, options, pose(*inputs))
+    return run(task, options, pose(*inputs), turn, previous)
 
 
 def differentiable(task: Task, options: Options, problem: Problem) -> Any:

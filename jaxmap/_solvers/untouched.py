@@ -26,7 +26,7 @@ def flagged(options: Options, problem: Problem, found: Solution) -> Array:
     suspect = unmoved.any(-1) & (found.status == Status.CONVERGED.value)
 
     def varying(X: Array, weights: Array | None) -> Array:
-        differs = (typical_row(X, weights)[None] if options.fit_intercept else 0) != X
+        differs = jnp.not_equal(X, typical_row(X, weights)[None] if options.fit_intercept else 0)
         return (differs if weights is None else differs & (weights != 0)[:, None]).any(0)
 
     stages = [

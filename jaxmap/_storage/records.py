@@ -8,7 +8,8 @@ is named only in the `_to_` and `_from_` functions. Any other change to a kind n
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxmap._api.posterior_result import Choices, Given, Memory, Posterior
+from jaxmap._api.posterior_result import Choices, Memory, Posterior
+from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.summary import Means, Sums
 from jaxmap._linalg.pairs import Pair
 from jaxmap._model.labels import Axis, labelled, labels_of
@@ -17,6 +18,7 @@ from jaxmap._model.likelihoods.huber import Huber
 from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
 from jaxmap._model.likelihoods.poisson import Poisson
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+from jaxmap._model.model import Model, Noise
 from jaxmap._model.priors.bounded import Bounded
 from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
@@ -27,7 +29,7 @@ from jaxmap._model.significance import Significance
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._posterior.design import Rows, Scatter
 from jaxmap._posterior.estimate import ResidualSums
-from jaxmap._posterior.noise import Noise
+from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._solvers.fista import FistaState
 from jaxmap._streaming.ragged import Padded
 from jaxmap._streaming.summary import RowSummary
@@ -112,7 +114,10 @@ _PRIOR = "loc scale cov precision"
 
 
 def _to_posterior(belief: Posterior) -> Fields:
-    std, residual, noise, design, (prior, given_noise, unknown, likelihood) = belief._memory
+    std, residual, noise, design, model = belief._memory
+    prior, unknown = model.prior, model.noise.unknown
+    assert isinstance(prior, Gaussian)
+    form, parts = (_ROOT, design) if isinstance(design, Scatter) else (_ROWS, _to_rows(design))
     return {
         **_named(_ESTIMATE, (belief.mean, belief.intercept, belief.status, belief.log_evidence)),
         "std": std,
@@ -120,10 +125,20 @@ def _to_posterior(belief: Posterior) -> Fields:
         **_named(_NOISE, noise, "noise_"),
         **_named(_RESIDUAL, residual, "residual_"),
         **_named(_PRIOR, (prior.loc, prior.scale, prior.cov, prior.precision), "prior_"),
-        **_named("noise_scale likelihood", (given_noise, likelihood), "model_"),
+        **_named("noise_scale likelihood", (model.noise.scale, model.likelihood), "model_"),
         **(_named("scale dof", (unknown.scale, unknown.dof), "unknown_noise_") if unknown else {}),
-        **_named(_ROWS if isinstance(design, Rows) else _ROOT, design, "design_"),
+        **_named(form, parts, "design_"),
     }
+
+
+def _to_rows(rows: Rows) -> tuple[Any, ...]:
+    if not isinstance(rows.correlation, Autocorrelation | None):
+        raise TypeError(f"The format has no record for a {type(rows.correlation).__name__}.")
+    return rows.X, rows.weights, rows.correlation and rows.correlation.rho
+
+
+def _from_rows(X: Any, weights: Any, rho: Any) -> Rows:
+    return Rows(X, weights, None if rho is None else Autocorrelation(rho))
 
 
 def _from_posterior(fields: Fields) -> Posterior:
@@ -132,13 +147,13 @@ def _from_posterior(fields: Fields) -> Posterior:
     if "unknown_noise_scale" in fields:
         unknown = UnknownNoise(*_take(fields, "scale dof", "unknown_noise_"))
     prior = Gaussian(loc, scale, cov=cov, precision=precision)
-    form, names = (Rows, _ROWS) if "design_X" in fields else (Scatter, _ROOT)
+    form, names = (_from_rows, _ROWS) if "design_X" in fields else (Scatter, _ROOT)
     memory = Memory(
         fields["std"],
         ResidualSums(*_take(fields, _RESIDUAL, "residual_")),
-        Noise(*_take(fields, _NOISE, "noise_")),
+        NoiseEstimate(*_take(fields, _NOISE, "noise_")),
         form(*_take(fields, names, "design_")),
-        Given(prior, fields["model_noise_scale"], unknown, fields["model_likelihood"]),
+        Model(prior, fields["model_likelihood"], Noise(fields["model_noise_scale"], unknown)),
     )
     mean, intercept, status, log_evidence = _take(fields, _ESTIMATE)
     choices = Choices(*_take(fields, "fit_intercept chunk_size"))

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxmap._model.arrays import as_array, warn_of_lost_data
+from jaxmap._model.fields import ROWS, Argument
 from jaxmap._model.labels import agreed_labels
+from jaxmap._model.model import Data
 
 # By default padding may take this much memory, or this many times what the rows themselves take.
 _ALWAYS_ALLOWED_BYTES = 2**30
@@ -53,7 +55,7 @@ class _Table(NamedTuple):
         rows, absent = padded_rows(self.order, self.lengths, members)
         X, y, weights = self.X[rows], self.y[..., rows], self.weights[..., rows]
         # The padding still repeats each dataset's last row. Zeros would hide a lost column.
-        warn_of_lost_data({"X": X, "y": y}, stacklevel=3)
+        warn_of_lost_data({"X": X, "y": y})
         X[absent] = y[..., absent] = weights[..., absent] = 0
         return Padded(X, y, weights, self.labels[members])
 
@@ -115,7 +117,7 @@ def _in_units(size: float) -> str:
 def _read(X: Any, y: Any, groups: Any, sample_weight: Any) -> _Table:
     if groups is None:
         return _from_list(X, y, sample_weight)
-    agreed_labels({"X": X, "y": y, "sample_weight": sample_weight, "groups": groups})
+    agreed_labels(Data(X, y, sample_weight), Argument("groups", groups, (ROWS,)))
     X, y, weights = _rows(X, y, sample_weight)
     labels, members = _factorise(groups, len(X))
     lengths = np.bincount(members, minlength=len(labels))
@@ -154,9 +156,9 @@ def _from_list(X: Any, y: Any, sample_weight: Any) -> _Table:
     for name, values in {"y": y, "sample_weight": weights}.items():
         if len(values) != len(X):
             raise ValueError(f"X lists {len(X)} datasets, but {name} lists {len(values)}.")
-    tables, labels = [], agreed_labels({})
+    tables, labels = [], agreed_labels()
     for k, one in enumerate(zip(X, y, weights, strict=True)):
-        labels = agreed_labels(dict(zip(Padded._fields, one, strict=False)), labels)
+        labels = agreed_labels(Data(*one), earlier=labels)
         tables.append(_rows(*one, f"[{k}]"))
     designs, responses, weights = zip(*tables, strict=True)
     for k, design in enumerate(designs):

@@ -10,37 +10,24 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import align, collect, known_noise, options_for, whole_number
-from jaxmap._api.fit import pose
-from jaxmap._batching.stages import batch_shape
-from jaxmap._data.problem import Aligned, Options, Problem
+from jaxmap._api import causes
+from jaxmap._api.call import Call
+from jaxmap._api.fit import Fitting
+from jaxmap._data.problem import Options, Problem
 from jaxmap._linalg.digits import narrowed, widest
-from jaxmap._model.labels import features_of, labelled
+from jaxmap._model.arrays import is_concrete, reads_now
+from jaxmap._model.labels import features_of, labelled, labels_of
+from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.model import Data, Model, Noise
+from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import blanked, is_valid, status_of, warn_of_unexpected
+from jaxmap._model.shapes import aligned
+from jaxmap._model.status import Status, blanked, is_valid, status_of, warn_of_unexpected
 from jaxmap._solvers import cascade
 from jaxmap._solvers.kernels import call as kernels
-from jaxmap._streaming.summary import RowSummary
-from jaxmap._streaming.windows import map_windows
-
-
-class Windows(NamedTuple):
-    """How long a window is, and how many rows it needs."""
-
-    length: int
-    min_rows: int
-
-    @staticmethod
-    def checked(window: Any, min_rows: Any) -> "Windows":
-        """From a call's arguments."""
-        length = whole_number("window", window, 1)
-        least = length if min_rows is None else whole_number("min_rows", min_rows, 0)
-        if least > length:
-            raise ValueError(f"min_rows is {least}, which no window of {length} rows can have.")
-        return Windows(length, least)
+from jaxmap._streaming.windows import Windows, map_windows
 
 
 class _Rolled(NamedTuple):
@@ -50,8 +37,10 @@ class _Rolled(NamedTuple):
     num_steps: Array
     optimality: Array
     num_rows: Array
+    noise: Array | None = None  # under a likelihood
 
 
+@reads_now
 def rolling(
     X: ArrayLike,
     y: ArrayLike,
@@ -63,11 +52,15 @@ def rolling(
     sample_weight: ArrayLike | None = None,
     fit_intercept: bool = False,
     method: str = "auto",
+    autocorrelation: ArrayLike | str | None = None,
+    likelihood: Likelihood | None = None,
+    offset: ArrayLike | None = None,
 ) -> Fit:
     """What `fit` gives for the window that ends at each row, so `coef` is `(..., n, p)`.
 
-    The work does not grow with the window, and no answer depends on a row outside its own. A row
-    with NaN is absent. The call can be jitted, vmapped and differentiated.
+    No answer depends on a row outside its own window. A row with NaN is absent, and a flat
+    coefficient that a window cannot settle is NaN. The call can be jitted, vmapped and
+    differentiated.
 
     Args:
         X: `(..., n, p)`, in order.
@@ -80,6 +73,9 @@ def rolling(
         sample_weight: `(..., n)`. A row of weight 0 is absent.
         fit_intercept: Whether each window has an intercept, under a flat prior.
         method: As for `fit`.
+        autocorrelation: As for `fit`. With it, the work grows with the window.
+        likelihood: As for `fit`. With it, too, the work grows with the window.
+        offset: `(..., n)`, added to the predictor.
 
     Examples:
         >>> import jaxmap as jm
@@ -87,44 +83,50 @@ def rolling(
         >>> [round(slope, 3) for slope in result.coef[:, 0].tolist()]
         [nan, 2.0, 4.0, 7.0]
     """
-    windows = Windows.checked(window, min_rows)
-    model = {"noise_scale": noise_scale, "sample_weight": sample_weight}
-    result, num_rows = fit_windows(X, y, prior, windows, fit_intercept, method, **model)
-    warn_of_unexpected(result.status, num_rows, windows.min_rows)
-    return result
+    return _rolling(**locals())
 
 
-def fit_windows(
-    X: Any,
-    y: Any,
-    prior: Prior,
-    windows: Windows,
-    fit_intercept: bool = False,
-    method: str = "auto",
-    *,
-    noise_scale: Any = None,
-    sample_weight: Any = None,
-) -> tuple[Fit, Array]:
-    """The fits, and how many rows each had."""
-    family = Family.of(prior)
-    if family.cls is not Gaussian:
-        known_noise(noise_scale, "It needs a Gaussian prior.")
-    noise = 1.0 if isinstance(noise_scale, UnknownNoise | None) else noise_scale
-    arguments, labels = collect(prior, X=X, y=y, noise_scale=noise, sample_weight=sample_weight)
-    options = options_for(family, arguments, fit_intercept, None, method)
-    result, num_rows = _fit(windows, family, options, arguments)
-    return labelled(result, features_of(labels)), num_rows
+def _rolling(window: int, min_rows: int | None, **options: Any) -> Fit:
+    windows, call = Windows.checked(window, min_rows), Call.of(Fitting, **options).read()
+    result, num_rows = fit_windows(windows, call)
+    explain = partial(window_cause, windows, call)
+    warn_of_unexpected(result.status, num_rows, windows.min_rows, explain)
+    return labelled(result, features_of(labels_of(call)))
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _fit(windows: Windows, family: Family, options: Options, arguments: dict) -> tuple[Fit, Array]:
-    aligned, problem = align(arguments), pose(family, (arguments, None))
-    if family.cls is Gaussian and problem.penalty.scales and aligned.arrays["y"].shape[-1]:
-        found = cascade.differentiable(_ridge_task(windows), options, problem)
+def window_cause(windows: Windows, call: Call, status: Status, index: list[int]) -> str | None:
+    """Why the window at this index, whose last entry is its last row, has this status."""
+    if not is_concrete(call):
+        return None
+    one = causes.dataset_at(call, index[:-1])
+    absent = np.isnan(np.column_stack(jax.tree.leaves(one.data))).any(1)
+    distance = index[-1] - np.arange(len(absent))
+    weights = np.where(absent | (distance < 0) | (distance >= windows.length), 0, one.weights)
+    return causes.cause(status, one._replace(data=replace(one.data, sample_weight=weights)))
+
+
+@partial(jax.jit, static_argnums=0)
+def fit_windows(windows: Windows, call: Call) -> tuple[Fit, Array]:
+    """The fits of a call's windows, and how many rows each had."""
+    problem, model = call.problem(), (call := aligned(call)).model
+    if model.likelihood is not None or model.noise.correlation is not None:
+        found = _in_jax(windows, call)
+    elif type(model.prior) is Gaussian and problem.penalty.scales and call.data.y.shape[-1]:
+        found = cascade.differentiable(_ridge_task(windows), call.options, problem)
     else:
-        found = _by_summaries(windows, family, options, aligned.arrays)
-    noise = blanked(aligned.arrays["noise_scale"][..., None], is_valid(found.status))
-    return replace(Fit(*found[:5]), noise_scale=noise), found.num_rows
+        found = _by_summaries(windows, call)
+    noise = model.noise.scale[..., None] if found.noise is None else found.noise
+    return Fit(*found[:5], blanked(noise, is_valid(found.status)), model.link), found.num_rows
+
+
+def _in_jax(windows: Windows, call: Call) -> _Rolled:
+    fit, unsettled, num_rows = map_windows(lambda fit: fit, windows, call)
+    coef, intercept = fit.coef, fit.intercept
+    if unsettled is not None:
+        coef = jnp.where(unsettled.coef, jnp.nan, coef)
+        intercept = jnp.where(unsettled.intercept, jnp.nan, intercept)
+    noise = None if call.model.likelihood is None else fit.noise_scale
+    return _Rolled(coef, intercept, fit.status, fit.num_steps, fit.optimality, num_rows, noise)
 
 
 def _shapes(X: Array) -> _Rolled:
@@ -133,23 +135,16 @@ def _shapes(X: Array) -> _Rolled:
     return _Rolled(cascade.blank(X.dtype, n, p), floats, counts, counts, floats, counts)
 
 
-def _by_summaries(windows: Windows, family: Family, options: Options, arrays: dict) -> _Rolled:
-    """From aligned arrays, in the widest floats that the platform has."""
-    rank = arrays["y"].ndim - 1
+def _by_summaries(windows: Windows, call: Call) -> _Rolled:
+    """The fits of an aligned call, in the widest floats that the platform has."""
 
-    def read(summary: RowSummary, model: dict[str, Array]) -> tuple[Array, ...]:
-        choices: Any = {"fit_intercept": options.fit_intercept, "method": options.method}
-        fit = summary.fit(family.build(model), noise_scale=model["noise_scale"], **choices)
-        return fit.coef, fit.intercept, fit.status, fit.num_steps, fit.optimality
-
-    def run(arrays: dict, options: Options) -> _Rolled:
-        wide = Aligned(widest(arrays, options.platform), batch_shape(arrays, rank))
-        fields, num_rows = map_windows(read, wide, *windows, options.chunking)
-        found = narrowed(_Rolled._make([*fields, num_rows]), options.dtype)
+    def run(call: Call, options: Options) -> _Rolled:
+        wide = replace(widest(call, options.platform), options=options)
+        found = narrowed(_in_jax(windows, wide), options.dtype)
         overflows = is_valid(found.status) & jnp.isinf(found.coef).any(-1)
         return found._replace(status=jnp.maximum(status_of(~overflows), found.status))
 
-    return cascade.on_lowering(run, options, arrays, rank, _shapes(arrays["X"]))
+    return cascade.on_lowering(run, call.options, call, call.data.y.ndim - 1, _shapes(call.data.X))
 
 
 @cache
@@ -158,11 +153,8 @@ def _ridge_task(windows: Windows) -> cascade.Task:
 
     def by_summaries(problem: Problem, options: Options) -> _Rolled:
         X, weights, penalty, target, *_ = problem
-        arrays = {"X": X, "y": target.y, "loc": target.loc, "noise_scale": penalty.noise}
-        arrays |= {"scale": penalty.scales[0]} | (
-            {} if weights is None else {"sample_weight": weights}
-        )
-        return _by_summaries(windows, Family.of(Gaussian()), options, arrays)
+        model = Model(Gaussian(target.loc, penalty.scales[0]), None, Noise(penalty.noise))
+        return _by_summaries(windows, Call(Data(X, target.y, weights), model, Fitting(), options))
 
     def solve(problem: Problem, options: Options, _: None) -> _Rolled:
         if not kernels.rolls(problem, options):

@@ -2,38 +2,37 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import as_call, noise_or_default, split_autocorrelation, whole_number
-from jaxmap._api.arguments import given as given_arguments
-from jaxmap._api.fit import fit
-from jaxmap._model.arrays import as_array
-from jaxmap._model.labels import agreed_labels, features_of
+from jaxmap._api.call import Call, Goal
+from jaxmap._api.fit import Fitting
+from jaxmap._data.autocorrelation import Autocorrelation
+from jaxmap._model.arrays import read_argument, whole_number
+from jaxmap._model.fields import Argument, arguments_of, array_names, mapped, with_values
+from jaxmap._model.labels import agreed_labels, features_of, labelled
 from jaxmap._model.likelihoods.base import Likelihood
+from jaxmap._model.model import Data, Noise
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.shapes import Shape, aligned_shapes
 from jaxmap._streaming.stored import (
     SLICE_BYTES,
-    Shape,
-    aligned_shapes,
     checked,
     fetch_pages,
     loaded_bytes,
     read_slice,
     unread,
 )
-from jaxmap._streaming.stream import Batch, FitStream, Job
+from jaxmap._streaming.stream import Batch, FitStream, Outputs
 
 # A CPU computes on host memory without a copy if it starts on a 64-byte boundary. Every slice
 # does, when the array does and slices hold a multiple of this many datasets.
 _ALIGNED_DATASETS = 16
 _TUPLE_ORDER = ("X", "y", "sample_weight")
-_BATCH_KEYS = (*_TUPLE_ORDER, "noise_scale", "init", "offset", "dispersion", "threshold", "prior")
 
 
 def fit_stream(
@@ -75,48 +74,43 @@ def fit_stream(
         0 [[1.0, 2.0], [3.0, 4.0]]
         2 [[0.0, 1.0]]
     """
-    noise_scale = noise_or_default(noise_scale, likelihood)
-    given = {"X": X, "y": y, "noise_scale": noise_scale, "sample_weight": sample_weight}
-    job = _fitting(fit_intercept, method, max_steps, chunk_size)
-    given |= {"init": init, "tol": tol, "autocorrelation": autocorrelation}
-    given |= {"likelihood": likelihood, "offset": offset}
-    return sliced(job, prior, given, batch_size, start, progress)
+    return sliced(Fitting, Outputs(), **locals())
 
 
 def sliced(
-    job: Job,
-    prior: Prior,
-    given: dict[str, Any],
+    goal: type[Goal],
+    outputs: Outputs,
     batch_size: int | None,
     start: int,
     progress: bool | None,
+    **options: Any,
 ) -> FitStream:
-    """The stream that does a job on slices of these arguments."""
-    likelihood = given["likelihood"]
-    rho, estimates = split_autocorrelation(given.get("autocorrelation"), likelihood)
-    job = job._replace(options=job.options | ({"estimates": True} if estimates else {}))
-    arrays = _unread_arrays(prior, given | {"autocorrelation": rho})
-    coef_shape, varying = _layout(arrays)
+    """The stream that answers a call on slices of its arrays."""
+    labels = features_of(agreed_labels(call := Call.of(goal, **options)))
+    arguments = arguments_of(call := mapped(unread, call))
+    coef_shape, varying = _layout(arguments)
     total, start = coef_shape[0], whole_number("start", start, 0)
     if start > total:
         raise ValueError(f"start is {start}, but the leading batch axis has length {total}.")
     if batch_size is None:
-        batch_size = _default_batch_size(arrays, varying, coef_shape)
+        batch_size = _default_batch_size(arguments, varying, coef_shape)
     size = max(min(whole_number("batch_size", batch_size, 1), total), 1)
 
     def batches() -> Iterator[Batch]:
-        shared = {k: _send(k, array) for k, array in arrays.items() if k not in varying}
+        shared = {k: _send(x, x.value) for k, x in arguments.items() if k not in varying}
+        stored = {k: arguments[k].value for k in varying}
         # Slicing a JAX array would compile.
-        stored = {k: jax.device_get(arrays[k]) for k in varying if isinstance(arrays[k], jax.Array)}
+        stored |= {k: jax.device_get(x) for k, x in stored.items() if isinstance(x, jax.Array)}
         for first in range(start, total, size):
             where = slice(first, min(first + size, total))
-            parts = {k: read_slice(k, stored.get(k, arrays[k]), 0, where) for k in varying}
+            parts = {name: read_slice(name, array, 0, where) for name, array in stored.items()}
             for part in parts.values():
                 fetch_pages(part)
-            sent = {name: _send(name, part, size) for name, part in parts.items()}
-            yield Batch(where, as_call(prior, likelihood, shared | sent), list(parts.values()))
+            sent = {name: _send(arguments[name], part, size) for name, part in parts.items()}
+            own = labelled(with_values(call, shared | sent), labels)
+            yield Batch(where, own, list(parts.values()))
 
-    return FitStream(batches(), job, start, coef_shape, progress)
+    return FitStream(batches(), outputs, start, coef_shape, progress)
 
 
 def fit_batches(
@@ -134,6 +128,7 @@ def fit_batches(
     chunk_size: int | None = None,
     start: int = 0,
     progress: bool | None = None,
+    autocorrelation: Any = None,
     likelihood: Likelihood | None = None,
     offset: Any = None,
 ) -> FitStream:
@@ -143,9 +138,9 @@ def fit_batches(
     device once. A batch no longer than the first compiles nothing more.
 
     Args:
-        batches: Each is `(X, y)`, `(X, y, sample_weight)`, or a dict with any of `X`, `y`,
-            `sample_weight`, `noise_scale`, `init`, `offset` and `prior`, which replace the shared
-            ones. The likelihood's arrays, such as `dispersion`, can be replaced too.
+        batches: Each is `(X, y)`, `(X, y, sample_weight)`, or a dict with a `prior` or any of the
+            arrays that `fit` takes, which replace the shared ones. The likelihood's arrays, such
+            as `dispersion`, can be replaced too.
         start: How many datasets to pass over, counted along the batches' leading axis.
         progress: Whether to show a tqdm bar. The default shows one on a terminal.
 
@@ -156,21 +151,30 @@ def fit_batches(
         >>> [result.coef.round(3).tolist() for _, result in stream]
         [[[1.0, 1.0]], [[2.0, 2.0]]]
     """
-    noise_scale = noise_or_default(noise_scale, likelihood)
-    given = {"noise_scale": noise_scale, "sample_weight": sample_weight, "init": init, "tol": tol}
-    given |= {"likelihood": likelihood, "offset": offset}  # type: ignore[dict-item]
-    given |= {} if X is None else {"X": X}
+    return _from_iterable(**locals())
+
+
+def _from_iterable(
+    batches: Iterable[Any], start: int, progress: bool | None, **common: Any
+) -> FitStream:
     # Without a shared prior each batch brings its own, which replaces this stand-in.
-    common = _unread_arrays(Gaussian() if prior is None else prior, given)
+    stand_ins: dict[str, Any] = {"y": None, "prior": common["prior"] or Gaussian()}
+    template = Call.of(Fitting, **common | stand_ins)
     start, source = whole_number("start", start, 0), iter(batches)
+    agreed_labels(template)
 
     def padded_batches() -> Iterator[Batch]:
-        shared = {name: _send(name, value) for name, value in common.items()}
-        end = size = 0
-        known = given_arguments(prior or Gaussian(), given)
+        shared = {k: (x.value, _send(x, x.value)) for k, x in arguments_of(template).items()}
+        end, size, labels = 0, 0, features_of([])
         for item in source:
-            batch_prior, own, inherited = _unpack(item, prior, shared, known)
-            (length, *_), varying = _layout(inherited | own)
+            call = _call_of(item, common)
+            labels, arguments = features_of(agreed_labels(call, earlier=labels)), arguments_of(call)
+            kept = {
+                k: x[1] for k, x in shared.items() if k in arguments and arguments[k].value is x[0]
+            }
+            # A loader may fill the same buffer again while this batch is being fitted.
+            own = {k: np.array(read_argument(x)) for k, x in arguments.items() if k not in kept}
+            (length, *_), varying = _layout(arguments_of(with_values(call, kept | own)))
             if not varying & own.keys() or (length != 1 and varying - own.keys()):
                 raise ValueError(
                     "The leading batch axis must be that of the batches, but these shared "
@@ -182,43 +186,45 @@ def fit_batches(
                 continue
             # Doubling keeps the compilations few, if the batches keep growing.
             size = size if length <= size else max(length, 2 * size)
-            sent = {
-                name: _send(name, array[skipped:], size) if name in varying else _send(name, array)
-                for name, array in own.items()
-            }
+            for name, array in own.items():
+                part = (array[skipped:], size) if name in varying else (array,)
+                kept[name] = _send(arguments[name], *part)
             where = slice(end - length + skipped, end)
-            yield Batch(where, as_call(batch_prior, likelihood, inherited | sent), [])
+            yield Batch(where, labelled(with_values(call, kept), labels), [])
         if end < start:
             raise ValueError(f"start is {start}, but the batches hold only {end} datasets.")
 
-    job = _fitting(fit_intercept, method, max_steps, chunk_size)
-    return FitStream(padded_batches(), job, start, None, progress)
+    return FitStream(padded_batches(), Outputs(), start, None, progress)
 
 
-@partial(
-    jax.jit, static_argnames=("estimates", "fit_intercept", "method", "max_steps", "chunk_size")
-)
-def _fit(estimates: bool = False, **arguments: Any) -> Any:
-    return fit(**arguments, **{"autocorrelation": "estimate"} if estimates else {})  # type: ignore[arg-type]
+def _call_of(item: Any, common: dict[str, Any]) -> Call:
+    """The call for one batch, whose own arguments replace the common ones."""
+    if isinstance(item, tuple | list) and len(item) in (2, 3):
+        item = dict(zip(_TUPLE_ORDER, item, strict=False))
+    likelihood = common["likelihood"]
+    of_likelihood = arguments_of(likelihood) if likelihood else {}
+    keys = ["prior", *array_names(Data, Noise, Autocorrelation, Fitting), *of_likelihood]
+    if not isinstance(item, Mapping) or not item.keys() <= set(keys):
+        came = f"has the keys {list(item)}" if isinstance(item, Mapping) else f"is a {type(item)}"
+        raise TypeError(
+            "A batch must be (X, y), (X, y, sample_weight) or a dict with keys among "
+            f"{', '.join(keys)}, but one {came}."
+        )
+    given = {name: value for name, value in item.items() if value is not None}
+    own = {name: value for name, value in given.items() if name not in of_likelihood}
+    options: dict[str, Any] = (
+        {"y": None} | common | own | {"likelihood": likelihood and with_values(likelihood, given)}
+    )
+    call = Call.of(Fitting, **options)
+    for name in ("X", "y"):
+        if options[name] is None:
+            raise TypeError(f"A batch has no {name}, and none is shared.")
+    return call
 
 
-def _fitting(
-    fit_intercept: bool, method: str, max_steps: int | None, chunk_size: int | None
-) -> Job:
-    counts = {"max_steps": max_steps, "chunk_size": chunk_size}
-    counts = {name: whole_number(name, x, 0) for name, x in counts.items() if x is not None}
-    return Job(_fit, {"fit_intercept": bool(fit_intercept), "method": method} | counts)
-
-
-def _unread_arrays(prior: Any, given: dict[str, Any]) -> dict[str, Any]:
-    """What `collect` gives, and the same errors, with nothing read."""
-    agreed_labels(present := given_arguments(prior, given))
-    return {name: unread(name, value) for name, value in present.items()}
-
-
-def _layout(arrays: dict[str, Any]) -> tuple[Shape, set[str]]:
+def _layout(arguments: dict[str, Argument]) -> tuple[Shape, set[str]]:
     """The shape of the coefficients, and which arguments span the leading batch axis."""
-    shapes = aligned_shapes(arrays)
+    shapes = aligned_shapes(arguments)
     rank = len(shapes["X"]) - 2
     if rank == 0:
         raise ValueError(
@@ -227,11 +233,14 @@ def _layout(arrays: dict[str, Any]) -> tuple[Shape, set[str]]:
             "rows, use jaxmap.summarize."
         )
     batch = np.broadcast_shapes(*(shape[:rank] for shape in shapes.values()))
-    varying = {k for k, shape in shapes.items() if np.shape(arrays[k]) == shape}
+    varying = {k for k, shape in shapes.items() if np.shape(arguments[k].value) == shape}
     return (*batch, shapes["X"][-1]), {k for k in varying if shapes[k][0] == batch[0]}
 
 
-def _default_batch_size(arrays: dict[str, Any], varying: set[str], coef_shape: Shape) -> int:
+def _default_batch_size(
+    arguments: dict[str, Argument], varying: set[str], coef_shape: Shape
+) -> int:
+    arrays = {name: argument.value for name, argument in arguments.items()}
     results = math.prod(coef_shape) * np.dtype(np.float32).itemsize
     streamed = results + sum(loaded_bytes(arrays[name]) for name in varying)
     # Each batch repeats the work on the shared arguments, so it should be as large as they are.
@@ -240,41 +249,9 @@ def _default_batch_size(arrays: dict[str, Any], varying: set[str], coef_shape: S
     return size - size % _ALIGNED_DATASETS or size
 
 
-def _send(name: str, value: Any, size: int | None = None) -> jax.Array:
-    """Put an argument on the device, filled up to `size` with repeats, which are no harder."""
-    array = checked(name, value)
+def _send(argument: Argument, value: Any, size: int | None = None) -> jax.Array:
+    """Put a value on the device, filled up to `size` with repeats, which are no harder."""
+    array = checked(argument._replace(value=value))
     if size is not None and 0 < len(array) < size:
         array = array[np.arange(size) % len(array)]
     return jax.device_put(array)
-
-
-def _unpack(
-    item: Any, prior: Prior | None, shared: dict[str, Any], known: dict[str, Any]
-) -> tuple[Any, dict[str, np.ndarray], dict[str, Any]]:
-    """A batch's prior, its own arrays, and the shared arrays that it does not replace.
-
-    Its labels must agree with the `known` arguments', which gain the first batch's columns.
-    """
-    if isinstance(item, tuple | list) and len(item) in (2, 3):
-        item = dict(zip(_TUPLE_ORDER, item, strict=False))
-    if not isinstance(item, Mapping) or not item.keys() <= set(_BATCH_KEYS):
-        came = f"has the keys {list(item)}" if isinstance(item, Mapping) else f"is a {type(item)}"
-        raise TypeError(
-            "A batch must be (X, y), (X, y, sample_weight) or a dict with keys among "
-            f"{', '.join(_BATCH_KEYS)}, but one {came}."
-        )
-    given = {name: value for name, value in item.items() if value is not None}
-    if "prior" in given:
-        kept = (*_BATCH_KEYS, "tol", "unknown_scale", "unknown_dof")
-        shared = {name: array for name, array in shared.items() if name in kept}
-    if "prior" in given or prior is None:
-        prior = given.pop("prior", None)
-        given = given_arguments(prior, given)
-    labels = agreed_labels({name: known[name] for name in shared} | given, known.get("columns", ()))
-    known["columns"] = features_of(labels)
-    for name in ("X", "y"):
-        if name not in given and name not in shared:
-            raise TypeError(f"A batch has no {name}, and none is shared.")
-    # The copy is needed: a loader may fill the same buffer again while this batch is being fitted.
-    own = {name: np.array(as_array(name, value)) for name, value in given.items()}
-    return prior, own, {name: array for name, array in shared.items() if name not in own}

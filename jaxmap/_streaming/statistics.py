@@ -1,25 +1,20 @@
 """Posteriors and tuning for more datasets than memory holds."""
 
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from jaxmap._api.arguments import known_noise, noise_or_default
-from jaxmap._api.posterior import posterior
+from jaxmap._api.posterior import Conditioning
 from jaxmap._api.posterior_result import Posterior
-from jaxmap._api.tune import tune
+from jaxmap._api.tune import Tuning
+from jaxmap._model.fields import arguments_of, array_names, parts_of
 from jaxmap._model.likelihoods.base import Likelihood
-from jaxmap._model.priors.base import Family, Prior
+from jaxmap._model.priors.base import Prior, checked_prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.tuning_results import Tuned
 from jaxmap._streaming.sources import sliced
-from jaxmap._streaming.stream import FitStream, Job
+from jaxmap._streaming.stream import FitStream, Outputs
 
 _OF_A_POSTERIOR = (
     "intercept",
@@ -32,11 +27,6 @@ _OF_A_POSTERIOR = (
 )
 _OF_A_TEST = ("effect", "effect_std", "statistic", "p_value", "log_p_value")
 _OF_A_SEARCH = ("noise_scale", "score", "at_edge")
-
-
-@partial(jax.jit, static_argnames=("estimates", "fit_intercept", "chunk_size"))
-def _posterior(estimates: bool = False, **arguments: Any) -> Posterior:
-    return posterior(**arguments, **{"autocorrelation": "estimate"} if estimates else {})  # type: ignore[arg-type]
 
 
 def posterior_stream(
@@ -65,6 +55,10 @@ def posterior_stream(
     Args:
         contrast: What that t test is of, for all datasets: None, `(p,)` or `(m, p)`.
     """
+    return _of_posteriors(**locals())
+
+
+def _of_posteriors(contrast: ArrayLike | None, **options: Any) -> FitStream:
     last: list[Any] = [None, None]
 
     def read(belief: Posterior, name: str) -> Any:
@@ -74,12 +68,7 @@ def posterior_stream(
             last[:] = belief, belief.t_test(contrast)
         return getattr(last[1], name.removeprefix("effect_"))
 
-    options = {"fit_intercept": bool(fit_intercept), "chunk_size": chunk_size}
-    job = Job(_posterior, options, read, _OF_A_POSTERIOR + _OF_A_TEST)
-    noise_scale = noise_or_default(noise_scale, likelihood, spreads=True)
-    given = {"X": X, "y": y, "noise_scale": noise_scale, "sample_weight": sample_weight}
-    given |= {"autocorrelation": autocorrelation, "likelihood": likelihood, "offset": offset}
-    return sliced(job, prior, given, batch_size, start, progress)
+    return sliced(Conditioning, Outputs(read, _OF_A_POSTERIOR + _OF_A_TEST), **options)
 
 
 def tune_stream(
@@ -98,6 +87,7 @@ def tune_stream(
     batch_size: int | None = None,
     start: int = 0,
     progress: bool | None = None,
+    autocorrelation: Any = None,
     likelihood: Likelihood | None = None,
     offset: Any = None,
     groups: ArrayLike | None = None,
@@ -108,43 +98,16 @@ def tune_stream(
     name any of `intercept`, `noise_scale`, `score`, `at_edge` and the tuned prior's own arrays,
     such as `scale`.
     """
+    options = dict(locals())
     if np.ndim(0 if scales is None else scales) > 1 or np.ndim(folds) > 1:
         raise ValueError("In a stream, scales and folds are shared, so each has one axis at most.")
-    search: dict[str, Any] = {
-        "criterion": criterion,
-        "scales": scales,
-        "folds": folds,
-        "per_feature": per_feature,
-    }
-    search["groups"] = groups
+    own = [
+        name for name in array_names(*map(type, parts_of(checked_prior(prior)))) if name != "loc"
+    ]
+    return sliced(Tuning, Outputs(_of_tuned, ("intercept", *_OF_A_SEARCH, *own)), **options)
 
-    @jax.jit
-    def run(**arguments: Any) -> Tuned:
-        arguments |= {"noise_scale": None} if noise_scale is None else {}
-        tuned = tune(**arguments, **search, fit_intercept=fit_intercept, chunk_size=chunk_size)  # type: ignore[arg-type]
-        # A stream cuts the padding from every leaf's leading axis, so that must be the batch's.
-        ranks = {"total": 0, "cov": 2, "precision": 2}
-        arrays = {
-            name: lax.broadcast_to_rank(jnp.asarray(x), tuned.status.ndim + ranks.get(name, 1))
-            for name, x in tuned.prior._arrays().items()
-        }
-        return replace(tuned, prior=tuned.prior._replaced(arrays))
 
-    def read(tuned: Tuned, name: str) -> Any:
-        if name in own:
-            return tuned.prior._arrays()[own[name]]
-        return getattr(tuned.fit if name in ("coef", "intercept") else tuned, name)
-
-    own = {name.removeprefix("group_"): name for name in Family.of(prior).names if name != "loc"}
-    given = {
-        "X": X,
-        "y": y,
-        "sample_weight": sample_weight,
-        "likelihood": likelihood,
-        "offset": offset,
-    }
-    given["noise_scale"] = (
-        1.0 if noise_scale is None else known_noise(noise_scale, "None tunes the noise.")
-    )
-    job = Job(run, {}, read, ("intercept", *_OF_A_SEARCH, *own))
-    return sliced(job, prior, given, batch_size, start, progress)
+def _of_tuned(tuned: Tuned, name: str) -> Any:
+    if name in (own := arguments_of(tuned.prior)):
+        return own[name].value
+    return getattr(tuned.fit if name in ("coef", "intercept") else tuned, name)

@@ -1,41 +1,25 @@
 """Arrays that stay in a file or a store, and are read a slice at a time."""
 
-import functools
 import mmap
 import sys
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from jaxmap._api.arguments import align
-from jaxmap._model.arrays import as_array, warn_of_lost_data
+from jaxmap._model.arrays import read_argument, warn_of_lost_data
+from jaxmap._model.fields import Argument
 
 # Large enough that the work in Python for each slice does not show, and small enough that the two
 # or three slices in flight are no burden to any machine.
 SLICE_BYTES = 2**26
 
-Shape = tuple[int, ...]
 
-
-def unread(name: str, value: Any) -> Any:
+def unread(argument: Argument) -> Any:
     """The value itself if it can be sliced as a NumPy array is, or else the array that it makes."""
-    has_dtype = isinstance(getattr(value, "dtype", None), np.dtype)
-    is_pandas = hasattr(value, "iloc")
-    return value if has_dtype and not is_pandas else as_array(name, value)
-
-
-def aligned_shapes(arrays: dict[str, Any]) -> dict[str, Shape]:
-    """Check the arguments' shapes as `fit` does, reading nothing, and give them one batch rank."""
-    return _aligned_shapes(tuple((name, tuple(np.shape(a))) for name, a in arrays.items()))
-
-
-@functools.lru_cache
-def _aligned_shapes(shapes: tuple[tuple[str, Shape], ...]) -> dict[str, Shape]:
-    blanks = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes}
-    aligned = jax.eval_shape(lambda arrays: align(arrays).arrays, blanks)
-    return {name: array.shape for name, array in aligned.items()}
+    value = argument.value
+    is_stored = isinstance(getattr(value, "dtype", None), np.dtype) and not hasattr(value, "iloc")
+    return value if is_stored and not argument.integers else read_argument(argument)
 
 
 def loaded_bytes(array: Any) -> int:
@@ -44,10 +28,10 @@ def loaded_bytes(array: Any) -> int:
     return int(np.prod(np.shape(array))) * max(itemsize, np.dtype(np.float32).itemsize)
 
 
-def checked(name: str, value: Any) -> Any:
+def checked(argument: Argument) -> Any:
     """Read an argument, with the errors and the warning that `fit` has for host data."""
-    array = as_array(name, value)
-    warn_of_lost_data({name: array})
+    array = read_argument(argument)
+    warn_of_lost_data({argument.name: array})
     return array
 
 

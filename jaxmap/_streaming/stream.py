@@ -1,27 +1,30 @@
 """Fit one batch while the next is read, and keep account of what has been delivered."""
 
 import sys
-import warnings
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxmap._model.status import ConvergenceWarning, Failures
-from jaxmap._streaming.stored import Shape, release_pages
+from jaxmap._api.call import Call
+from jaxmap._model.fields import Argument, mapped
+from jaxmap._model.shapes import Shape
+from jaxmap._model.status import Failures
+from jaxmap._model.tuning_results import Tuned
+from jaxmap._streaming.stored import release_pages
 
 
-class Job(NamedTuple):
-    """What a stream does with each batch."""
+class Outputs(NamedTuple):
+    """What `write_into` can take of each batch's result, beside `coef` and `status`."""
 
-    # Jitted, so it is one program whatever the data hold, and leaves the warning to the stream.
-    function: Any
-    options: dict[str, Any]
-    read: Callable[[Any, str], Any] = getattr  # a field of the result, for `write_into`
+    read: Callable[[Any, str], Any] = getattr
     fields: tuple[str, ...] = ("intercept", "num_steps", "optimality", "noise_scale")
 
 
@@ -29,31 +32,44 @@ class Batch(NamedTuple):
     """Some datasets of a stream, on the device and padded to the compiled size."""
 
     where: slice
-    arguments: dict[str, Any]  # those that hold arrays
+    call: Call
     borrowed: list[Any]  # host arrays that the device may still be reading
 
 
-def _solve(program: Any, batch: Batch, x64: bool) -> tuple[slice, Any]:
+@jax.jit
+def _answer(call: Call) -> Any:
+    """One program whatever the data hold. Each leaf has the batch's axes, to be cut to length."""
+    result = call.read().answer()
+    if not isinstance(result, Tuned):
+        return result
+
+    def with_batch_axes(one: Argument) -> jax.Array:
+        return lax.broadcast_to_rank(jnp.asarray(one.value), result.status.ndim + len(one.axes))
+
+    return replace(result, prior=mapped(with_batch_axes, result.prior))
+
+
+def _solve(program: Any, batch: Batch, x64: bool) -> tuple[Batch, Any]:
     with jax.enable_x64(x64):  # the setting belongs to a thread
-        result = jax.device_get(program(**batch.arguments))
+        result = jax.device_get(program(batch.call))
     for part in batch.borrowed:
         release_pages(part)
     length = batch.where.stop - batch.where.start
-    return batch.where, jax.tree.map(lambda leaf: leaf[:length], result)
+    return batch, jax.tree.map(lambda leaf: leaf[:length], result)
 
 
-def _overlapped(batches: Iterator[Batch], job: Job) -> Generator[tuple[slice, Any], None, None]:
+def _overlapped(batches: Iterator[Batch]) -> Generator[tuple[Batch, Any], None, None]:
     """Solve on a second thread, since a GPU program with loops holds the thread that calls it.
 
     Reading and compiling stay on the caller's thread, with the caller's files and JAX settings.
     """
     with ThreadPoolExecutor(1, "jaxmap") as worker:
-        running: list[Future[tuple[slice, Any]]] = []
+        running: list[Future[tuple[Batch, Any]]] = []
         while True:
             try:
                 if (batch := next(batches, None)) is None:
                     break
-                program = job.function.lower(**batch.arguments, **job.options).compile()
+                program = _answer.lower(batch.call).compile()
             except Exception:
                 # A batch that cannot be read must not cost the one before it.
                 yield from (future.result() for future in running)
@@ -78,20 +94,20 @@ class FitStream:
     def __init__(
         self,
         batches: Iterator[Batch],
-        job: Job,
+        outputs: Outputs,
         start: int,
         coef_shape: Shape | None,
         progress: bool | None,
     ) -> None:
         self.position = start
         self._batches = batches
-        self._job = job
+        self._outputs = outputs
         self._coef_shape = coef_shape  # None if only the end of the stream will tell
         self._progress = progress
         self._started = False
 
     def __iter__(self) -> Iterator[tuple[slice, Any]]:
-        return self._run(stacklevel=2)
+        return self._run()
 
     def write_into(
         self,
@@ -112,19 +128,21 @@ class FitStream:
         """
         optional = {"intercept": intercept, "num_steps": num_steps, "optimality": optimality}
         given = {name: array for name, array in (optional | more).items() if array is not None}
-        if unknown := given.keys() - self._job.fields:
+        if unknown := given.keys() - self._outputs.fields:
             raise TypeError(
                 f"This stream has no {', '.join(sorted(unknown))}. Besides coef and status it can "
-                f"write {', '.join(self._job.fields)}."
+                f"write {', '.join(self._outputs.fields)}."
             )
         outputs = {"coef": coef, **given, "status": status}
         whole = self._coef_shape
         _check_outputs(outputs, {"coef": whole, "status": whole[:-1]} if whole else {})
-        with closing(self._run(stacklevel=3)) as results:
+        with closing(self._run()) as results:
             for where, result in results:
                 with self._saying_where_to_resume():
                     length = max(where.stop, coef.shape[0])
-                    values = {name: np.asarray(self._job.read(result, name)) for name in outputs}
+                    values = {
+                        name: np.asarray(self._outputs.read(result, name)) for name in outputs
+                    }
                     _check_outputs(outputs, {k: (length, *x.shape[1:]) for k, x in values.items()})
                     for name, array in outputs.items():
                         array[where] = values[name]
@@ -134,7 +152,7 @@ class FitStream:
                             # HDF5 holds back compressed chunks, and the file's own index.
                             getattr(array, "file", array).flush()
 
-    def _run(self, stacklevel: int) -> Generator[tuple[slice, Any], None, None]:
+    def _run(self) -> Generator[tuple[slice, Any], None, None]:
         if self._started:
             raise RuntimeError(
                 f"A stream runs once. To go on, make the same call with start={self.position}."
@@ -144,17 +162,17 @@ class FitStream:
             with (
                 self._saying_where_to_resume(),
                 self._progress_bar() as bar,
-                closing(_overlapped(self._batches, self._job)) as results,
+                closing(_overlapped(self._batches)) as results,
             ):
-                for where, result in results:
-                    failures.add(np.asarray(result.status), where.start)
+                for (where, call, _), result in results:
+                    failures.add(result.status, call.cause, where.start)
+                    del call  # its arrays would outlast the reading of the next batch
                     yield where, result
                     self.position = where.stop
                     if bar is not None:
                         bar.update(where.stop - where.start)
         finally:
-            if failures.counts:
-                warnings.warn(failures.describe(), ConvergenceWarning, stacklevel=stacklevel)
+            failures.warn()
 
     @contextmanager
     def _saying_where_to_resume(self) -> Iterator[None]:

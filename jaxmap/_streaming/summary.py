@@ -1,7 +1,7 @@
 """A summary of rows that can be merged with others, and fitted under any prior."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,26 +12,27 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jaxmap._api.arguments import align, collect, given, noise_or_default
-from jaxmap._api.fit import fit, pose
-from jaxmap._api.posterior import gaussian_options, posterior
+from jaxmap._api.call import Call, Goal
+from jaxmap._api.fit import Fitting
+from jaxmap._api.posterior import Conditioning
 from jaxmap._api.posterior_result import Posterior
-from jaxmap._api.summary_posterior import of_sums
 from jaxmap._batching.chunks import Chunking, Stage, chunking_for
-from jaxmap._batching.stages import map_stages
+from jaxmap._batching.stages import batch_shape, map_stages
 from jaxmap._data import summary
-from jaxmap._data.equivalent_rows import Rows, equivalent_rows, intercept, is_steady
+from jaxmap._data.equivalent_rows import equivalent_rows
 from jaxmap._data.summary import BLOCK_ROWS, Sums
-from jaxmap._model.arrays import after_reading, broadcast_batches, is_concrete, needs_x64
+from jaxmap._model.arrays import broadcast_batches, is_concrete, needs_x64, reads_now
+from jaxmap._model.fields import Argument, arguments_of, mapped
 from jaxmap._model.labels import agreed_labels, features_of, labelled, labels_of
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.priors.base import Family, Opaque, Prior
+from jaxmap._model.model import Data
+from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
-from jaxmap._model.status import quietly, status_of, warn_of_failures
+from jaxmap._model.shapes import aligned, aligned_shapes
+from jaxmap._streaming import from_sums
 from jaxmap._streaming.stored import (
     SLICE_BYTES,
-    aligned_shapes,
     checked,
     loaded_bytes,
     read_slice,
@@ -87,7 +88,7 @@ class RowSummary:
                 f"{ours.dtype} and the other {theirs.shape[-1]} of {theirs.dtype}."
             )
         broadcast_batches({"this summary": self.batch_shape, "the other": other.batch_shape})
-        labels = agreed_labels({}, [*labels_of(self), *labels_of(other)])
+        labels = agreed_labels(earlier=[*labels_of(self), *labels_of(other)])
         return labelled(RowSummary(_merge(self._sums, other._sums)), labels)
 
     def pool(self, axis: int = 0) -> "RowSummary":
@@ -111,21 +112,7 @@ class RowSummary:
 
         A dataset whose answer depends on the summary's own rounding is `ILL_CONDITIONED`.
         """
-        noise_scale = noise_or_default(noise_scale, None)
-        labels = agreed_labels(
-            given(prior, {"noise_scale": noise_scale, "init": init}), labels_of(self)
-        )
-        rows = equivalent_rows(self._sums, bool(fit_intercept))
-        options = {"method": method, "init": init, "tol": tol, "max_steps": max_steps}
-        model = {"noise_scale": noise_scale, "chunk_size": chunk_size}
-        with quietly():
-            result = fit(rows.X, rows.y, prior, **options, **model)  # type: ignore[arg-type]
-            arguments = collect(prior, X=rows.X, y=rows.y, noise_scale=noise_scale)[0]
-            active, noise = _on_active_set(Family.of(prior), arguments, result.coef)
-            belief = posterior(*lax.stop_gradient((rows.X, rows.y)), active, noise_scale=noise)
-        result = _judged(bool(fit_intercept), self._scatter, rows, result, belief.std, noise)
-        warn_of_failures(result.status)
-        return labelled(result, labels)
+        return RowSummary._run(goal=Fitting, **locals())
 
     def posterior(
         self,
@@ -136,19 +123,19 @@ class RowSummary:
         chunk_size: int | None = None,
     ) -> Posterior:
         """What `jaxmap.posterior` gives for all the rows, flagged as in `fit`."""
-        sums, noise_scale = self._sums, noise_or_default(noise_scale, None, spreads=True)
-        if is_concrete(sums) and jnp.isnan(sums.rows.high).any():
+        if is_concrete(self) and jnp.isnan(self._sums.rows.high).any():
             raise ValueError(
                 "This summary, or one merged into it, was stored before summaries counted their "
                 "rows, so it can only be fitted. For a posterior, summarize the rows again."
             )
-        labels = agreed_labels(given(prior, {"noise_scale": noise_scale}), labels_of(self))
-        rows = equivalent_rows(sums, bool(fit_intercept))
-        arguments = collect(prior, X=rows.X, y=rows.y, noise_scale=noise_scale)[0]
-        options = gaussian_options(prior, arguments, fit_intercept, chunk_size)
-        result = of_sums(options, sums, rows, arguments)
-        warn_of_failures(result.status)
-        return labelled(result, labels)
+        return RowSummary._run(goal=Conditioning, **locals())
+
+    @reads_now
+    def _run(self, goal: type[Goal], **options: Any) -> Any:
+        rows = equivalent_rows(self._sums, bool(options["fit_intercept"]))
+        call = Call.of(goal, rows.X, rows.y, **options).read(labels_of(self))
+        result = from_sums.answer(self._sums, rows, call)
+        return call.delivered(result, partial(from_sums.cause, self._sums, call))
 
     def __repr__(self) -> str:
         means = self._scatter.x.anchor
@@ -159,22 +146,7 @@ class RowSummary:
         )
 
 
-@partial(jax.jit, static_argnums=0)
-def _on_active_set(family: Family, arguments: dict, coef: Array) -> tuple[Gaussian, Array]:
-    """The Gaussian prior and the noise under which the objective has the same curvature."""
-    problem, coef = lax.stop_gradient((pose(family, (arguments, None)), coef))
-    penalty = problem.penalty.on_active_set(jnp.sign(coef - problem.target.loc), family.positive)
-    scale = jnp.inf if isinstance(penalty.other, Opaque) else penalty.gaussian_scale
-    return Gaussian(0.0, scale, cov=penalty.cov, precision=penalty.precision), penalty.noise
-
-
-@partial(jax.jit, static_argnums=0)
-def _judged(fit_intercept: bool, sums: Sums, rows: Rows, fit: Fit, std: Array, noise: Array) -> Fit:
-    steady = is_steady(rows, fit.coef, lax.broadcast_to_rank(std / noise[..., None], fit.coef.ndim))
-    fit = replace(fit, status=jnp.where(fit.converged, status_of(steady), fit.status))
-    return replace(fit, intercept=intercept(sums, fit)) if fit_intercept else fit
-
-
+@reads_now
 def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
     """Reduce each dataset's rows to a `RowSummary`. No rows give the summary to start a loop from.
 
@@ -194,40 +166,38 @@ def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
         >>> result.coef.round(3).tolist(), result.intercept.round(3).tolist()
         ([2.0], 1.0)
     """
-    rows = {"X": X, "y": y} | ({} if sample_weight is None else {"sample_weight": sample_weight})
-    labels = agreed_labels(rows)
-    sums = _read({name: unread(name, x) for name, x in rows.items()})
-    return labelled(RowSummary(after_reading(rows, sums)), labels)
+    labels = agreed_labels(data := Data(X, y, sample_weight))
+    return labelled(RowSummary(_read(mapped(unread, data))), labels)
 
 
-def _read(arrays: dict[str, Any]) -> Sums:
-    n, p = aligned_shapes(arrays)["X"][-2:]
-    chunking = chunking_for(arrays, None)
-    on_host = sum(loaded_bytes(a) for a in arrays.values() if not isinstance(a, Array))
+def _read(data: Data) -> Sums:
+    n, p = aligned_shapes(arguments_of(data))["X"][-2:]
+    chunking = chunking_for(data, None)
+    on_host = sum(loaded_bytes(a) for a in jax.tree.leaves(data) if not isinstance(a, Array))
     # A slice with fewer rows than columns would be smaller than its own summary.
     step = BLOCK_ROWS * (max(n * SLICE_BYTES // max(on_host, 1), p) // BLOCK_ROWS + 1)
-    if step >= n or not is_concrete(arrays):
-        return _summarize({k: checked(k, array) for k, array in arrays.items()}, chunking)
+    if step >= n or not is_concrete(data):
+        return _summarize(mapped(checked, data), chunking)
 
-    merged = None
-    borrowed: dict[str, Any] = {}
+    def rows_from(first: int, one: Argument) -> Any:
+        return read_slice(one.name, one.value, -len(one.axes), slice(first, first + step))
+
+    merged = borrowed = None
     for first in range(0, n, step):
-        rows = slice(first, first + step)
-        parts = {k: read_slice(k, a, -2 if k == "X" else -1, rows) for k, a in arrays.items()}
-        latest = _summarize({name: checked(name, part) for name, part in parts.items()}, chunking)
+        part = mapped(partial(rows_from, first), data)
+        latest = _summarize(mapped(checked, part), chunking)
         # Reading may run one slice ahead of the device, and no more.
         jax.block_until_ready(merged)
-        for part in borrowed.values():
-            release_pages(part)
-        merged, borrowed = latest if merged is None else _merge(merged, latest), parts
+        jax.tree.map(release_pages, borrowed)
+        merged, borrowed = latest if merged is None else _merge(merged, latest), part
     assert merged is not None
     return merged
 
 
 @partial(jax.jit, static_argnums=1)
-def _summarize(arguments: dict[str, Any], chunking: Chunking) -> Sums:
-    arrays, batch = align(arguments)
-    X, y, weights = arrays["X"], arrays["y"], arrays.get("sample_weight")
+def _summarize(data: Data, chunking: Chunking) -> Sums:
+    data = aligned(data)
+    X, y, weights, batch = data.X, data.y, data.sample_weight, batch_shape(data, data.y.ndim - 1)
     designs = np.broadcast_shapes(X.shape[:-2], () if weights is None else weights.shape[:-1])
     block_floats = BLOCK_ROWS * (math.prod(designs) * X.shape[-1] + math.prod(batch))
     chunk_floats = _CPU_CHUNK_FLOATS if chunking.on_cpu else _ACCELERATOR_CHUNK_FLOATS

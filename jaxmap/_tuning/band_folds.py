@@ -26,7 +26,7 @@ from jaxmap._tuning import bands
 from jaxmap._tuning.bands import Bands
 from jaxmap._tuning.choice import Choice
 from jaxmap._tuning.directions import project
-from jaxmap._tuning.refitting import contiguous_labels
+from jaxmap._tuning.folds import contiguous_labels
 from jaxmap._tuning.request import Settings
 
 # About how many mixtures are tried, and how many strengths for each: with few directions, where a

@@ -128,13 +128,10 @@ def default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
         target = target._replace(
             init=cascade.run(SOLVE, options, held, turn=None if penalty.other else 0).coef
         )
+    groups = penalty.other if isinstance(penalty.other, Grouping) else None
     stages = [
         *moment_stages(problem, options, with_gram=False),
         Stage(scale_columns, penalty, 2 * p),
-        Stage(
-            partial(_laplace_factors, options.positive, penalty.other),
-            target,
-            n + 4 * p + GRID_POINTS,
-        ),
+        Stage(partial(_laplace_factors, options.positive, groups), target, n + 4 * p + GRID_POINTS),
     ]
     return map_stages(stages, problem.rank, options.chunking)

@@ -27,6 +27,7 @@ from jaxmap._solvers.reweighting import working
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.choice import Choice, noise_floor, pick
 from jaxmap._tuning.factors import spread_out
+from jaxmap._tuning.folds import own_labels
 from jaxmap._tuning.grids import GRID_POINTS, default_grid
 from jaxmap._tuning.request import Settings
 
@@ -110,44 +111,14 @@ def _prepare(settings: Settings, options: Options, turn: int | None, problem: Pr
     return _Dataset(problem, solve, weights, scales, size, floor)
 
 
-def contiguous_labels(present: Array, folds: int) -> Array:
-    """Runs of the rows that are present, with any longer runs first."""
-    place = jnp.cumsum(present, dtype=jnp.int32) - 1
-    run, longer = jnp.divmod(place[-1] + 1, folds)
-    return jnp.maximum(place // (run + 1), (place - longer) // jnp.maximum(run, 1))
-
-
-def _stratified_labels(present: Array, classes: Array, folds: int) -> Array:
-    """Runs within each of two classes, as scikit-learn's `StratifiedKFold` makes them."""
-    first = present & (classes == classes[jnp.argmax(present)])
-    second = present & ~first
-
-    def shares(rows: Array) -> Array:
-        return (rows.sum(dtype=jnp.int32) - jnp.arange(1 - folds, 1, dtype=jnp.int32)) // folds
-
-    def runs(rows: Array, sizes: Array) -> Array:
-        labels = jnp.searchsorted(jnp.cumsum(sizes), jnp.cumsum(rows, dtype=jnp.int32))
-        # Without the only row of its class, a fit would have no maximum.
-        return jnp.where((rows.sum() == 1) & (present.sum() > 2), -1, labels)
-
-    others = runs(second, shares(present) - shares(first))
-    return jnp.where(first, runs(first, shares(first)), others)
-
-
-def _own_labels(problem: Problem, present: Array, folds: int) -> Array:
-    observation = problem.observation
-    classes = observation and observation.likelihood._classes(problem.target.y, present)
-    if classes is None:
-        return contiguous_labels(present, folds)
-    return _stratified_labels(present, classes, folds)
-
-
 def _cross_validate(
     settings: Settings, data: _Dataset, labels: Array | None
 ) -> tuple[Array, Array]:
     """The mean squared held-out error and the status, at each factor."""
     present = data.weights != 0
-    labels = _own_labels(data.problem, present, settings.folds) if labels is None else labels
+    if labels is None:
+        likelihood = data.problem.observation and data.problem.observation.likelihood
+        labels = own_labels(likelihood, data.problem.target.y, present, settings.folds)
     tested = present & (labels >= 0)
     never = jnp.iinfo(labels.dtype).max
 

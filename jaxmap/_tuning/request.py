@@ -1,20 +1,30 @@
-"""What a call of `path` or `tune` asks for, beside its `Problem`."""
+"""What a call of `tune` asks for, beside its `Problem`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from jax import Array
+
+from jaxmap._model import combinations
+from jaxmap._model.arrays import group_labels, is_concrete, whole_number
+from jaxmap._model.model import Model
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._tuning.factors import check_scalable
+from jaxmap._tuning.folds import as_labels
+
+DEFAULT_FOLDS = 5
 
 
 class Settings(NamedTuple):
     """The choices that are fixed at compile time."""
 
-    maybe_flat: bool  # False if it is known that every coefficient has a Laplace penalty
-    criterion: str = ""
-    tunes_noise: bool = False
+    criterion: str
+    tunes_noise: bool
     per_feature: bool = False
     folds: int = 0
     groups: tuple[int, ...] = ()
     largest_fold: int = 0  # of the labels that were given with groups
+    maybe_flat: bool = False  # whether some coefficient may have no Laplace penalty
 
     @property
     def finds_scales(self) -> bool:
@@ -22,8 +32,67 @@ class Settings(NamedTuple):
         return self.per_feature or bool(self.groups)
 
 
-class Given(NamedTuple):
-    """The `extra` of such a problem."""
+class Candidates(NamedTuple):
+    """The `extra` of a search's problem: any factors to choose among, and any fold labels."""
 
     scales: Array | None
     labels: Array | None
+
+
+def checked_settings(
+    model: Model,
+    criterion: str | None = None,
+    scales: Any = None,
+    folds: Any = DEFAULT_FOLDS,
+    per_feature: bool = False,
+    groups: Any = None,
+) -> Settings:
+    """The settings for these options of `tune`."""
+    check_scalable(prior := model.prior)
+    if per_feature and groups is not None:
+        raise ValueError("Give per_feature=True or groups, but not both.")
+    option = "per_feature=True" if per_feature else "" if groups is None else "groups"
+    features = {
+        combinations.MANY_SCALES: option,
+        combinations.GRID: scales is not None,
+        combinations.NOT_CV: criterion not in (None, "cv"),
+    }
+    model.check_combination([feature for feature, has in features.items() if has], option)
+    if criterion is None:
+        criterion = prior._criteria[0] if model.likelihood is None else "cv"
+    if criterion not in prior._criteria:
+        raise ValueError(
+            f"For a {type(prior).__name__} prior, criterion must be one of {prior._criteria}, "
+            f"not {criterion!r}."
+        )
+    criteria = ("evidence",) if per_feature else ("evidence", "cv")
+    if option and not (isinstance(prior, Gaussian) and criterion in criteria):
+        raise ValueError(
+            f"{option} needs a Gaussian prior and criterion {' or '.join(map(repr, criteria))}, "
+            f"but got a {type(prior).__name__} prior and {criterion!r}."
+        )
+    tunes_noise = model.noise.unknown is not None and model.likelihood is None
+    settings = Settings(criterion, tunes_noise, bool(per_feature))
+    return _with_folds(
+        settings._replace(groups=() if groups is None else group_labels(groups)), folds
+    )
+
+
+def _with_folds(settings: Settings, folds: Any) -> Settings:
+    if settings.criterion != "cv":
+        if not (isinstance(folds, int) and folds == DEFAULT_FOLDS):
+            raise ValueError(
+                f"folds has no part in criterion {settings.criterion!r}. Pass criterion='cv' to "
+                "use it."
+            )
+        return settings
+    if not np.ndim(folds):
+        return settings._replace(folds=whole_number("folds", folds, 2))
+    if not settings.groups:
+        return settings
+    # The number and the sizes of the folds fix those of this search's program.
+    if not is_concrete(folds):
+        raise TypeError("With groups, fold labels are fixed at compile time: close over them.")
+    count = max(int((labels := as_labels(folds)).max(initial=0)) + 1, 1)
+    largest = max(int((labels == fold).sum(-1).max(initial=1)) for fold in range(count))
+    return settings._replace(folds=count, largest_fold=largest)

@@ -5,7 +5,7 @@ from functools import cache, partial
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmap._data.problem import Options, Problem
+from jaxmap._data.problem import LeftOut, Options, Problem
 from jaxmap._model.status import UNFINISHED, Status
 from jaxmap._solvers.cascade import Solver, Task, blank, staged
 from jaxmap._tuning import band_evidence, band_folds, evidence, leave_one_out, refitting, relevance
@@ -57,7 +57,14 @@ def _shapes(settings: Settings, problem: Problem, _: Options) -> Choice:
     return Choice(factor, number, number, blank(np.int32), blank(np.bool_))
 
 
+def _unwhitened(settings: Settings, choice: Choice, left_out: LeftOut) -> Choice:
+    """A score that is a log density gains the Jacobian of the whitening."""
+    share = {"evidence": 0.5, "bic": 1.0}.get(settings.criterion, 0.0)
+    return choice._replace(score=choice.score - share * left_out.log_weights)
+
+
 @cache
 def search(settings: Settings) -> Task:
     """The same task for equal settings, so that it is compiled once."""
-    return Task(partial(_solvers, settings), partial(_shapes, settings))
+    solvers, shapes = partial(_solvers, settings), partial(_shapes, settings)
+    return Task(solvers, shapes, unwhitened=partial(_unwhitened, settings))

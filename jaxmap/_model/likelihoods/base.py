@@ -1,6 +1,6 @@
 """What every likelihood has. Its methods are for one dataset, and give a value for each row."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._linalg.products import roundoff
+from jaxmap._model.fields import Argument, arguments_of
 
 # The mean of y, from the predictor. Results hold these names.
 INVERSE_LINKS = {None: lambda x: x, "logit": jax.nn.sigmoid, "log": jnp.exp}
@@ -28,13 +29,16 @@ class Likelihood:
     Each field is an array with batch axes alone.
     """
 
+    _undeclared: ClassVar = Argument("", None)
+    _support: ClassVar[str] = "finite"  # what `_supports` asks of y, in words
+    _unbounded: ClassVar[str] = "Some rows are set apart"  # why there may be no maximum
     _link: ClassVar[str | None] = None  # no string, so that `vars(fit)` can leave a jit
     _has_noise: ClassVar[bool] = False
     # With a continuous curvature, the error after a Newton step is about that step's square.
     _smooth: ClassVar[bool] = True
 
     def _arrays(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: argument.value for name, argument in arguments_of(self).items()}
 
     def _is_valid(self) -> Array:
         """Whether the fields describe a distribution."""

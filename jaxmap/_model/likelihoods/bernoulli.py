@@ -32,6 +32,8 @@ class Bernoulli(Likelihood):
     """
 
     _link: ClassVar = "logit"
+    _support: ClassVar = "from 0 to 1"
+    _unbounded: ClassVar = "The classes are separated"
 
     def _supports(self, y: Array) -> Array:
         return (y >= 0) & (y <= 1)

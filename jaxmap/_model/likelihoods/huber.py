@@ -11,6 +11,7 @@ from jax.scipy.special import erf
 
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.products import roundoff
+from jaxmap._model.fields import Rule, array
 from jaxmap._model.likelihoods.base import Likelihood, Observed
 from jaxmap._model.likelihoods.gaussian import log_spread
 
@@ -24,14 +25,14 @@ class Huber(Likelihood):
     """Noise with outliers. For `r = √weight · residual / σ`, the loss is `r² / 2` up to the
     threshold, and goes on in a straight line.
 
-    σ is `noise_scale`. With an `UnknownNoise` it is the median of `|√weight · residual|` at the
+    σ is `noise_scale`. Unless that is given, it is the median of `|√weight · residual|` at the
     fit itself, over 0.6745.
 
     Attributes:
         threshold: `(...)`, positive. The default loses 5% of efficiency on Gaussian noise.
     """
 
-    threshold: Any = 1.345
+    threshold: Any = array(default=1.345, rule=Rule(lambda x: x > 0, "positive"))
 
     _has_noise: ClassVar = True
     _smooth: ClassVar = False

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.distributions import stirling_remainder
+from jaxmap._model.fields import FINITE_SIZE, array
 from jaxmap._model.likelihoods.base import Observed
 from jaxmap._model.likelihoods.poisson import Poisson
 
@@ -39,7 +40,7 @@ class NegativeBinomial(Poisson):
         dispersion: `(...)`, from 0 up. At 0 this is `Poisson`.
     """
 
-    dispersion: Any
+    dispersion: Any = array(rule=FINITE_SIZE)
 
     def _is_valid(self) -> Array:
         return (self.dispersion >= 0) & jnp.isfinite(self.dispersion)

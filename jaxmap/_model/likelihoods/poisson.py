@@ -24,6 +24,8 @@ class Poisson(Likelihood):
     """
 
     _link: ClassVar = "log"
+    _support: ClassVar = "0 or more"
+    _unbounded: ClassVar = "Counts that are all 0 are separated from the rest"
 
     def _supports(self, y: Array) -> Array:
         return (y >= 0) & jnp.isfinite(y)

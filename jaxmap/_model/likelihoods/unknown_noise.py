@@ -11,6 +11,7 @@ from jax.scipy.special import gammaln
 from jaxmap._batching.control import when
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._model.distributions import log_gamma_ratio
+from jaxmap._model.fields import NOT_NEGATIVE, POSITIVE, array
 
 
 @jax.tree_util.register_dataclass
@@ -26,8 +27,8 @@ class UnknownNoise:
         dof: `(...)`, how many rows that expectation is worth, from 0 to inf.
     """
 
-    scale: Any = 1.0
-    dof: Any = 0.0
+    scale: Any = array(default=1.0, name="noise_scale.scale", rule=POSITIVE)
+    dof: Any = array(default=0.0, name="noise_scale.dof", rule=NOT_NEGATIVE)
 
     def _is_valid(self) -> Array:
         return (self.scale > 0) & jnp.isfinite(self.scale) & (self.dof >= 0)

@@ -1,7 +1,7 @@
 """What every prior has. A new one needs only `loc`, its fields, `neg_log_density` and `prox`."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -9,22 +9,24 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._model.likelihoods.base import Likelihood
+from jaxmap._model.arrays import reads_now
+from jaxmap._model.fields import FEATURES, Argument
+from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.priors.penalty import Penalty
 
 
 class Prior:
     """A convex prior on the coefficients, as a frozen dataclass.
 
-    A field is an array, shaped like `loc`, unless its metadata call it static.
+    A field is an array, shaped like `loc`, unless it declares otherwise.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     loc: Any
 
+    _undeclared: ClassVar = Argument("", None, (FEATURES,), broadcasts=True)
     _methods: ClassVar[tuple[str, ...]] = ("auto", "jax", "fista")
     _criteria: ClassVar[tuple[str, ...]] = ()  # those of `tune`, with the default first
-    _optional: ClassVar[tuple[str, ...]] = ()  # the arrays that may be None
     _separable: ClassVar[bool] = False  # whether `prox` takes a step size for each coefficient
 
     def neg_log_density(self, coef: ArrayLike) -> Array:
@@ -39,28 +41,16 @@ class Prior:
         """That of `neg_log_density`, written out; and the summed sizes of its terms."""
         raise NotImplementedError(f"{type(self).__name__} has no analytic gradient.")
 
-    def _settings(self) -> dict[str, Any]:
-        """The static fields."""
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.metadata.get("static")}
-
-    @classmethod
-    def _names(cls, settings: Mapping[str, Any]) -> list[str]:
-        """What a call names the arrays."""
-        return [f.name for f in fields(cls) if not f.metadata.get("static")]
-
-    @classmethod
-    def _built(cls, arrays: Mapping[str, Any], settings: Mapping[str, Any]) -> "Prior":
-        """The prior with these named arrays and static fields."""
-        return cls(**arrays, **settings)
-
-    def _arrays(self) -> dict[str, Any]:
-        """By those names, as they were given, without the optional ones that were not."""
-        given = {name: getattr(self, name) for name in Family.of(self).names}
-        return {k: x for k, x in given.items() if x is not None or k not in self._optional}
-
-    def _replaced(self, arrays: Mapping[str, Any]) -> "Prior":
-        """With some of the named arrays changed."""
-        return replace(self, **arrays)
+    def _plain(self) -> "Prior":
+        """The prior as a pytree. A subclass that changes no mathematics becomes its parent."""
+        bases: tuple[Any, ...] = type(self).__mro__
+        cls = next(base for base in bases if {"prox", "_form"} & vars(base).keys())
+        if "prox" not in vars(cls) and cls is not type(self):
+            parent = cls(**{one.name: getattr(self, one.name) for one in fields(cls)})
+            return labelled(parent, labels_of(self))
+        if jax.tree_util.all_leaves([self]):
+            jax.tree_util.register_dataclass(type(self))
+        return self
 
     def _check(self, p: int) -> None:
         """Raise if the static fields do not suit this many features."""
@@ -76,8 +66,7 @@ class Prior:
 
     def _penalty(self, noise: Array) -> Penalty:
         """What the solvers get. By default they know the prior by its methods alone."""
-        family = Family.of(self)
-        return Penalty(noise, other=Opaque(self._arrays(), family))
+        return Penalty(noise, other=Opaque(self))
 
     def _rescaled(self, factor: Array, widening: Array) -> dict[str, Array]:
         """The arrays that change with a factor on the scale, and with noise `widening` times wider.
@@ -93,10 +82,12 @@ class FormedPrior(Prior):
     def _form(self) -> Any:
         raise NotImplementedError
 
+    @reads_now
     def neg_log_density(self, coef: ArrayLike) -> Array:
         """`-log p(coef)` with every constant, `(..., p)` to `(...)`; inf off the support."""
         return self._form().neg_log_density(coef)
 
+    @reads_now
     def prox(self, params: Any, step_size: ArrayLike) -> Any:
         """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`, for each leaf."""
 
@@ -119,69 +110,24 @@ class FormedPrior(Prior):
                 setattr(cls, name, vars(cls).get(name, getattr(Prior, name)))
 
 
-class Family(NamedTuple):
-    """A prior and a likelihood without their arrays, which is fixed at compile time."""
-
-    cls: type[Prior]
-    settings: tuple[tuple[str, Any], ...]
-    likelihood: type[Likelihood] | None = None
-
-    @staticmethod
-    def of(prior: Prior, likelihood: Likelihood | None = None) -> "Family":
-        """A subclass that changes no mathematics is of its parent's family."""
-        if not isinstance(prior, Prior):
-            raise TypeError(
-                "prior must be a jaxmap.Gaussian(...), Laplace(...), ElasticNet(...), "
-                f"GroupLaplace(...) or Bounded(...), but got {prior!r}."
-            )
-        bases: tuple[Any, ...] = type(prior).__mro__
-        cls = next(base for base in bases if {"prox", "_form"} & vars(base).keys())
-        cls = type(prior) if "prox" in vars(cls) else cls
-        known = cls.__dataclass_fields__
-        settings = tuple(item for item in prior._settings().items() if item[0] in known)
-        return Family(cls, settings, None if likelihood is None else type(likelihood))
-
-    @property
-    def names(self) -> list[str]:
-        """Those of the arrays."""
-        return self.cls._names(dict(self.settings))
-
-    @property
-    def positive(self) -> bool:
-        """Whether `coef >= loc` is required."""
-        return dict(self.settings).get("positive", False)
-
-    def pick(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The prior's arrays among those of a call."""
-        return {name: arguments[name] for name in self.names if name in arguments}
-
-    def build(self, arguments: Mapping[str, Any]) -> Prior:
-        """The prior whose arrays are among these."""
-        return self.cls._built(self.pick(arguments), dict(self.settings))
-
-    def build_likelihood(self, arguments: Mapping[str, Any]) -> Likelihood | None:
-        """Likewise, if there is one."""
-        if self.likelihood is None:
-            return None
-        return self.likelihood(*(arguments[field.name] for field in fields(self.likelihood)))
-
-    @property
-    def link(self) -> str | None:
-        """The name of the likelihood's."""
-        return (self.likelihood or Likelihood)._link
+def checked_prior(prior: Any) -> Prior:
+    """The prior as the solvers take it, or an error that lists the priors."""
+    if not isinstance(prior, Prior):
+        raise TypeError(
+            "prior must be a jaxmap.Gaussian(...), Laplace(...), ElasticNet(...), "
+            f"GroupLaplace(...) or Bounded(...), but got {prior!r}."
+        )
+    return prior._plain()
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Opaque:
-    """Any prior as a pytree, whether or not its class is one."""
+class Opaque(NamedTuple):
+    """A prior that the solvers know by its methods alone."""
 
-    arrays: dict[str, Array]
-    family: Family = field(metadata={"static": True})
+    whole: Prior
 
     def prior(self, penalty: Penalty, loc: Array) -> Prior:
         """The prior itself."""
-        return self.family.build(self.arrays)
+        return self.whole
 
     def unbounded_part(self, step: Array) -> Array:
         """Of a step, what no constraint would ever stop, as far as is known."""

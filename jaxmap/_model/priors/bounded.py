@@ -1,7 +1,6 @@
 """Any prior on single coefficients, or a Gaussian, confined to a box and to a given sum."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,13 +11,15 @@ from jax.typing import ArrayLike
 
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import roundoff
-from jaxmap._model.priors.base import Family, Prior, aligned
+from jaxmap._model.arrays import reads_now
+from jaxmap._model.fields import FINITE, Rule, array, part, per_feature
+from jaxmap._model.labels import labelled, labels_of
+from jaxmap._model.priors.base import Prior, aligned, checked_prior
+from jaxmap._model.priors.correlated import Correlated
 from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.priors.penalty import Penalty
-
-_OWN = ("lower", "upper", "total")
 
 
 class Box(NamedTuple):
@@ -70,10 +71,10 @@ class Bounded(Prior):
         [0.75, 0.25, 0.0]
     """
 
-    prior: Any
-    lower: Any = -math.inf
-    upper: Any = math.inf
-    total: Any = None
+    prior: Any = part()
+    lower: Any = per_feature(-math.inf, Rule(lambda x: x < math.inf, "a number, or -inf"))
+    upper: Any = per_feature(math.inf, Rule(lambda x: x > -math.inf, "a number, or inf"))
+    total: Any = array(default=None, rule=FINITE)
 
     _methods: ClassVar = ("auto", "kernel", "jax")
     _criteria: ClassVar = ("cv",)
@@ -83,29 +84,14 @@ class Bounded(Prior):
         """That of the prior inside."""
         return self.prior.loc
 
-    def _settings(self) -> dict[str, Any]:
-        if (family := Family.of(self.prior)).cls not in (Gaussian, Laplace, ElasticNet):
+    def _plain(self) -> Prior:
+        if type(inner := checked_prior(self.prior)) not in (Gaussian, Laplace, ElasticNet):
             raise TypeError(
-                f"Bounded wraps a Gaussian, Laplace or ElasticNet, not a {family.cls.__name__}."
+                f"Bounded wraps a Gaussian, Laplace or ElasticNet, not a {type(inner).__name__}."
             )
-        return {"prior": family}
+        return Prior._plain(labelled(replace(self, prior=inner), labels_of(self)))
 
-    @classmethod
-    def _names(cls, settings: Mapping[str, Any]) -> list[str]:
-        return [*settings["prior"].names, *_OWN]
-
-    @classmethod
-    def _built(cls, arrays: Mapping[str, Any], settings: Mapping[str, Any]) -> Prior:
-        return cls(settings["prior"].build(arrays), *map(arrays.get, _OWN))
-
-    def _arrays(self) -> dict[str, Any]:
-        total = {} if self.total is None else {"total": self.total}
-        return self.prior._arrays() | {"lower": self.lower, "upper": self.upper} | total
-
-    def _replaced(self, arrays: Mapping[str, Any]) -> Prior:
-        inner = self.prior._replaced({k: x for k, x in arrays.items() if k not in _OWN})
-        return replace(self, prior=inner, **{k: x for k, x in arrays.items() if k in _OWN})
-
+    @reads_now
     def neg_log_density(self, coef: ArrayLike) -> Array:
         """That of the unbounded prior, or inf off the support. A sum may miss by its rounding."""
         coef, lower, upper = aligned(coef, self.lower, self.upper)
@@ -117,9 +103,10 @@ class Bounded(Prior):
             inside = (inside > 0) & (jnp.abs(found - total) <= roundoff(coef) ** 0.75 * size)
         return sum(aligned(self.prior.neg_log_density(coef), jnp.where(inside, 0.0, jnp.inf)))  # type: ignore[return-value]
 
+    @reads_now
     def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
         """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`, for scales."""
-        if {"cov", "precision"} & self.prior._arrays().keys():
+        if isinstance(self.prior._form(), Correlated):
             raise TypeError(
                 "A bounded cov or precision has no prox in closed form. Use jaxmap.fit."
             )

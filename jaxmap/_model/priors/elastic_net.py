@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from jaxmap._linalg.elementwise import times
+from jaxmap._model.fields import FINITE, NOT_NEGATIVE, STATIC, per_feature
 from jaxmap._model.priors.base import beside
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import Separable, SparsePrior
@@ -24,14 +25,14 @@ class ElasticNet(SparsePrior):
         positive: Whether to require `coef >= loc`.
     """
 
-    loc: Any = 0.0
-    laplace_scale: Any = 1.0
-    gaussian_scale: Any = 1.0
+    loc: Any = per_feature(0.0, FINITE)
+    laplace_scale: Any = per_feature(1.0, NOT_NEGATIVE)
+    gaussian_scale: Any = per_feature(1.0, NOT_NEGATIVE)
     _: KW_ONLY
-    positive: bool = field(default=False, metadata={"static": True})
+    positive: bool = field(default=False, metadata=STATIC)
 
     def _form(self) -> Separable:
-        return Separable(self.loc, self.laplace_scale, self.gaussian_scale, bool(self.positive))
+        return Separable(self.loc, self.laplace_scale, self.gaussian_scale, self.positive)
 
     def _penalty(self, noise: Array) -> Penalty:
         return Penalty(noise, self.gaussian_scale, self.laplace_scale)

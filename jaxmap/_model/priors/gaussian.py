@@ -6,9 +6,12 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmap._linalg.elementwise import over, times
+from jaxmap._model.arrays import gathered, is_concrete
+from jaxmap._model.fields import FEATURES, FINITE, NOT_NEGATIVE, array, per_feature
 from jaxmap._model.priors.base import FormedPrior, beside
 from jaxmap._model.priors.correlated import Correlated
 from jaxmap._model.priors.penalty import Penalty
@@ -30,22 +33,32 @@ class Gaussian(FormedPrior):
         precision: Σ⁻¹, `(..., p, p)`. It may be singular.
     """
 
-    loc: Any = 0.0
-    scale: Any = None
+    loc: Any = per_feature(0.0, FINITE)
+    scale: Any = per_feature(None, NOT_NEGATIVE)
     _: KW_ONLY
-    cov: Any = None
-    precision: Any = None
+    cov: Any = array(FEATURES, FEATURES, default=None, rule=FINITE)
+    precision: Any = array(FEATURES, FEATURES, default=None, rule=FINITE)
 
     _methods: ClassVar = ("auto", "kernel", "jax", "solve", "qr")
     _criteria: ClassVar = ("evidence", "loo", "cv")
-    _optional: ClassVar = ("scale", "cov", "precision")
 
     def __post_init__(self) -> None:
-        given = [name for name in self._optional if getattr(self, name) is not None]
+        given = [name for name in ("scale", "cov", "precision") if getattr(self, name) is not None]
         if len(given) > 1:
             raise ValueError(
                 f"Give one of scale, cov and precision, but got {' and '.join(given)}."
             )
+
+    @property
+    def _is_matrix(self) -> bool:
+        return self.cov is not None or self.precision is not None
+
+    @property
+    def _may_be_flat(self) -> bool:
+        """False if it is known now that no direction is flat."""
+        if self.scale is None:
+            return self.precision is not None
+        return not is_concrete(self.scale) or bool(np.isinf(gathered(self.scale)).any())
 
     def _form(self) -> Separable | Correlated:
         if self.cov is not None:
@@ -55,13 +68,13 @@ class Gaussian(FormedPrior):
         return Separable(self.loc, math.inf, 1.0 if self.scale is None else self.scale, False)
 
     def _penalty(self, noise: Array) -> Penalty:
-        if self.cov is not None or self.precision is not None:
+        if self._is_matrix:
             return Penalty(noise, cov=self.cov, precision=self.precision)
         ones = jnp.ones((1,) * self.loc.ndim, noise.dtype)
         return Penalty(noise, gaussian_scale=ones if self.scale is None else self.scale)
 
     def _rescaled(self, factor: Array, widening: Array) -> dict[str, Array]:
-        if self.cov is None and self.precision is None:
+        if not self._is_matrix:
             scale = 1.0 if self.scale is None else self.scale
             return {"scale": times(*beside(scale, factor * widening))}
         name, change = ("precision", over) if self.cov is None else ("cov", times)

@@ -1,8 +1,7 @@
 """The prior of the group lasso."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import jax
@@ -13,7 +12,17 @@ from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 
 from jaxmap._linalg.elementwise import ratio, reciprocal, square_root, times
-from jaxmap._model.arrays import group_labels
+from jaxmap._model.arrays import group_labels, reads_now
+from jaxmap._model.fields import (
+    FEATURES,
+    FINITE,
+    GROUPS,
+    NOT_NEGATIVE,
+    STATIC,
+    Argument,
+    array,
+    per_feature,
+)
 from jaxmap._model.labels import agreed_labels, labelled
 from jaxmap._model.priors.base import Prior, aligned, beside
 from jaxmap._model.priors.penalty import Penalty
@@ -24,7 +33,7 @@ from jaxmap._model.priors.penalty import Penalty
 class Grouping:
     """Says that a penalty's Laplace factor acts on the lengths of these groups."""
 
-    labels: tuple[int, ...] = field(metadata={"static": True})
+    labels: tuple[int, ...] = field(metadata=STATIC)
 
     def lengths(self, values: Array) -> Array:
         """For each of `(..., p)` values, the length of its group."""
@@ -57,31 +66,16 @@ class GroupLaplace(Prior):
             flat prior, and 0 pins the group to `loc`.
     """
 
-    groups: Any = field(metadata={"static": True})
-    loc: Any = 0.0
-    scale: Any = 1.0
+    groups: Any = field(metadata=STATIC)
+    loc: Any = per_feature(0.0, FINITE)
+    scale: Any = array(GROUPS, default=1.0, broadcasts=True, rule=NOT_NEGATIVE)
 
     _methods: ClassVar = ("auto", "kernel", "jax", "fista")
     _criteria: ClassVar = ("cv",)
 
     def __post_init__(self) -> None:
-        labelled(self, agreed_labels({"the groups": self.groups}))
+        labelled(self, agreed_labels(Argument("the groups", self.groups, (FEATURES,))))
         object.__setattr__(self, "groups", group_labels(self.groups))
-
-    # A call names the scale apart, since its last axis is not the features.
-    @classmethod
-    def _names(cls, settings: Mapping[str, Any]) -> list[str]:
-        return ["loc", "group_scale"]
-
-    @classmethod
-    def _built(cls, arrays: Mapping[str, Any], settings: Mapping[str, Any]) -> Prior:
-        return cls(settings["groups"], arrays["loc"], arrays["group_scale"])
-
-    def _arrays(self) -> dict[str, Any]:
-        return {"loc": self.loc, "group_scale": self.scale}
-
-    def _replaced(self, arrays: Mapping[str, Any]) -> Prior:
-        return replace(self, **{name.removeprefix("group_"): x for name, x in arrays.items()})
 
     def _check(self, p: int) -> None:
         if len(self.groups) != p:
@@ -104,6 +98,7 @@ class GroupLaplace(Prior):
         coef, loc, scale = aligned(coef, self.loc, self._feature_scales())
         return loc, coef - loc, Grouping(self.groups).lengths(coef - loc), scale
 
+    @reads_now
     def neg_log_density(self, coef: ArrayLike) -> Array:
         """`-log p(coef)` with every constant, `(..., p)` to `(...)`; inf off the support."""
         _, offset, lengths, scale = self._terms(coef)
@@ -116,6 +111,7 @@ class GroupLaplace(Prior):
         terms = jnp.where(proper, terms, jnp.where((scale == 0) & (offset != 0), jnp.inf, 0))
         return jnp.where(scale >= 0, terms, jnp.nan).sum(-1)
 
+    @reads_now
     def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
         """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`."""
         loc, offset, lengths, scale = self._terms(params)
@@ -136,4 +132,4 @@ class GroupLaplace(Prior):
         return Penalty(noise, laplace_scale=self._feature_scales(), other=Grouping(self.groups))
 
     def _rescaled(self, factor: Array, widening: Array) -> dict[str, Array]:
-        return {"group_scale": times(*beside(self.scale, factor * widening * widening))}
+        return {"scale": times(*beside(self.scale, factor * widening * widening))}

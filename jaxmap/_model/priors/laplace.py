@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 from jaxmap._linalg.elementwise import times
+from jaxmap._model.fields import FINITE, NOT_NEGATIVE, STATIC, per_feature
 from jaxmap._model.priors.base import beside
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import Separable, SparsePrior
@@ -24,13 +25,13 @@ class Laplace(SparsePrior):
         positive: Whether to require `coef >= loc`.
     """
 
-    loc: Any = 0.0
-    scale: Any = 1.0
+    loc: Any = per_feature(0.0, FINITE)
+    scale: Any = per_feature(1.0, NOT_NEGATIVE)
     _: KW_ONLY
-    positive: bool = field(default=False, metadata={"static": True})
+    positive: bool = field(default=False, metadata=STATIC)
 
     def _form(self) -> Separable:
-        return Separable(self.loc, self.scale, math.inf, bool(self.positive))
+        return Separable(self.loc, self.scale, math.inf, self.positive)
 
     def _penalty(self, noise: Array) -> Penalty:
         return Penalty(noise, laplace_scale=self.scale)

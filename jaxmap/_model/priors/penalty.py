@@ -3,7 +3,7 @@
 Times σ², the prior's part of the objective is `½ dᵀ ridge d + Σ slope |d|`, with `d = coef - loc`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +12,13 @@ from jaxmap._linalg.elementwise import over, reciprocal, times
 from jaxmap._linalg.products import dot
 from jaxmap._linalg.semidefinite import Spectrum
 from jaxmap._model.likelihoods.gaussian import is_noise
+
+
+class Structure(Protocol):
+    """A `Box` on a penalty's factors, a `Grouping` of them, or an `Opaque` prior in their place."""
+
+    def unbounded_part(self, step: Array) -> Array:
+        """The part of a step that no constraint would ever stop."""
 
 
 class Penalty(NamedTuple):
@@ -23,8 +30,7 @@ class Penalty(NamedTuple):
     cov: Array | None = None
     precision: Array | None = None
     spectrum: Spectrum | None = None
-    # A `Box` on the factors above, a `Grouping` of them, or an `Opaque` prior in their place.
-    other: Any = None
+    other: Structure | None = None
 
     @property
     def scales(self) -> list[Array]:

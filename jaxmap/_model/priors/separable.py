@@ -84,7 +84,7 @@ class SparsePrior(FormedPrior):
 
     _methods: ClassVar[tuple[str, ...]] = ("auto", "kernel", "jax", "fista")
     _criteria: ClassVar[tuple[str, ...]] = ("cv", "bic")
+    positive: bool
 
-    def _settings(self) -> dict[str, Any]:
-        settings = super()._settings()
-        return settings | {"positive": bool(settings["positive"])}
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "positive", bool(self.positive))  # jit hashes it

@@ -1,0 +1,180 @@
+"""Find why one dataset failed, on the host. Each cause that is named has been checked."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmap._data.unsettled import centred_rows, undetermined, unsettled
+from jaxmap._model.arrays import gathered, working_dtype
+from jaxmap._model.fields import FEATURES, ROWS, Argument, arguments_of, mapped
+from jaxmap._model.labels import features_of, labels_of
+from jaxmap._model.model import Data, Model
+from jaxmap._model.priors.bounded import Box
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.shapes import aligned_shapes
+from jaxmap._model.status import Status
+
+_NAMED = 8  # columns in a message
+# Columns of length 1 are nearly dependent if some unit combination of them is shorter than this.
+_NEARLY = 1e-4
+_SECONDS = 2.0  # for the linear program that shows a separation
+
+
+class Dataset(NamedTuple):
+    """One dataset of a call, in NumPy arrays."""
+
+    data: Data
+    model: Model
+    goal: Any
+    fit_intercept: bool
+    names: Sequence[Any] | None = None  # of the columns
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Each row's weight, which is 1 if none was given."""
+        given = self.data.sample_weight
+        return np.ones(len(self.data.y)) if given is None else given
+
+    def columns(self, chosen: np.ndarray, intercept: bool = False) -> str:
+        """Some columns of X, and perhaps the intercept, in words."""
+        places = np.flatnonzero(chosen).tolist()
+        names = [repr(k if self.names is None else self.names[k]) for k in places[:_NAMED]]
+        names += [f"{len(places) - _NAMED} more"] * (len(places) > _NAMED)
+        words = [f"column{'s' * (len(places) > 1)} {', '.join(names)} of X"] * bool(places)
+        return " and ".join(words + ["the intercept"] * bool(intercept))
+
+
+def entry(value: Any, index: Sequence[int], axes: int = 0) -> np.ndarray:
+    """One dataset's part of an array that broadcasts over the batch, and has `axes` more."""
+    batch = np.shape(value)[: max(np.ndim(value) - axes, 0)]
+    place = tuple(map(min, index[len(index) - len(batch) :], (size - 1 for size in batch)))
+    return gathered(value[place] if place else value)
+
+
+def dataset_at(call: Any, index: Sequence[int]) -> Dataset:
+    """The dataset at an index of a call's batch, rounded as the solvers saw it."""
+    shapes = aligned_shapes(arguments_of(call))
+    rank = len(shapes["X"]) - 2
+    dtype = working_dtype(*(jnp.zeros((), jnp.result_type(x)) for x in (call.data.X, call.data.y)))
+
+    def own(argument: Argument) -> np.ndarray:
+        value = entry(argument.value, index, len(argument.axes))
+        value = np.broadcast_to(value, shapes[argument.name][rank:])
+        with np.errstate(over="ignore"):
+            return value if argument.integers else value.astype(dtype)
+
+    one, features = mapped(own, call), features_of(labels_of(call))
+    names = np.asarray(features[0].labels).tolist() if features else None
+    names = names if names and len(names) == shapes["X"][-1] else None
+    return Dataset(one.data, one.model, one.goal, call.options.fit_intercept, names)
+
+
+def cause(status: Status, one: Dataset) -> str | None:
+    """A sentence or two on why the dataset has this status, if its values show that."""
+    finders = {Status.INVALID_INPUT: _invalid, Status.ILL_CONDITIONED: _ill_posed}
+    with np.errstate(all="ignore"):
+        return next(finders[status](one), None) if status in finders else None
+
+
+def _invalid(one: Dataset) -> Iterator[str]:
+    data, prior, likelihood = one.data, one.model.prior, one.model.likelihood
+    arguments = arguments_of(data) | arguments_of(one.model) | arguments_of(one.goal)
+    for name, value, axes, _, rule, _ in arguments.values():
+        if rule is None:
+            continue
+        broken = ~rule.holds(value)
+        if axes[:1] == (ROWS,):
+            broken = (broken.T & (one.weights != 0)).T
+        if broken.any():
+            place = tuple(np.argwhere(broken)[0])
+            where = ", ".join(f"{axis[:-1]} {k}" for axis, k in zip(axes, place, strict=True))
+            where = f" at {where}" if value.size > 1 or ROWS in axes else ""
+            mend = " To leave a row out, give it sample_weight 0." * (ROWS in axes)
+            yield f"{name} is {value[place]:g}{where}, but must be {rule.wording}.{mend}"
+        elif axes == (FEATURES, FEATURES):
+            yield from _not_semidefinite(name, value)
+    if likelihood is not None:
+        for row in np.flatnonzero(~np.asarray(likelihood._supports(data.y)) & (one.weights != 0)):
+            yield (
+                f"y is {data.y[row]:g} at row {row}, but under {type(likelihood).__name__} it must "
+                f"be {likelihood._support}."
+            )
+    box = prior._penalty(one.model.noise.scale).other
+    if isinstance(box, Box) and not box.is_feasible(data.X.shape[1]):
+        total = "" if box.total is None else " and sum to total"
+        yield f"No coefficients lie within the bounds{total}."
+
+
+def _not_semidefinite(name: str, matrix: np.ndarray) -> Iterator[str]:
+    sizes = np.sqrt(np.abs(np.diag(matrix)), dtype=float)
+    scaled = matrix / np.where(sizes > 0, sizes, 1) / np.where(sizes > 0, sizes, 1)[:, None]
+    rounding = len(matrix) * np.finfo(matrix.dtype).eps * np.abs(scaled).max()
+    if np.abs(scaled - scaled.T).max() > rounding:
+        yield f"{name} is not symmetric."
+    elif np.linalg.eigvalsh(scaled)[0] < -rounding:
+        yield f"{name} has a negative eigenvalue, so it is not positive semidefinite."
+
+
+def _ill_posed(one: Dataset) -> Iterator[str]:
+    X, prior, dtype = one.data.X, one.model.prior, one.data.X.dtype
+    rows, mean = centred_rows(X.astype(float), one.weights.astype(float), one.fit_intercept)
+    count, rounding = int(np.count_nonzero(one.weights)), float(np.finfo(dtype).eps)
+    flat, intercept = unsettled(rows, mean, prior, rounding)
+    if flat.any() and isinstance(prior, Gaussian):
+        empty = flat & ~rows.any(0)
+        if count < flat.sum() + one.fit_intercept:
+            what = (
+                f"Its {count} row{'s' * (count != 1)} cannot settle {one.columns(flat, intercept)}"
+            )
+        elif empty.any():
+            state = "constant, as the intercept is" if one.fit_intercept else "empty"
+            what = f"In its rows, {one.columns(empty)} {'are' if empty.sum() > 1 else 'is'} {state}"
+        else:
+            what = f"In its rows, {one.columns(flat, intercept)} depend on each other"
+        yield f"{what}, and the prior is flat there. Drop a column, or give it a finite scale."
+    yield from _no_maximum(one)
+    if getattr(one.goal, "tol", None) is not None and one.goal.tol < 100 * rounding:
+        yield f"tol is {one.goal.tol:g}, which is within the rounding of {dtype}. Loosen it."
+    near = undetermined(rows, mean, _NEARLY)[0] & rows.any(0)
+    if near.any() and count > len(near):
+        yield (
+            f"In its rows, {one.columns(near)} nearly depend on each other, and the prior is too "
+            f"weak to part them in {dtype}. Drop one, or tighten the prior."
+        )
+
+
+def _no_maximum(one: Dataset) -> Iterator[str]:
+    """Look for a flat direction along which some rows' likelihood rises, and none's falls."""
+    likelihood, present = one.model.likelihood, one.weights > 0
+    if likelihood is None or not (side := np.asarray(likelihood._open_side(one.data.y))).any():
+        return
+    from scipy.optimize import (
+        linprog,  # JAX needs SciPy, but does not spend the time to import this
+    )
+
+    scales = one.model.prior._penalty(one.model.noise.scale).scales
+    flat = np.all([np.isinf(scale) for scale in scales], 0) & bool(scales)
+    flat = np.append(np.broadcast_to(flat, one.data.X.shape[1]), one.fit_intercept)
+    Z, side = np.c_[one.data.X, np.ones(len(side))][present][:, flat], side[present]
+    Z /= np.abs(Z).max(0, initial=np.finfo(float).tiny)
+    rising = Z[side != 0] * side[side != 0, None]
+    if not rising.size:
+        return
+    # The shortest such direction, by the sum of its sizes, has only the columns that matter.
+    bounds = -np.vstack([rising, rising.sum(0)]), np.append(np.zeros(len(rising)), -1)
+    level = np.c_[Z, -Z][side == 0], np.zeros(np.sum(side == 0))
+    costs, limit = np.ones(2 * Z.shape[1]), {"time_limit": _SECONDS}
+    found = linprog(costs, np.c_[bounds[0], -bounds[0]], bounds[1], *level, options=limit)
+    if not found.success:
+        return
+    flat[flat] = np.abs(np.subtract(*np.split(found.x, 2))) > 1e-7 * found.fun
+    if flat[:-1].any():
+        why = f"{likelihood._unbounded} by {one.columns(flat[:-1])}"
+        yield f"{why}, so there is no maximum. Give those coefficients a finite scale."
+    else:
+        yield (
+            f"y is {one.data.y[present][0]:g} in every row, so the intercept has no maximum. Give "
+            "X a column of ones in its place, with a finite scale."
+        )

@@ -1,0 +1,112 @@
+"""The one table of what does not combine. Whatever it does not list works together."""
+
+from collections.abc import Collection
+from numbers import Real
+from typing import NamedTuple
+
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+
+
+class Refusal(NamedTuple):
+    """Some features that no call may have all at once."""
+
+    features: tuple[str, ...]
+    error: type[Exception]
+    reason: str  # it may name the {prior}, the {likelihood} or the {option} that was given
+
+
+# The features, in the words of the manual.
+FIT, POSTERIOR, PATH, TUNE = "`fit`", "`posterior`", "`path`", "`tune`"
+OBJECTIVE, UPDATE = "the objective", "`update` or `online`"
+OTHER_PRIOR, MATRIX = "a prior that is not Gaussian", "a `cov` or a `precision`"
+GAUSSIAN_NOISE, LIKELIHOOD = "Gaussian noise", "a `likelihood`"
+NO_SCALE, NOISE_SCALE = "a likelihood with no σ", "a `noise_scale`"
+UNKNOWN_NOISE, CORRELATION = "an `UnknownNoise`", "`autocorrelation`"
+MANY_SCALES, GRID, NOT_CV = "`per_feature` or `groups`", "`scales`", "a criterion other than cv"
+
+_NOT_UNKNOWN = "noise_scale cannot be an UnknownNoise here. "
+_START_AGAIN = "Call jaxmap.posterior on all the rows instead."
+
+REFUSALS = (
+    Refusal(
+        (LIKELIHOOD, CORRELATION),
+        ValueError,
+        "autocorrelation needs Gaussian noise, so likelihood must be None.",
+    ),
+    Refusal(
+        (NO_SCALE, NOISE_SCALE),
+        TypeError,
+        "A {likelihood} likelihood has no noise_scale. For counts that vary more, use "
+        "NegativeBinomial; to weigh rows, use sample_weight.",
+    ),
+    Refusal(
+        (POSTERIOR, OTHER_PRIOR),
+        TypeError,
+        "posterior needs a jaxmap.Gaussian prior, but got {prior}, whose posterior has no closed "
+        "form. jaxmap.fit finds its mode.",
+    ),
+    Refusal(
+        (FIT, OTHER_PRIOR, GAUSSIAN_NOISE, UNKNOWN_NOISE),
+        TypeError,
+        _NOT_UNKNOWN + "It needs a Gaussian prior; jaxmap.tune finds a noise for any.",
+    ),
+    Refusal(
+        (PATH, GAUSSIAN_NOISE, UNKNOWN_NOISE),
+        TypeError,
+        _NOT_UNKNOWN + "Leave it at 1, which gives the same means.",
+    ),
+    Refusal((TUNE, UNKNOWN_NOISE), TypeError, _NOT_UNKNOWN + "None tunes the noise."),
+    Refusal(
+        (OBJECTIVE, UNKNOWN_NOISE),
+        TypeError,
+        _NOT_UNKNOWN + "Give its value, such as a result's noise_scale.",
+    ),
+    Refusal(
+        (LIKELIHOOD, NOT_CV),
+        ValueError,
+        "Under a likelihood, criterion must be 'cv'. To go by the evidence, give jaxmap.posterior "
+        "a batch of scales.",
+    ),
+    Refusal(
+        (MANY_SCALES, LIKELIHOOD),
+        ValueError,
+        "{option} needs Gaussian noise, so likelihood must be None.",
+    ),
+    Refusal(
+        (MANY_SCALES, MATRIX),
+        ValueError,
+        "{option} tunes independent scales, but the prior has a cov or a precision. Give it a "
+        "scale instead.",
+    ),
+    Refusal(
+        (MANY_SCALES, GRID),
+        ValueError,
+        "{option} searches no grid of yours, so scales must be None.",
+    ),
+    Refusal(
+        (UPDATE, LIKELIHOOD),
+        ValueError,
+        "{option} needs Gaussian noise, since new rows would move the mode at which the old were "
+        "weighed. " + _START_AGAIN,
+    ),
+    Refusal(
+        (UPDATE, CORRELATION),
+        ValueError,
+        "{option} takes new rows as independent of the old, but this posterior has an "
+        "autocorrelation. " + _START_AGAIN,
+    ),
+)
+
+
+def of_noise_scale(given: object) -> set[str]:
+    """The features of a call with this `noise_scale`. The number 1 changes no likelihood."""
+    if given is None or (isinstance(given, Real) and given == 1):
+        return set()
+    return {NOISE_SCALE, UNKNOWN_NOISE} if isinstance(given, UnknownNoise) else {NOISE_SCALE}
+
+
+def check(features: Collection[str], **names: str) -> None:
+    """Raise the first refusal that applies to a call with these features."""
+    for refusal in REFUSALS:
+        if all(feature in features for feature in refusal.features):
+            raise refusal.error(refusal.reason.format(**names))

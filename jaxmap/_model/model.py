@@ -1,0 +1,105 @@
+"""A batch of regressions as the user states it: the rows, and the model that explains them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxmap._model import combinations
+from jaxmap._model.fields import FEATURES, FINITE, FINITE_SIZE, POSITIVE, ROWS, array
+from jaxmap._model.likelihoods.base import Likelihood
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+from jaxmap._model.priors.base import Prior, checked_prior
+from jaxmap._model.priors.gaussian import Gaussian
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Data:
+    """The rows of each dataset. One of weight 0 is absent, whatever stands in it."""
+
+    X: Any = array(ROWS, FEATURES, rule=FINITE)
+    y: Any = array(ROWS, rule=FINITE)
+    sample_weight: Any = array(ROWS, default=None, rule=FINITE_SIZE)
+    offset: Any = array(ROWS, default=None, broadcasts=True, rule=FINITE)
+
+
+@dataclass(frozen=True, eq=False)
+class Correlation:
+    """How the noise of one row depends on that of others. `_data/autocorrelation` has one."""
+
+    @property
+    def _is_given(self) -> bool:
+        """False while some parameter is still to be estimated."""
+        return True
+
+    def _whitened(self, X: Array, weights: Array | None, fit_intercept: bool) -> tuple[Array, Any]:
+        """One dataset's X as independent rows, and the `Whitening` that does the same to y."""
+        raise NotImplementedError
+
+    def _estimated(self, residual: Array, weights: Array | None, centred: bool) -> "Correlation":
+        """The same with every parameter, from one dataset's residuals as independent rows."""
+        raise NotImplementedError
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """The size of the noise, and how it ties rows together."""
+
+    # σ in a row of weight 1. It is 1 where σ is unknown, or the likelihood has none.
+    scale: Any = array(default=1.0, name="noise_scale", rule=POSITIVE)
+    unknown: UnknownNoise | None = None
+    correlation: Correlation | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Model:
+    """What is believed of the coefficients, and how y arises from them."""
+
+    prior: Prior
+    likelihood: Likelihood | None = None  # None for Gaussian noise
+    noise: Noise = Noise()
+
+    @staticmethod
+    def of(
+        prior: Any,
+        likelihood: Any,
+        noise_scale: Any,
+        correlation: Correlation | None,
+        learns_noise: bool,
+    ) -> "Model":
+        """The model of a call. By default σ is learnt wherever the answer depends on its size."""
+        if not isinstance(likelihood, Likelihood | None):
+            raise TypeError(
+                "likelihood must be None, jaxmap.Huber(), Bernoulli(), Poisson() or "
+                f"NegativeBinomial(dispersion), but is {likelihood!r}."
+            )
+        noise = Noise(noise_scale, None, correlation)
+        if isinstance(noise_scale, UnknownNoise | None):
+            learns = learns_noise if likelihood is None else likelihood._has_noise
+            noise = Noise(1.0, (noise_scale or UnknownNoise()) if learns else None, correlation)
+        return Model(checked_prior(prior), likelihood, noise)
+
+    def check_combination(self, more: Collection[str], option: str = "") -> None:
+        """Raise if the model and these other features of a call do not combine."""
+        prior, likelihood = self.prior, self.likelihood
+        own = {
+            combinations.OTHER_PRIOR: type(prior) is not Gaussian,
+            combinations.MATRIX: type(prior) is Gaussian and prior._is_matrix,
+            combinations.GAUSSIAN_NOISE: likelihood is None,
+            combinations.LIKELIHOOD: likelihood is not None,
+            combinations.NO_SCALE: likelihood is not None and not likelihood._has_noise,
+            combinations.CORRELATION: self.noise.correlation is not None,
+        }
+        names = {"prior": type(prior).__name__, "likelihood": type(likelihood).__name__}
+        features = {*more, *(feature for feature, has in own.items() if has)}
+        combinations.check(features, option=option, **names)
+
+    @property
+    def link(self) -> str | None:
+        """The name of the function that takes the mean of y to the predictor."""
+        return (self.likelihood or Likelihood)._link
