@@ -90,6 +90,16 @@ def test_the_noise_of_an_old_fit_is_nan_unless_it_was_tuned():
     assert_array_equal(tuned.fit.noise_scale, tuned.noise_scale)
 
 
+def test_migrations_are_imported_only_when_they_are_needed():
+    program = """if True:
+        import pickle, sys, jaxmap
+        assert not {"jaxmap._storage.format0", "jaxmap._storage.format1"} & sys.modules.keys()
+        assert pickle.load(sys.stdin.buffer).scale == 0.5
+    """
+    pickled = (FORMAT0 / "prior_laplace.pickle").read_bytes()
+    subprocess.run([sys.executable, "-c", program], input=pickled, check=True)
+
+
 def test_a_new_pickle_names_no_private_module(example):
     pickled = pickle.dumps(example)
     texts = [text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)]
@@ -128,6 +138,7 @@ KEYS = {
     "categories": pd.Categorical(["x", "z", "y"]),
     "bins": pd.cut([1, 5, 9], 3),
     "tuples": pd.MultiIndex.from_arrays([["a", "a", "b"], [1, 2, 1], DAYS]),
+    "records": np.array([(1, "a"), (1, "b"), (2, "a")], [("年", int), ("site", "U1")]),
     "decimals": [Decimal("0.10"), Decimal(2), Decimal(3)],
     "uuids": [UUID(int=k) for k in range(3)],
     "others": pd.Series(
@@ -136,6 +147,7 @@ KEYS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
 @pytest.mark.parametrize("kind", KEYS)
 def test_the_keys_of_padded_datasets_come_back_as_they_were(kind, file):
     padded = jm.pad_datasets(X[:3], y[:, :3], groups=KEYS[kind])
@@ -145,9 +157,15 @@ def test_the_keys_of_padded_datasets_come_back_as_they_were(kind, file):
         assert list(map(repr, found.labels)) == list(map(repr, padded.labels))
 
 
-@pytest.mark.parametrize("kind", ["text", "zoned", "periods", "bins", "tuples"])
+INDEXES = {kind: KEYS[kind] for kind in ("text", "zoned", "periods", "bins", "tuples")} | {
+    "a missing time": pd.DatetimeIndex([DAYS[0], None, DAYS[1]], tz="Asia/Tokyo"),
+    "tuples in one level": pd.Index([(1, 2), (3, 4), (5, 6)], name="pair", tupleize_cols=False),
+}
+
+
+@pytest.mark.parametrize("kind", INDEXES)
 def test_an_index_keeps_its_keys(kind, file):
-    dispersion = pd.Series([0.1, 0.2, 0.3], KEYS[kind], name="alpha")
+    dispersion = pd.Series([0.1, 0.2, 0.3], INDEXES[kind], name="alpha")
     jm.save(file, jm.NegativeBinomial(dispersion))
     found = jm.load(file).dispersion
     assert list(map(repr, found.index)) == list(map(repr, dispersion.index))
@@ -275,9 +293,11 @@ def test_a_link_is_written_through(file):
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
 def test_only_regular_files_are_replaced_or_read(make, file):
     make(file)
-    for call in (lambda: jm.load(file), lambda: jm.save(file, jm.Gaussian())):
+    for path in (file, file.parent / "absent" / ".." / file.name):
         with pytest.raises(OSError, match=r"Not a regular file.*result\.npz"):
-            call()
+            jm.save(path, jm.Gaussian())
+    with pytest.raises(OSError, match="Not a regular file"):
+        jm.load(file)
     assert not file.is_file() and list(file.parent.iterdir()) == [file]
 
 
@@ -311,4 +331,6 @@ def test_what_cannot_be_saved_says_why(file):
         jm.save(file, jm.pad_datasets(X[:1], y[:, :1], groups=[frozenset()]))
     with pytest.raises(ValueError, match=r"Fit.status has shape \(3,\)"):
         jm.save(file, jm.Fit(y, y[:, 0], np.zeros(3, int), None, None))
+    with pytest.raises(TypeError, match="iterate must be one array"):
+        jm.save(file, jm.fista(jm.Laplace().prox, 1.0).init((y[0], y[1])))
     assert not file.exists()

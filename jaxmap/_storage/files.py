@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import math
 import os
 import shutil
 import stat
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from jaxmap._model.arrays import is_concrete, needs_x64
 from jaxmap._storage import leaves
@@ -66,10 +68,10 @@ def _regular_file(path: str | os.PathLike[str]) -> os.stat_result:
 @contextmanager
 def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A new file that takes the path once it is whole, and is never more open than the old one."""
-    old = None
-    with suppress(FileNotFoundError):
-        old = _regular_file(path)
-    target = Path(path).resolve()
+    old, target = None, Path(os.path.realpath(path))
+    for name in (path, target):  # either may exist without the other, as "absent/../old" shows
+        with suppress(FileNotFoundError):
+            old = _regular_file(name)
     new = target.with_name(f".jaxmap-{uuid.uuid4().hex}.partial")
     try:
         mode = 0o666 if old is None else old.st_mode & stat.S_IRWXU
@@ -90,7 +92,7 @@ def _copy_permissions(old: os.stat_result, source: Path, new: Path) -> None:
             os.chown(new, -1, old.st_gid)
             os.chown(new, old.st_uid, -1)
     if new.stat().st_gid == old.st_gid:  # if not, the mode would let another group in
-        with suppress(PermissionError):  # some file systems have no modes
+        with suppress(OSError):  # some file systems have no modes
             shutil.copystat(source, new)
 
 
@@ -157,10 +159,12 @@ def _read_entries(file: BinaryIO, size: int) -> dict[str, np.ndarray]:
             if (name := member.filename.removesuffix(".npy")) in entries:
                 raise ValueError(f"It has two entries named {name}.")
             stream = io.BytesIO(content := archive.read(member))
-            np.lib.format.read_magic(stream)
-            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
-            values = np.frombuffer(content, dtype, offset=stream.tell()).copy()
-            entries[name] = values.reshape(shape, order="F" if is_fortran else "C")
+            is_short = npy.read_magic(stream) == (1, 0)
+            header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+            shape, _, dtype = header(stream)
+            if math.prod(shape) * max(dtype.itemsize, 1) != len(content) - stream.tell():
+                raise ValueError(f"{name} is not as long as its header says.")
+            entries[name] = npy.read_array(io.BytesIO(content), allow_pickle=False)
     return entries
 
 
@@ -170,7 +174,6 @@ def _check_entries(arrays: list[Node], entries: dict[str, np.ndarray]) -> None:
     for node in arrays:
         entry = entries[node["array"]]
         # Format 1 declares no shapes, and only the dtypes of JAX's arrays.
-        dtype = np.dtype(node.get("dtype", node.get("jax", entry.dtype)))
-        dtype = np.dtype(np.float32) if dtype.kind == "V" and "jax" in node else dtype
-        if (entry.dtype, entry.shape) != (dtype, tuple(node.get("shape", entry.shape))):
+        dtype = node.get("dtype", leaves.stored_dtype(np.dtype(node.get("jax", entry.dtype))).str)
+        if (entry.dtype.str, entry.shape) != (dtype, tuple(node.get("shape", entry.shape))):
             raise ValueError(f"{node['array']} is not of the dtype and shape that were saved.")

@@ -6,7 +6,6 @@ from operator import attrgetter, call
 from typing import Any
 from zoneinfo import ZoneInfo
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxmap._model.arrays import as_array
@@ -31,9 +30,9 @@ def _in_zone(time: Any, zone: str | None) -> Any:
     return time.astimezone(ZoneInfo(zone)) if zone else time
 
 
-def _index(cls: Any, keys: np.ndarray, *names: Any) -> Any:
-    # Only from a list does pandas infer time zones, periods and levels.
-    return cls(list(keys) if keys.dtype == object else keys).set_names(list(names))
+def _index(cls: Any, keys: np.ndarray, name: Any) -> Any:
+    # Only from a list does pandas infer time zones and periods.
+    return cls(list(keys) if keys.dtype == object else keys, name=name, tupleize_cols=False)
 
 
 def _cube_parts(cube: Any) -> tuple[Any, ...]:
@@ -70,7 +69,11 @@ _CLASSES: dict[str, tuple[Callable[[Any], Iterable[Any]], Callable[..., Any]]] =
         attrgetter("name", "start", "stop", "step"),
         lambda cls, name, *ends: cls(*ends, name=name),
     ),
-    "pandas.Index": (lambda index: (np.asarray(index), *index.names), _index),
+    "pandas.MultiIndex": (
+        lambda index: (tuple(index.names), *map(index.get_level_values, range(index.nlevels))),
+        lambda cls, names, *levels: cls.from_arrays(levels, names=names),
+    ),
+    "pandas.Index": (lambda index: (np.asarray(index), index.name), _index),
     "pandas.Series": (
         lambda series: (_numbers(series), series.index, series.name),
         lambda cls, values, index, name: cls(values, index, name=name),
@@ -93,15 +96,21 @@ def _class_of(value: Any) -> str | None:
     return next((name for name in names if name in _CLASSES), None)
 
 
+def stored_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype in a file, which has no name for bfloat16 and others that NumPy does not define."""
+    return np.dtype(np.float32) if dtype.type.__module__ == "ml_dtypes" else dtype
+
+
 def put(entries: dict[str, np.ndarray], name: str, leaf: Any) -> Node:
     """Add a leaf's arrays to a file's entries, and return the node that describes it."""
 
     def node(value: Any) -> Any:
         if is_plain(value):
             return value
-        if isinstance(value, np.ndarray) and not (value.dtype.hasobject or value.dtype.names):
-            if value.dtype.kind == "V" and jnp.issubdtype(value.dtype, np.floating):
-                value = value.astype(np.float32)  # bfloat16 and its like have no name in a file
+        if type(value).__name__ in ("NAType", "NaTType"):
+            return None  # which pandas reads as missing too
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            value = value.astype(stored_dtype(value.dtype), copy=False)
             entries[entry := f"{name}.{len(entries)}" if name in entries else name] = value
             return {"array": entry, "dtype": value.dtype.str, "shape": value.shape}
         if cls := _class_of(value):

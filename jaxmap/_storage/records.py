@@ -224,7 +224,7 @@ PUBLIC = INPUTS | {
     "RowSummary": Kind(RowSummary, _SUMMARY, _to_summary, _from_summary),
     "fista state": Kind(
         FistaState,
-        {"iterate momentum steps": "any?"},
+        {"iterate momentum": "float", "steps": "int?"},
         lambda state: _named(_FISTA, state),
         lambda fields: FistaState(*_take(fields, _FISTA)),
     ),

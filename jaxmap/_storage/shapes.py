@@ -47,6 +47,8 @@ def _shape(name: str, value: Any, holds: str) -> tuple[int, ...]:
         if not (isinstance(value, Record) and issubclass(KINDS[value.kind].cls, _CLASSES[holds])):
             raise TypeError(f"{name} must be a {holds} of jaxmap's own.")
         return check(value)
+    if holds != "any" and isinstance(value, list | tuple):
+        raise TypeError(f"{name} must be one array, but is a {type(value).__name__}.")
     array = value if hasattr(value, "dtype") else np.asarray(value)
     if holds != "any" and not jnp.issubdtype(array.dtype, _DTYPES[holds]):
         raise TypeError(f"{name} must hold {holds} values, but has dtype {array.dtype}.")
