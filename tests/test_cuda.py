@@ -18,7 +18,7 @@ from test_bounded import SIMPLEX, assert_fractions_right
 from test_posterior_reference import expected, posterior_of
 
 import jaxmap as jm
-from jaxmap._solvers.kernels import cuda, library
+from jaxmap._solvers.kernels import cuda, library, table
 
 EMULATOR = Path(__file__).with_name("emulator")
 
@@ -115,6 +115,17 @@ def test_a_posterior_under_the_emulator(card):
 
 def test_fractions_under_the_emulator(card, dtype):
     assert_fractions_right(21, 7, 5, dtype)
+
+
+def test_the_table_alone_decides_which_kernels_serve_a_card(card, monkeypatch):
+    rows = [row._replace(platforms="kCpu") if row.name == "Dual" else row for row in table.SOLVERS]
+    monkeypatch.setattr(table, "SOLVERS", rows)
+    monkeypatch.setattr(cuda, "obstacle", cache(lambda _: None))
+    X, y = np.eye(2, 3, dtype="f4"), np.ones(2, "f4")
+    with pytest.raises(ValueError, match="the Dual kernel runs only on CPUs"):
+        jm.fit(X, y, jm.Gaussian(), method="kernel")
+    with pytest.raises(ValueError, match="the Windows kernel runs only on CPUs"):
+        jm.rolling(X, y, jm.Gaussian(), 2, method="kernel")
 
 
 def no_compiler(*_):

@@ -31,8 +31,8 @@ def own(size):
 
 # One of each way through the kernels, in sizes that divide by nothing.
 WAYS = {
-    "abreast": ("gaussian", own(19), 37, 5),
-    "abreast, masks": ("gaussian", {"y": (11,), "sample_weight": (11,), "scale": (11,)}, 71, 7),
+    "interleaved": ("gaussian", own(19), 37, 5),
+    "interleaved, masks": ("gaussian", {"y": (11,), "sample_weight": (11,), "scale": (11,)}, 71, 7),
     "primal": ("gaussian", own(3), 151, 35),
     "primal, in slabs": ("gaussian", own(2), 4099, 3),
     "primal, panels": ("gaussian", {"X": (2, 1), "y": (2, 53)}, 83, 17),
@@ -56,7 +56,7 @@ def instruction_set(request, monkeypatch):
     index = library.INSTRUCTION_SETS.index(request.param)
     if index > library.instruction_set() or (index and jax.default_backend() != "cpu"):
         pytest.skip(f"this device has no {request.param}")
-    monkeypatch.setattr(call, "_instruction_set", lambda shape: np.int64(index))
+    monkeypatch.setattr(call, "_instruction_set", lambda shape: index)
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -153,7 +153,7 @@ def test_a_wide_design_with_some_flat_coefficients(flat, dtype):
         assert np.isfinite(fit_case(case.with_scales(np.inf), dtype, method="kernel").coef).all()
 
 
-@pytest.mark.parametrize("way", ["abreast", "primal, in slabs", "dual", "lasso, wide panels"])
+@pytest.mark.parametrize("way", ["interleaved", "primal, in slabs", "dual", "lasso, wide panels"])
 def test_derivatives(way, x64, monkeypatch):
     monkeypatch.setattr("differences.STEP", 1e-5)  # a longer one crosses a kink
     case = case_of(way)
@@ -241,7 +241,7 @@ def test_the_triangle_of_singular_rows_has_their_gram_matrix(x64):
     assert not np.tril(upper, -1).any()
 
 
-@pytest.mark.parametrize("way", ["abreast, masks", "primal, in slabs", "primal, panels"])
+@pytest.mark.parametrize("way", ["interleaved, masks", "primal, in slabs", "primal, panels"])
 def test_the_posterior_kernel_needs_no_other_solver(way, dtype, monkeypatch):
     monkeypatch.setattr(tasks, "_stages", None)
     case = case_of(way).with_entry("scale", (..., slice(2)), [np.inf, 0]).astype(dtype)
@@ -261,7 +261,7 @@ def test_the_posterior_kernel_needs_no_other_solver(way, dtype, monkeypatch):
 
 
 @on_cpu
-@pytest.mark.parametrize("way", ["abreast", "abreast, masks", "primal", "dual", "lasso"])
+@pytest.mark.parametrize("way", ["interleaved", "interleaved, masks", "primal", "dual", "lasso"])
 def test_newtons_method_finishes_ordinary_data_by_itself(way, dtype, instruction_set, monkeypatch):
     monkeypatch.setattr(newton, "solve", lambda *_: pytest.fail("the kernel left a dataset"))
     case = case_of(way).astype(dtype)

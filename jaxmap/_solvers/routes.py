@@ -62,10 +62,7 @@ def _products_dominate(problem: Problem, options: Options) -> bool:
 def solvers(problem: Problem, options: Options) -> list[Solver]:
     """The solvers to try, quickest first."""
     if problem.observation is not None:
-        return [
-            *[kernels.reweighted] * kernels.reweighs(problem, options),
-            partial(newton.solve, SOLVE),
-        ]
+        return [*[kernels.solve] * kernels.serve(problem, options), partial(newton.solve, SOLVE)]
     in_jax, penalty = _jax_solvers(problem, options), problem.penalty
     if not kernels.serve(problem, options):
         return in_jax

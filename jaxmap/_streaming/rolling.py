@@ -157,10 +157,11 @@ def _ridge_task(windows: Windows) -> cascade.Task:
         return _by_summaries(windows, Call(Data(X, target.y, weights), model, Fitting(), options))
 
     def solve(problem: Problem, options: Options, _: None) -> _Rolled:
-        if not kernels.rolls(problem, options):
+        if not kernels.serve(problem, options, "Windows"):
             return by_summaries(problem, options)
-        found = kernels.rolled(problem, options, *windows)
-        return _Rolled(**found, num_steps=jnp.zeros_like(found["status"]))
+        settings = {"window": windows.length, "min_rows": windows.min_rows}
+        shapes = _shapes(problem.X)._asdict()
+        return _Rolled(**kernels.run("Windows", problem, options, shapes, None, **settings))
 
     def smooth(moving: Problem, _: Problem, __: _Rolled, options: Options) -> dict[str, Array]:
         found = by_summaries(moving, options)

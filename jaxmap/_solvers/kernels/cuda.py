@@ -7,18 +7,16 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmap._solvers.kernels import library
-from jaxmap._solvers.kernels.plan import SOLVERS, Plan, Shape
+from jaxmap._solvers.kernels import library, table
+from jaxmap._solvers.kernels.plan import Plan, Shape
 
 TARGET = "jaxmap_cuda"
-SOURCE = Path(__file__).with_name("native") / "gpu.cu"
-_REALS = ("float", "double", "Twofold<double>")
+SOURCE = library.SOURCES / "gpu.cu"
 _WARP = 32
 _LARGEST_BLOCK = 128
 # What any card gives a block without being asked for more.
@@ -79,32 +77,6 @@ def team_size(shape: Shape) -> int:
     return min(max(1 << (shape.p - 1).bit_length(), 4), _WARP)
 
 
-def _reals(shape: Shape) -> tuple[str, ...]:
-    """What each rung computes in, as `native/cpu.cc` lists them."""
-    special = {"Posterior": _REALS[1:2], "Bounded": _REALS[1:]}
-    return special.get(SOLVERS[shape.method], _REALS[shape.doubles :])
-
-
-def macros(shape: Shape, rung: int, team: int, threads: int, shared: bool) -> dict[str, Any]:
-    """What specialises `gpu.cu`."""
-    return {
-        "BUILD": "cuda",
-        "SOLVER": SOLVERS[shape.method],
-        "INPUT": _REALS[shape.doubles],
-        "REAL": _reals(shape)[rung],
-        "RUNG": rung,
-        "TEAM": team,
-        "THREADS": threads,
-        "SHARED": int(shared),
-        "CONSTANT_SHAPE": ", ".join(f"{name} = {value}" for name, value in shape._asdict().items()),
-    }
-
-
-def preamble(macros: dict[str, Any]) -> str:
-    """The macros as source text."""
-    return "".join(f"#define JAXMAP_{name} {value}\n" for name, value in macros.items())
-
-
 def compiled(preamble: str, architecture: str) -> bytes:
     """Machine code for an architecture such as `sm_90`. This needs no card."""
     from cuda.bindings import nvrtc
@@ -142,12 +114,14 @@ def _loaded(preamble: str) -> tuple[int, bytes]:
 
 
 def rungs(job: Plan) -> list[tuple[str, Launch]]:
-    """Each rung's preamble and launch, still without its key."""
+    """The macros that specialise `gpu.cu` for each rung, and its launch, still with no key."""
     shape, team = job.shape, team_size(job.shape)
     fields = (ctypes.c_int64 * len(shape))(*shape)
-    found = []
-    for rung in range(len(_reals(shape))):
-        size = library.built().jaxmap_scratch_bytes(fields, rung, team)
+    constants = ", ".join(f"{name} = {value}" for name, value in shape._asdict().items())
+    kernel, found = table.SOLVERS[shape.kernel].name, []
+    for rung, (solver, arithmetic) in enumerate(table.rungs(kernel, bool(shape.doubles), "cuda")):
+        place = table.index(solver.name), list(table.ARITHMETICS).index(arithmetic)
+        size = library.built().jaxmap_scratch_bytes(fields, *place, team)
         warps = min(_SHARED_BYTES // (size * _WARP // team), _LARGEST_BLOCK // _WARP)
         threads = _WARP * max(warps, 1)
         teams = threads // team
@@ -155,7 +129,20 @@ def rungs(job: Plan) -> list[tuple[str, Launch]]:
         if not warps:
             blocks = min(blocks, max(_SCRATCH_BYTES // (size * teams), 1))
         launch = Launch(0, blocks, threads, size * teams if warps else 0, size)
-        found.append((preamble(macros(shape, rung, team, threads, warps > 0)), launch))
+        macros = {
+            "BUILD": "cuda",
+            "HEADER": f'"{solver.header}"',
+            "RUNG": f"{solver.name}Rung",
+            "INPUT": "double" if shape.doubles else "float",
+            "REAL": table.ARITHMETICS[arithmetic],
+            "FIRST": int(rung == 0),
+            "TEAM": team,
+            "THREADS": threads,
+            "SHARED": int(warps > 0),
+            "CONSTANT_SHAPE": constants,
+        }
+        preamble = "".join(f"#define JAXMAP_{name} {value}\n" for name, value in macros.items())
+        found.append((preamble, launch))
     return found
 
 

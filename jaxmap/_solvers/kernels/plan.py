@@ -1,35 +1,31 @@
 """Describe a batch to a kernel, as the structures in `native/job.h`."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
+from jax import Array, ShapeDtypeStruct
 
 from jaxmap._data.problem import Options
+from jaxmap._solvers.kernels import table
+from jaxmap._solvers.kernels.table import OPERANDS
 
-_MODEL = ("X", "weights", "y", "loc", "noise", "gaussian_scale", "laplace_scale")
-_OBSERVATION = ("offset", "parameter", "sigma", "sigma_dof")
-_STRUCTURE = ("lower", "upper", "total", "labels")
-INPUTS = (*_MODEL, "init", "tol", "max_steps", "tilt", "intercept_tilt", *_OBSERVATION, *_STRUCTURE)
-_SOLUTION = ("coef", "intercept", "status", "num_steps", "optimality", "sigma_found", "residual")
-OPERANDS = (*INPUTS, *_SOLUTION, "spread", "slope", "sums", "root", "inverse", "num_rows")
-SOLVERS = ("Primal", "Dual", "Lasso", "Posterior", "Triangle", "Bounded", "Groups")
 MOST_AXES = 8
 
-# Arrays, or their shapes and dtypes, by the names above. All have the same number of batch axes.
-Operands = Mapping[str, Any]
+# Arrays by their names in `operands.def`. All have the same number of batch axes.
+Operands = Mapping[str, Array | ShapeDtypeStruct]
 
 # Up to this many columns, the lasso forms its whole Gram matrix. Beyond, it needs too few rows.
 _LARGEST_WHOLE_GRAM = 8
-# A CPU takes ridge fits of up to this many columns abreast, if this many lie along one axis.
-# It holds this many rows of each.
-_LARGEST_ABREAST = 44
-_FEWEST_ABREAST = 4
+# A CPU interleaves ridge fits of up to this many columns, one in each lane, if this many lie along
+# one axis. It holds this many rows of each.
+_LARGEST_INTERLEAVED = 44
+_FEWEST_INTERLEAVED = 4
 # A Gram matrix of this few multiplications is quicker to form again for each dataset than to share.
-_ABREAST_REPEAT = 2**13
+_INTERLEAVED_REPEAT = 2**13
 _WIDEST_REGISTER = 16
-_ABREAST_ROWS = 32
+_INTERLEAVED_ROWS = 32
 # An eigendecomposition costs about as much as this many inversions.
 _FEWEST_STRENGTHS = 32
 # How many entries of a wide Gram matrix, or of the lasso's list of pivots, are worth their room.
@@ -59,7 +55,7 @@ _SHORTEST_SLAB = 32
 class Shape(NamedTuple):
     """What is the same for all datasets; `job.h` describes each field."""
 
-    method: int
+    kernel: int
     doubles: int
     n: int
     p: int
@@ -75,11 +71,14 @@ class Shape(NamedTuple):
     history: int
     projects: int
     diagonalises: int
-    abreast: int
+    interleaved: int
     path_length: int
     likelihood: int
-    window: int = 0
-    min_rows: int = 0
+    step_kernel: int
+    window: int
+    min_rows: int
+    instruction_set: int = 0
+    most_rungs: int = 0
 
 
 class Plan(NamedTuple):
@@ -96,13 +95,6 @@ class Plan(NamedTuple):
         sizes, strides = zip(*self.axes, *spare, strict=True)
         counts = (self.datasets, self.grain, max(len(self.axes), 1))
         return np.array([*self.shape, *counts, *sizes, *np.ravel(strides)], np.int64)
-
-    def over_windows(self, window: int, min_rows: int) -> "Plan":
-        """The plan to fit every window of each dataset, a register of blocks at a time."""
-        shape = self.shape._replace(window=window, min_rows=min_rows)
-        blocks = self.datasets * math.ceil(shape.n / window)
-        grain = _WIDEST_REGISTER // 2 * math.ceil(blocks / CPU.grains / _WIDEST_REGISTER)
-        return Plan(shape, blocks, grain, self.axes)
 
 
 def history(n: int, p: int) -> int:
@@ -149,24 +141,27 @@ def _run_length(axes: list[tuple[int, list[int]]], *names: str) -> int:
 
 
 def make_plan(
+    kernel: str,
     operands: Operands,
+    batch: tuple[int, ...],
     options: Options,
-    hardware: Hardware,
-    resumes: bool = False,
-    along_path: bool = False,
+    resumes: bool,
+    *,
+    path_length: int = 1,
     likelihood: int = 0,
+    step_kernel: int = 0,
+    window: int = 0,
+    min_rows: int = 0,
 ) -> Plan:
-    """Plan a job. `along_path` says that the last batch axis runs over a Laplace path."""
+    """Plan a job. The last six arguments are fields of `Shape`."""
     X, (n, p) = operands["X"], operands["X"].shape[-2:]
-    batch = operands["root" if "root" in operands else "status"].shape[: X.ndim - 2]
+    hardware = CPU if options.platform.name == "cpu" else CUDA
+    solver = table.SOLVERS[step_kernel].name if likelihood else kernel
     axes, datasets = _axes(operands, batch), math.prod(batch)
     uses = _run_length(axes, "X", "weights")
     solves = _run_length(axes, "X", "weights", "noise", "gaussian_scale")
     if likelihood:  # each dataset has its own weights at each step
         uses = solves = 1
-    solver = "Lasso" if "laplace_scale" in operands else "Dual" if p > n else "Primal"
-    solver = "Triangle" if "root" in operands else "Posterior" if "sums" in operands else solver
-    solver = "Bounded" if "lower" in operands else "Groups" if "labels" in operands else solver
 
     held = p > n or (n * p <= hardware.held_entries and n <= _LONGEST_SLAB)
     rows = _SHORTEST_SLAB * max(hardware.slab_entries // (p * _SHORTEST_SLAB), 1)
@@ -184,20 +179,16 @@ def make_plan(
     if strengths and operands["gaussian_scale"].shape[-1] > 1:
         strengths *= _run_length(axes, "X", "weights", "gaussian_scale") == uses
     diagonalises = strengths >= _FEWEST_STRENGTHS
-    abreast = plain_ridge and p <= _LARGEST_ABREAST
-    abreast = (
-        abreast
-        and bool(axes)
-        and axes[0][0] >= _FEWEST_ABREAST
-        and (uses == 1 or n * (p + 1) ** 2 < _ABREAST_REPEAT)
-    )
+    interleaved = plain_ridge and p <= _LARGEST_INTERLEAVED
+    interleaved &= bool(axes) and axes[0][0] >= _FEWEST_INTERLEAVED
+    interleaved &= uses == 1 or n * (p + 1) ** 2 < _INTERLEAVED_REPEAT
 
-    def bits(names: Any) -> int:
+    def bits(names: Iterable[str]) -> int:
         return sum(1 << OPERANDS.index(name) for name in names)
 
     scales = {"loc", "gaussian_scale", "laplace_scale", "lower", "upper"} & set(operands)
     shape = Shape(
-        method=SOLVERS.index(solver),
+        kernel=table.index(kernel),
         doubles=int(X.dtype == np.float64),
         n=n,
         p=p,
@@ -212,20 +203,27 @@ def make_plan(
         gram_rows=gram_rows,
         history=history(n, p) if solver in ("Lasso", "Bounded") else 0,
         projects=int(projects and solves == uses),
-        diagonalises=int(diagonalises and not abreast),
-        abreast=min(n, _ABREAST_ROWS) if abreast else 0,
-        path_length=batch[-1] if along_path else 1,
+        diagonalises=int(diagonalises and not interleaved),
+        interleaved=min(n, _INTERLEAVED_ROWS) if interleaved else 0,
+        path_length=path_length,
         likelihood=likelihood,
+        step_kernel=step_kernel,
+        window=min(window, n),
+        min_rows=min_rows,
     )
+    if window:  # the units of work are blocks of rows, a register of them at a time
+        blocks = datasets * math.ceil(n / shape.window)
+        grain = _WIDEST_REGISTER // 2 * math.ceil(blocks / hardware.grains / _WIDEST_REGISTER)
+        return Plan(shape, blocks, grain, axes)
     return Plan(shape, datasets, _grain(shape, datasets, uses, hardware), axes)
 
 
 def _grain(shape: Shape, datasets: int, uses: int, hardware: Hardware) -> int:
-    """Whole paths and panels, and whole designs if there are enough of those."""
+    """A worker takes whole paths and panels, and whole designs if there are enough of those."""
     n, p = shape.n, shape.p
     unit = uses if datasets >= uses * hardware.grains // 16 else max(shape.panel, shape.path_length)
     unit = math.lcm(unit, shape.path_length) if unit % shape.path_length else unit
-    if shape.abreast:
+    if shape.interleaved:
         unit, uses = _WIDEST_REGISTER, 1
     if hardware is CUDA:
         return unit * max(min(uses, datasets // hardware.grains) // unit, 1)

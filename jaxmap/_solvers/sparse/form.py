@@ -62,9 +62,9 @@ def scale_columns(moments: Moments, penalty: Penalty) -> Hessian:
     return Hessian(moments, ridge, unit, slope, ~pinned & ~empty, ordinary, valid)
 
 
-def excess(descent: Array, l1: Array, positive: bool) -> Array:
+def excess(neg_gradient: Array, l1: Array, positive: bool) -> Array:
     """By how much each correlation exceeds what would keep its coefficient at `loc`."""
-    return (descent if positive else jnp.abs(descent)) - l1
+    return (neg_gradient if positive else jnp.abs(neg_gradient)) - l1
 
 
 def _product_variance(moments: Moments) -> Array:
@@ -95,11 +95,11 @@ class Lasso(NamedTuple):
         """The rounding error in each entry of `b - A v`."""
         return self.system.moments.rounding * (1 + norm(v)) / 2
 
-    def violations(self, v: Array, descent: Array) -> Array:
-        """How far each optimality condition fails, where `descent = b - A v`."""
-        return violations(v, descent, self.l1, self.positive)
+    def violations(self, v: Array, neg_gradient: Array) -> Array:
+        """How far each optimality condition fails, where `neg_gradient = b - A v`."""
+        return violations(v, neg_gradient, self.l1, self.positive)
 
-    def certifies(self, v: Array, descent: Array, diagonal: Array, gain: Array) -> Array:
+    def certifies(self, v: Array, neg_gradient: Array, diagonal: Array, gain: Array) -> Array:
         """Whether the objective and the coefficients are within the promise, by the Gram matrix.
 
         A tableau lends only its diagonal: minus that of the inverse on the support, and the Schur
@@ -107,10 +107,10 @@ class Lasso(NamedTuple):
         `gain` is about the inverse's largest eigenvalue, or inf.
         """
         rounding, noise, support = self.system.moments.rounding, self.noise(v), diagonal < 0
-        trace, failing = jnp.maximum(-diagonal, 0).sum(), self.violations(v, descent)
+        trace, failing = jnp.maximum(-diagonal, 0).sum(), self.violations(v, neg_gradient)
         error = norm(jnp.where(support, failing, 0)) + noise
         # An inactive column is doubtful if the active ones' errors could hide its violation.
-        doubt = excess(descent, self.l1, self.positive) + noise + jnp.sqrt(trace) * error
+        doubt = excess(neg_gradient, self.l1, self.positive) + noise + jnp.sqrt(trace) * error
         doubt = jnp.where(support, 0, jnp.maximum(doubt, 0))
         curvature = jnp.maximum(diagonal - (SMALLEST_PIVOT + trace) * rounding, 0)
         moves = jnp.where(doubt > 0, doubt / curvature, 0)
@@ -137,9 +137,9 @@ class Lasso(NamedTuple):
 
     def finish(self, v: Array, diagonal: Array, gain: Array, steps: Array) -> Solution:
         """The answer, trusted if it is well within the promise."""
-        coef, descent = self.coef(v), self.correlations - self.system.multiply(v)
-        trusted = self.certifies(v, descent, diagonal, gain) | (self.size == 0)
-        failing, trusted = self.size * self.violations(v, descent), trusted & self.usable
+        coef, neg_gradient = self.coef(v), self.correlations - self.system.multiply(v)
+        trusted = self.certifies(v, neg_gradient, diagonal, gain) | (self.size == 0)
+        failing, trusted = self.size * self.violations(v, neg_gradient), trusted & self.usable
         moments, response, target = self.system.moments, self.response, self.target
         return quick_solution(moments, response, target, coef, failing, trusted, self.valid, steps)
 

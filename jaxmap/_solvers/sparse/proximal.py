@@ -40,9 +40,9 @@ def metric(prior: Shrinkage) -> Metric:
     return Metric(unit, 1 / (_LIPSCHITZ_MARGIN * jnp.maximum(largest, 1)))
 
 
-def optimality(standard: Standard, offset: Array, descent: Array) -> Array:
-    """At `centre + offset`, where `descent` is minus the smooth part's gradient."""
-    failing = violations(offset, descent, standard.l1, standard.prior.one_sided)
+def optimality(standard: Standard, offset: Array, neg_gradient: Array) -> Array:
+    """At `centre + offset`, where `neg_gradient` is minus the smooth part's gradient."""
+    failing = violations(offset, neg_gradient, standard.l1, standard.prior.one_sided)
     return optimality_of(standard.column_units * failing, standard.size)
 
 
@@ -77,8 +77,8 @@ def descend(
 
     def unfinished(loop: tuple) -> Array:
         params = fista_params(loop[1])
-        descent = correlations(params) - ridge * unit * params
-        return (optimality(standard, params, descent) > tol) & (loop[2] < max_steps)
+        neg_gradient = correlations(params) - ridge * unit * params
+        return (optimality(standard, params, neg_gradient) > tol) & (loop[2] < max_steps)
 
     first = (start - standard.centre) / unit
     _, state, steps = while_loop(

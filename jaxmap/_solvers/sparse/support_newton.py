@@ -51,7 +51,7 @@ class _State(NamedTuple):
     signs: Array  # of x - centre, and of the column that is entering
     barred: Array  # columns that entered on rounding alone, since the last real progress
     residual: Array
-    descent: Pair  # minus the smooth part's gradient
+    neg_gradient: Pair  # of the objective's smooth part
     decrement: Array  # twice what the last solve found left to gain
     singular: Array
     idle: Array
@@ -68,8 +68,8 @@ def _evaluate(standard: Standard, x: Array) -> tuple[Array, Pair]:
 def _gain(standard: Standard, gradient: Array, move: Array) -> Array:
     """By how much a move that changes no sign lowers the objective."""
     prior = standard.prior
-    bend = standard.length(dot(prior.columns.Z, move)) ** 2 + norm(prior.root_ridge * move) ** 2
-    return dot(gradient, move) - bend / 2
+    fitted, ridge = standard.length(dot(prior.columns.Z, move)), norm(prior.root_ridge * move)
+    return dot(gradient, move) - (fitted**2 + ridge**2) / 2
 
 
 def _line_search(standard: Standard, state: _State, gradient: Array, newton: Array) -> tuple:
@@ -113,7 +113,8 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
     design = prior.columns.weighted
     kinked = (l1 > 0) | prior.one_sided
     free = prior.movable & ((state.signs != 0) | ~kinked)
-    gradient = jnp.where(free, (state.descent.high - l1 * state.signs) + state.descent.low, 0)
+    high, low = state.neg_gradient.high, state.neg_gradient.low
+    gradient = jnp.where(free, (high - l1 * state.signs) + low, 0)
     damped = _damped(standard, kinked, free)
     factor = augmented.factorise(design, damped, free)
     residual_change, newton = factor.solve(jnp.zeros_like(state.residual), gradient)
@@ -132,21 +133,21 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
     barred = (state.barred | (left & (state.x == x) & (state.idle > 0))) & (idle > 0)
 
     # The conditions are judged at the exact minimum on the support, which x can only round.
-    descent = state.descent.high + (state.descent.low + row_dot(residual_change, design))
+    neg_gradient = high + (low + row_dot(residual_change, design))
     doubt = u * (norm(state.residual) + length / _SETTLED_ROUNDINGS)
     # Two near copies of opposite sign can turn a violation into a gain of `(violation / l1)²`.
     harmless = math.sqrt(promised_gap(x)) / 2 * l1
     slack = _SLACK_ROUNDINGS * u * l1 + jnp.where(
         prior.one_sided, doubt, jnp.minimum(doubt, harmless)
     )
-    excess = jnp.where(prior.one_sided, descent, jnp.abs(descent)) - l1 - slack
+    excess = jnp.where(prior.one_sided, neg_gradient, jnp.abs(neg_gradient)) - l1 - slack
     excess = jnp.where(prior.movable & ~free & ~barred, excess, 0)
     entering = unblocked & (excess > 0) & (jnp.arange(len(x)) == jnp.argmax(excess))
     done = (settled & ~entering.any()) | (idle >= _MOST_IDLE_ROUNDS) | ~jnp.isfinite(decrement)
     # The decrement vouches for the old point. Rounding can make the new one much worse.
     spoiled = done & (_gain(standard, gradient, x - state.x) < -promised_gap(x) * length**2 / 16)
     x = jnp.where(jnp.isfinite(x).all() & ~spoiled, x, state.x)
-    signs = jnp.where(entering, jnp.sign(descent), signs)
+    signs = jnp.where(entering, jnp.sign(neg_gradient), signs)
     # What the damping held back may lead much further than the decrement shows.
     held_back = jnp.where(damped > prior.root_ridge, damped * damped * jnp.abs(newton), 0)
     decrement += _UNRESOLVED * jnp.where(held_back > harmless, held_back * jnp.abs(newton), 0).sum()
@@ -177,7 +178,7 @@ def _hides_a_choice(standard: Standard, state: _State, length: Array) -> Array:
     """Whether a faint slope might prefer a column that is left out."""
     movable, u = standard.prior.movable, roundoff(state.x)
     used = movable & (state.x != standard.centre)
-    level = jnp.abs(state.descent.value) <= _SETTLED_ROUNDINGS * u * (norm(state.x) + length)
+    level = jnp.abs(state.neg_gradient.value) <= _SETTLED_ROUNDINGS * u * (norm(state.x) + length)
     pays = jnp.any(used & (standard.l1 > 0))
     return _has_faint_slope(standard, length) & pays & jnp.any(movable & ~used & level)
 
@@ -186,9 +187,9 @@ def _pins_coefficients(standard: Standard, state: _State, length: Array) -> Arra
     """Whether they are within the promise. With twice the digits, the objective's test says so."""
     prior, l1, u = standard.prior, standard.l1, roundoff(state.x)
     offset, size = state.x - standard.centre, norm(jnp.where(prior.columns.seen, state.x, 0))
-    signs = jnp.sign(jnp.where(offset != 0, offset, state.descent.value))
+    signs = jnp.sign(jnp.where(offset != 0, offset, state.neg_gradient.value))
     signs = jnp.where(prior.one_sided, 1, signs)
-    gradient = (state.descent.high - l1 * signs) + state.descent.low
+    gradient = (state.neg_gradient.high - l1 * signs) + state.neg_gradient.low
     # Rounding x has moved every gradient, so a column that nearly violates may be in the support.
     near = prior.movable & (
         (offset != 0) | (signs * gradient > -_SETTLED_ROUNDINGS * u * (size + length))
@@ -235,7 +236,7 @@ def _solve(
     )
 
     def optimality(state: _State) -> Array:
-        return proximal.optimality(standard, state.x - standard.centre, state.descent.value)
+        return proximal.optimality(standard, state.x - standard.centre, state.neg_gradient.value)
 
     def within_tol(state: _State) -> Array:
         return jnp.bool_(False) if target.tol is None else optimality(state) <= target.tol
@@ -267,7 +268,7 @@ def _solve(
     x = rounded(state.x, options.dtype)
     # Coefficients that nearly cancel may be too much for the caller's floats.
     lost = standard.length(dot(prior.columns.Z, (x - state.x).at[len(standard.loc) :].set(0))) ** 2
-    state = state._replace(x=x, descent=_evaluate(standard, x)[1])
+    state = state._replace(x=x, neg_gradient=_evaluate(standard, x)[1])
     coef, intercept = standard.to_user(x)
     solved = state.done & (state.decrement + lost <= promised_gap(options.dtype) * length**2 / 2)
     # With nothing violated at all there is no need of a solve to certify the point.

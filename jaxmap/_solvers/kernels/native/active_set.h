@@ -26,8 +26,8 @@ struct ActiveSet : Shaped {
   Design<In, Real>& design;
   const Penalty<In, Real>& penalty;
 
-  Row<Real> point, descent;  // x, and b − A x
-  Row<Real> diagonal;        // the tableau's; after `minimise`, negative exactly where active
+  Row<Real> point, neg_gradient;  // x, and b − A x
+  Row<Real> diagonal;             // the tableau's; after `minimise`, negative exactly where active
   Row<Number> l1;
   Row<Number> signs;  // of the active coefficients that have a kink at zero
   int steps = 0, step_limit = 0;
@@ -39,7 +39,7 @@ struct ActiveSet : Shaped {
         design(design),
         penalty(penalty),
         point(arena.row<Real>(p)),
-        descent(arena.row<Real>(p)),
+        neg_gradient(arena.row<Real>(p)),
         diagonal(arena.row<Real>(p)),
         l1(arena.row<Number>(p)),
         signs(arena.row<Number>(p)),
@@ -59,20 +59,20 @@ struct ActiveSet : Shaped {
   }
 
   // What the certificate asks, of this method and of `BoundedSet`.
-  INLINE Rough excess_at(int j) const { return excess(descent(j), l1(j)); }
+  INLINE Rough excess_at(int j) const { return excess(neg_gradient(j), l1(j)); }
   INLINE Rough violation(int j) const {
-    const Rough x = rough(point(j)), away = rough(descent(j) - where(x < 0, -l1(j), l1(j)));
+    const Rough x = rough(point(j)), away = rough(neg_gradient(j) - where(x < 0, -l1(j), l1(j)));
     return where(x == 0, maximum(excess_at(j), 0), magnitude(away));
   }
   INLINE Rough room(int j) const { return where(signs(j) == 0, kHuge, magnitude(rough(point(j)))); }
   INLINE bool strays(int j) const {
     return any((rough(diagonal(j)) >= 0) & (rough(point(j)) != 0));
   }
-  INLINE void constrain_descent() const {}
+  INLINE void constrain_gradient() const {}
   INLINE double constraint_error() const { return 0; }
 
-  // Starts a fresh tableau from `point` and `descent`, and goes on until no column is violated.
-  // This spoils `descent`.
+  // Starts a fresh tableau from `point` and `neg_gradient`, and goes on until no column is
+  // violated. This spoils `neg_gradient`.
   INLINE Outcome minimise() {
     count = 0, singular = false;
     bool any_flat = false, any_started = false;
@@ -143,7 +143,7 @@ struct ActiveSet : Shaped {
   int count = 0;
 
   // The coefficient of each active column and the gradient of each other, which move alike.
-  INLINE Row<Real> value() const { return descent; }
+  INLINE Row<Real> value() const { return neg_gradient; }
   INLINE bool is_flat(int k) const { return !shape.positive && bar[k] == 0; }
   INLINE bool is_started(int k) const { return rough(point[k]) != 0 && bar[k] < kHuge; }
 
@@ -210,26 +210,26 @@ struct ActiveSet : Shaped {
   }
 
   // Leaves a column where it is, until there is a fresh tableau.
-  INLINE Outcome give_up(int k, Real own, Real own_descent) {
-    point.put(k, own), descent.put(k, own_descent), bar.put(k, kHuge);
+  INLINE Outcome give_up(int k, Real own, Real own_neg_gradient) {
+    point.put(k, own), neg_gradient.put(k, own_neg_gradient), bar.put(k, kHuge);
     return Outcome::kSettled;
   }
 
   INLINE Outcome drive(int k, bool forced) {
-    Real own = point[k], own_descent = descent[k];
-    Number sign = rough(rough(own) != 0 ? own : own_descent) < 0 ? -1 : 1;
+    Real own = point[k], own_neg_gradient = neg_gradient[k];
+    Number sign = rough(rough(own) != 0 ? own : own_neg_gradient) < 0 ? -1 : 1;
     if (is_flat(k)) sign = 0;
     tableau_row(driven, k);
     for (;;) {
       if (count == shape.history) return point.put(k, own), Outcome::kFull;
-      const Real slope = own_descent - sign * l1[k], pivot = diagonal[k];
+      const Real slope = own_neg_gradient - sign * l1[k], pivot = diagonal[k];
       const Number growth = rough(pivot) < kClearPivot ? growth_of_rounding() : 1;
       const Number smallest = (kSmallestPivot + growth) * design.rounding;
       const bool curved = rough(pivot) > smallest;
       // Of dependent columns that tie, one may as well go to zero, and stay there.
       const bool ties =
           !curved && sign != 0 && magnitude(rough(slope)) <= slack * square_root(growth);
-      if (ties && rough(own) == 0) return give_up(k, own, own_descent);
+      if (ties && rough(own) == 0) return give_up(k, own, own_neg_gradient);
       Real change = slope / (curved ? pivot : Real(smallest));
       const bool returns = ties || rough(own + change) * sign < 0;
       if (returns) change = -own;
@@ -239,7 +239,7 @@ struct ActiveSet : Shaped {
         change = rough(left) * signs[blocker] > 0 ? left / driven[blocker] : Real(0);
       } else if (!curved && !returns) {
         singular |= sign == 0;
-        return give_up(k, own, own_descent);
+        return give_up(k, own, own_neg_gradient);
       }
       if (!forced || blocker >= 0 || returns) {
         if (steps >= step_limit) return point.put(k, own), Outcome::kOutOfSteps;
@@ -247,10 +247,10 @@ struct ActiveSet : Shaped {
       }
 
       for (int j : parts<Real>(p)) value().set(j, value()(j) - driven(j) * change);
-      own = own + change, own_descent = own_descent - pivot * change;
+      own = own + change, own_neg_gradient = own_neg_gradient - pivot * change;
       if (blocker < 0) {
         if (!returns) sweep(k, driven, sign);
-        value().put(k, returns ? own_descent : own), point.put(k, 0);
+        value().put(k, returns ? own_neg_gradient : own), point.put(k, 0);
         return Outcome::kSettled;
       }
       remove(blocker, k);
@@ -260,7 +260,7 @@ struct ActiveSet : Shaped {
   // Takes out an active column that has reached zero, while column k is being driven.
   OUTLINE void remove(int blocker, int k) {
     const Row<Real> change = changes[count];
-    descent.put(blocker, signs[blocker] * l1[blocker]);
+    neg_gradient.put(blocker, signs[blocker] * l1[blocker]);
     tableau_row(change, blocker);
     sweep(blocker, change, 0);
     const Part<Real> share = shares[count - 1][k];

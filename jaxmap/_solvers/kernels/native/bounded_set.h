@@ -12,7 +12,7 @@ namespace JAXMAP_BUILD {
 template <class In, class Real>
 struct BoundedSet : ActiveSet<In, Real> {
   using Base = ActiveSet<In, Real>;
-  using Base::active, Base::bar, Base::changes, Base::count, Base::descent, Base::design,
+  using Base::active, Base::bar, Base::changes, Base::count, Base::neg_gradient, Base::design,
       Base::diagonal, Base::driven, Base::kHuge, Base::l1, Base::p, Base::penalty, Base::point,
       Base::shape, Base::shares, Base::signs, Base::slack, Base::steps, Base::value;
   using typename Base::Number, typename Base::Rough;
@@ -108,13 +108,13 @@ struct BoundedSet : ActiveSet<In, Real> {
   // By how much each gradient exceeds the slope of a way that its coefficient may go from rest.
   INLINE Rough excess_at(int j) const {
     const Rough x = rough(point(j)), slope = l1(j);
-    const Rough up = rough(descent(j) - where(x < 0, -slope, slope));
-    const Rough down = -rough(descent(j) - where(x > 0, slope, -slope));
+    const Rough up = rough(neg_gradient(j) - where(x < 0, -slope, slope));
+    const Rough down = -rough(neg_gradient(j) - where(x > 0, slope, -slope));
     return maximum(where(x < upper(j), up, -kHuge), where(x > lower(j), down, -kHuge));
   }
 
   INLINE Rough violation(int j) const {
-    return where(active(j) != 0, magnitude(rough(descent(j) - signs(j) * l1(j))),
+    return where(active(j) != 0, magnitude(rough(neg_gradient(j) - signs(j) * l1(j))),
                  maximum(excess_at(j), 0));
   }
 
@@ -126,10 +126,11 @@ struct BoundedSet : ActiveSet<In, Real> {
 
   INLINE bool strays(int) const { return false; }
 
-  // Takes the multiplier's part off a fresh `descent`.
-  INLINE void constrain_descent() const {
+  // Takes the multiplier's part off a fresh `neg_gradient`.
+  INLINE void constrain_gradient() const {
     if (!has(shape, kTotal)) return;
-    for (int j : parts<Real>(p)) descent.set(j, descent(j) - Part<Real>(multiplier) * normal(j));
+    for (int j : parts<Real>(p))
+      neg_gradient.set(j, neg_gradient(j) - Part<Real>(multiplier) * normal(j));
   }
 
   // The error in the sum, as the gradient that would move the answer as far.
@@ -213,18 +214,18 @@ struct BoundedSet : ActiveSet<In, Real> {
   }
 
   INLINE Outcome drive(int k, bool forced) {
-    Real own = point[k], own_descent = descent[k];
+    Real own = point[k], own_neg_gradient = neg_gradient[k];
     const Number x = rough(own);
     // The segment that it goes into.
     const bool positive =
-        x > 0 || (x == 0 && upper[k] > 0 && (lower[k] == 0 || rough(own_descent) > 0));
+        x > 0 || (x == 0 && upper[k] > 0 && (lower[k] == 0 || rough(own_neg_gradient) > 0));
     const Number sign = l1[k] == 0 ? 0 : positive ? 1 : -1;
     floors.put(k, sign > 0 ? greater<Number>(lower[k], 0) : lower[k]);
     ceilings.put(k, sign < 0 ? lesser<Number>(upper[k], 0) : upper[k]);
     this->tableau_row(driven, k);
     for (;;) {
       if (count == shape.history) return point.put(k, own), Outcome::kFull;
-      const Real slope = own_descent - sign * l1[k];
+      const Real slope = own_neg_gradient - sign * l1[k];
       // With no active column to make up the sum, only the multiplier can move.
       const bool alone = has(shape, kTotal) && !members;
       const Real rate = !has(shape, kTotal) ? Real(0) : alone ? Real(1) / tie[k] : -tie[k] / corner;
@@ -232,8 +233,9 @@ struct BoundedSet : ActiveSet<In, Real> {
       const Number smallest = (kSmallestPivot + growth) * design.rounding;
       const bool curved = rough(diagonal[k]) > smallest;
       if (!curved && (alone || magnitude(rough(slope)) <= slack * square_root(growth)))
-        return forced ? (point.put(k, own), descent.put(k, own_descent), Outcome::kSettled)
-                      : this->give_up(k, own, own_descent);
+        return forced
+                   ? (point.put(k, own), neg_gradient.put(k, own_neg_gradient), Outcome::kSettled)
+                   : this->give_up(k, own, own_neg_gradient);
       const Real pivot = alone ? Real(1) : diagonal[k] + rate * tie[k];
       for (int j : parts<Real>(p))
         followed.set(j, tie(j) * rate + (alone ? Part<Real>(0) : driven(j)));
@@ -248,7 +250,7 @@ struct BoundedSet : ActiveSet<In, Real> {
         const Real shorter = (value()[blocker] - Real(stop)) / followed[blocker];
         change = (rough(shorter) > 0) == (rough(change) > 0) ? shorter : Real(0);
       } else if (!curved && !rests) {
-        return this->give_up(k, own, own_descent);
+        return this->give_up(k, own, own_neg_gradient);
       }
       if (!forced || blocker >= 0 || rests) {
         if (steps >= this->step_limit) return point.put(k, own), Outcome::kOutOfSteps;
@@ -256,15 +258,15 @@ struct BoundedSet : ActiveSet<In, Real> {
       }
 
       for (int j : parts<Real>(p)) value().set(j, value()(j) - followed(j) * change);
-      multiplier = multiplier + rate * change, own_descent = own_descent - pivot * change;
+      multiplier = multiplier + rate * change, own_neg_gradient = own_neg_gradient - pivot * change;
       if (!alone) own = own + change;
       if (blocker < 0) {
         if (!rests) sweep(k, driven, sign);
-        value().put(k, rests ? own_descent : own), point.put(k, Real(end));
+        value().put(k, rests ? own_neg_gradient : own), point.put(k, Real(end));
         return Outcome::kSettled;
       }
       const Row<Real> row = changes[count];
-      descent.put(blocker, signs[blocker] * l1[blocker]), point.put(blocker, Real(stop));
+      neg_gradient.put(blocker, signs[blocker] * l1[blocker]), point.put(blocker, Real(stop));
       this->tableau_row(row, blocker);
       sweep(blocker, row, 0);
       const Part<Real> share = shares[count - 1][k];

@@ -1,55 +1,45 @@
-// The rungs of one solver for one instruction set. The last rung is built apart: it is rare and
-// slow to compile, so it gets fewer builds and less optimisation.
+// The rungs of one row of `kernels.def` for one instruction set, which CMake gives as macros.
+// Twofold rungs are built apart: they are rare and slow to compile, so they get fewer builds and
+// less optimisation.
 #include "cpu.h"
 
 #include <new>
 
-#include "abreast.h"
-#include "groups.h"
-#include "rung.h"
-#include "spectral.h"
-#include "triangle.h"
+#include JAXMAP_HEADER
 
 namespace JAXMAP_BUILD {
 
-template <class Own>
+template <class Rung>
 constexpr Entry entry = {
-    [](const Shape& shape) { return Own::suits(shape); },
-    (sizeof(Own) + 63) / 64 * 64,
+    kLanes<float>,
+    (sizeof(Rung) + 63) / 64 * 64,
+    [](const Shape& shape) { return Rung::suits(shape); },
     [](void* place, const Shape& shape, char* scratch, int lanes) {
       Arena arena{scratch, lanes};
-      new (place) Own(shape, arena);
+      new (place) Rung(shape, arena);
       return arena.used;
     },
     [](void* rung, const Job& job, Index first, Index last, bool fresh) {
-      return static_cast<Own*>(rung)->run(job, first, last, fresh);
+      return static_cast<Rung*>(rung)->run(job, first, last, fresh);
     },
+    [](void* rung) { static_cast<Rung*>(rung)->~Rung(); },
 };
 
-template <class In, class Real, template <class, class> class Solver = JAXMAP_SOLVER>
-constexpr const Entry* rung = &entry<Rung<In, Real, Solver>>;
-template <class In, class Real>
-constexpr const Entry* abreast = &entry<Abreast<In, Real>>;
+template <class In, class Real, Arithmetic kArithmetic>
+constexpr const Entry* entry_if_listed() {
+  constexpr int kListed = sizeof(In) == 4 ? (JAXMAP_FOR_FLOAT32) : (JAXMAP_FOR_FLOAT64);
+  if constexpr ((kListed & kArithmetic) != 0 && (kArithmetic == kTwofold) == JAXMAP_TWOFOLD)
+    return &entry<JAXMAP_RUNG<In, Real>>;
+  else
+    return nullptr;
+}
 
-extern const Build build = {
-    kLanes<float>,
-#if defined(JAXMAP_LAST) && \
-    (defined(JAXMAP_Posterior) || defined(JAXMAP_Triangle) || defined(JAXMAP_Groups))
-    {},
-#elif defined(JAXMAP_Triangle)
-    {{}, {rung<double, double>}},
-#elif defined(JAXMAP_LAST)
-    {{rung<float, Twofold<double>>}, {rung<double, Twofold<double>>}},
-#elif defined(JAXMAP_Posterior) || defined(JAXMAP_Bounded) || defined(JAXMAP_Groups)
-    // Floats would finish too few of these to repay their attempt and their compilation.
-    {{rung<float, double>}, {rung<double, double>}},
-#elif defined(JAXMAP_Primal)
-    {{abreast<float, float>, abreast<float, double>, rung<float, float, Spectral>,
-      rung<float, float>, rung<float, double>},
-     {abreast<double, double>, rung<double, double, Spectral>, rung<double, double>}},
-#else
-    {{rung<float, float>, rung<float, double>}, {rung<double, double>}},
-#endif
-};
+// Constant, so that no code for this instruction set runs while the library loads.
+extern constexpr Build build = {{
+    {entry_if_listed<float, float, kFloat>(), entry_if_listed<float, double, kDouble>(),
+     entry_if_listed<float, Twofold<double>, kTwofold>()},
+    {nullptr, entry_if_listed<double, double, kDouble>(),
+     entry_if_listed<double, Twofold<double>, kTwofold>()},
+}};
 
 }  // namespace JAXMAP_BUILD

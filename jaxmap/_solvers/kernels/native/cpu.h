@@ -1,31 +1,30 @@
-// What one build of `cpu.cc` offers: rungs, behind an interface that knows no instruction set.
+// What one build of `cpu.cc` offers: a solver's rungs, behind an interface that knows no
+// instruction set.
 #pragma once
 #include "job.h"
 
 namespace jaxmap {
 
-// What one thread runs: it works on the datasets from `first` up to `last`, and returns false if
-// memory ran out.
-struct Worker {
-  virtual bool run(const Job& job, Index first, Index last) = 0;
-  virtual ~Worker() = default;
-};
+// The words of `kernels.def`.
+enum Arithmetic { kNone = 0, kFloat = 1, kDouble = 2, kTwofold = 4 };
+enum Platform { kCpu = 1, kCuda = 2 };
+constexpr int kArithmetics = 3;
 
+// The functions of one rung, which `rung.h` describes.
 struct Entry {
-  bool (*suits)(const Shape& shape);
+  int lanes;
   Index own_bytes;
+  bool (*suits)(const Shape& shape);
   // Makes the rung in `place`, and returns how much of `scratch` it takes on hardware with this
   // many lanes. With no `scratch` it cannot be run.
   Index (*make)(void* place, const Shape& shape, char* scratch, int lanes);
   bool (*run)(void* rung, const Job& job, Index first, Index last, bool fresh);
+  void (*destroy)(void* rung);
 };
 
-constexpr int kMostRungs = 6;
-
+// For float32 and for float64 input, the rung in each arithmetic, or null.
 struct Build {
-  int lanes;
-  // For float inputs and for double ones, the quickest first. Nulls fill the rest.
-  const Entry* rungs[2][kMostRungs];
+  const Entry* rungs[2][kArithmetics];
 };
 
 }  // namespace jaxmap

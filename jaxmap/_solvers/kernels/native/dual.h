@@ -23,8 +23,8 @@ struct Dual : Gaussian<In, Real> {
   const int n, corner;  // F's unknowns start at `corner`, on a whole part
   int flats = 0;
   int* flat_columns;
-  Row<Plain<Real>> spread;  // √D, and 0 in F
-  Matrix<Real> whitened;    // √D Zᵀ
+  Row<Plain<Real>> prior_std;  // √D, and 0 in F
+  Matrix<Real> whitened;       // √D Zᵀ
   Matrix<Real> system;
   Inverse<Real> inverse;
   Row<Plain<Real>> unit, signs;  // of the system's rows
@@ -40,7 +40,7 @@ struct Dual : Gaussian<In, Real> {
         n(shape.n),
         corner(arena.padded(n)),
         flat_columns(arena.take<int>(n)),
-        spread(arena.row<Plain<Real>>(p)),
+        prior_std(arena.row<Plain<Real>>(p)),
         whitened(arena.matrix<Real>(p, n)),
         system(arena.matrix<Real>(corner + n, corner + n)),
         inverse(arena, corner + n),
@@ -54,7 +54,7 @@ struct Dual : Gaussian<In, Real> {
         residual(arena.row<Real>(n)),
         rounding(product_error<Real>(p) + sweep_error<Real>(4 * n)) {}
 
-  INLINE void read(One* panel, int size) { responses.read(panel, size, design.rows); }
+  INLINE void read(One* panel, int size) { responses.read(panel, size, design.rows, false); }
 
   OUTLINE Status solve(const One& one, int slot, int steps, const In*) {
     if (penalty.adopt(one.data)) factorise();
@@ -103,21 +103,21 @@ struct Dual : Gaussian<In, Real> {
     too_flat = count > n;
     for (int j : parts<Real>(p)) {
       const auto absent = exceeds(j, bar) | (penalty.unit(j) == 0);
-      spread.set(j, where(absent, 0, 1 / square_root(penalty.ridge(j))));
+      prior_std.set(j, where(absent, 0, 1 / square_root(penalty.ridge(j))));
     }
     flats = 0;
     for (int j = 0; j < p && flats < lesser(count, n); ++j)
-      if (spread[j] == 0 && penalty.unit[j] != 0) write(flat_columns + flats++, j);
+      if (prior_std[j] == 0 && penalty.unit[j] != 0) write(flat_columns + flats++, j);
   }
 
   OUTLINE void factorise() {
     choose_flat_columns();
     Rough longest = 0;
-    for (int j : parts<Real>(p)) longest = maximum(longest, spread(j) * design.lengths(j));
+    for (int j : parts<Real>(p)) longest = maximum(longest, prior_std(j) * design.lengths(j));
     leverage = largest(longest);
     for (int j = 0; j < p; ++j)
       for (int i : parts<Real>(n))
-        whitened[j].set(i, design.rows.column(j, i, n) * Rough(spread[j]));
+        whitened[j].set(i, design.rows.column(j, i, n) * Rough(prior_std[j]));
     for (int i = 0; flats && i < size(); ++i) system[i].fill(size(), 0);
     multiply(system, Into::kReplace, transposed(whitened), whitened, n, p, n, true);
     mirror(system, n);
@@ -125,7 +125,7 @@ struct Dual : Gaussian<In, Real> {
     // Centring leaves K weak along √W. The target has no part there, so anything may be added.
     Real lift = 0;
     if (shape.fit_intercept) {
-      const double length = norm<Real>(p, [&](int j) { return spread(j) * design.lengths(j); });
+      const double length = norm<Real>(p, [&](int j) { return prior_std(j) * design.lengths(j); });
       lift = Plain<Real>(length * length / n / rough(design.total));
     }
     unit.fill(size(), 0), signs.fill(size(), 0);
@@ -165,7 +165,7 @@ struct Dual : Gaussian<In, Real> {
     if (has(shape, kTilt)) {
       for (int j : parts<Real>(p)) {
         offset.set(j, responses.tilt(one, j));
-        tilt.set(j, offset(j) * spread(j));
+        tilt.set(j, offset(j) * prior_std(j));
       }
       combine(side, Into::kReplace, tilt, whitened, p, n);
       for (int k = 0; k < flats; ++k) side.put(corner + k, offset[flat_columns[k]]);
@@ -180,11 +180,14 @@ struct Dual : Gaussian<In, Real> {
     combine(offset, Into::kReplace, residual, design.rows, n, p);
     for (int j : parts<Real>(p)) {
       const Part<Real> own_tilt = has(shape, kTilt) ? tilt(j) : 0;
-      offset.set(j, (offset(j) * spread(j) + own_tilt) * spread(j));
+      offset.set(j, (offset(j) * prior_std(j) + own_tilt) * prior_std(j));
     }
     for (int k = 0; k < flats; ++k)
       offset.put(flat_columns[k], solution[corner + k] * unit[corner + k]);
   }
 };
+
+template <class In, class Real>
+using DualRung = PanelRung<In, Real, Dual>;
 
 }  // namespace JAXMAP_BUILD

@@ -2,7 +2,7 @@
 #pragma once
 #include "inverse.h"
 #include "penalty.h"
-#include "response.h"
+#include "rung.h"
 
 namespace JAXMAP_BUILD {
 

@@ -1,5 +1,5 @@
 // One rung on a GPU. NVRTC compiles this for each shape, which `cuda.py` gives as macros.
-#include "rung.h"
+#include JAXMAP_HEADER
 
 using namespace JAXMAP_BUILD;
 
@@ -15,8 +15,8 @@ extern "C" __global__ void __launch_bounds__(JAXMAP_THREADS)
       JAXMAP_SHARED ? shared_scratch + in_block * scratch_bytes : scratch + own * scratch_bytes,
       JAXMAP_TEAM};
   Known shape = job.shape;
-  Rung<JAXMAP_INPUT, JAXMAP_REAL, JAXMAP_SOLVER> rung(shape, arena);
+  JAXMAP_RUNG<JAXMAP_INPUT, JAXMAP_REAL> rung(shape, arena);
   const Index grain = job.batch.grain, datasets = job.batch.datasets;
   for (Index first = own * grain; first < datasets; first += teams * grain)
-    rung.run(job, first, lesser(first + grain, datasets), JAXMAP_RUNG == 0 && !shape.resumes);
+    rung.run(job, first, lesser(first + grain, datasets), JAXMAP_FIRST && !shape.resumes);
 }

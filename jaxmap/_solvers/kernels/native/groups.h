@@ -1,7 +1,7 @@
 // The group lasso. Proximal steps, a group at a time, find the groups that are not zero, and
 // Newton's method on those finishes the job. The inverse of its Hessian bounds the error.
 #pragma once
-#include "lasso.h"
+#include "gaussian.h"
 
 namespace JAXMAP_BUILD {
 
@@ -32,9 +32,9 @@ struct Groups : Shaped {
         starts(arena.take<int>(p + 2)),
         members(arena.take<int>(p)),
         point(arena.row<Real>(p)),
-        descent(arena.row<Real>(p)),
+        neg_gradient(arena.row<Real>(p)),
         before(arena.row<Real>(p)),
-        bends(arena.row<Real>(p)),
+        lipschitz(arena.row<Real>(p)),
         units(arena.row<Real>(p)),
         side(arena.row<Real>(p)),
         step(arena.row<Real>(p)) {}
@@ -43,7 +43,7 @@ struct Groups : Shaped {
 
   Status solve(const One& one, int slot, int steps, const In* start) {
     if (!groups) sort(one.data[kLabels]);
-    if (penalty.adopt(one.data)) bends.fill(p, 0);
+    if (penalty.adopt(one.data)) lipschitz.fill(p, 0);
     if (!one.valid || !penalty.valid) return one.data.refuse(shape), kInvalidInput;
     correlations = responses.correlations[slot], size = one.size();
     bool usable = one.usable && penalty.usable, done = false;
@@ -57,7 +57,7 @@ struct Groups : Shaped {
       point.set(j, where(magnitude(x) < penalty.unit(j) * furthest, x, 0));
     }
     double optimality = 0;
-    find_descent();
+    update_gradient();
     for (int round = 0; usable && !done && round < kMostRounds; ++round) {
       for (int k = 0; k < kMostSweeps && (++steps, sweep() > kSettledSweep * size);) ++k;
       if (!factorise()) break;
@@ -77,8 +77,8 @@ struct Groups : Shaped {
   int *order, *starts;  // group g has the columns `order[starts[g]]` up to `starts[g + 1]`
   int* members;         // the columns of the active groups, which `units`, `side` and `step` follow
   int groups = 0, count = 0;
-  Row<Real> point, descent, before, correlations = {};
-  Row<Real> bends;  // bounds on each group's largest curvature, found when first wanted
+  Row<Real> point, neg_gradient, before, correlations = {};
+  Row<Real> lipschitz;  // bounds on each group's largest curvature, found when first wanted
   Row<Real> units, side, step;
   double size = 1;
 
@@ -113,11 +113,12 @@ struct Groups : Shaped {
 
   INLINE void subtract_row(int k, Real factor) {
     const Row<Real> gram = design.gram_row(k);
-    for (int j : parts<Real>(p)) descent.set(j, multiply_add(Each(-factor), gram(j), descent(j)));
+    for (int j : parts<Real>(p))
+      neg_gradient.set(j, multiply_add(Each(-factor), gram(j), neg_gradient(j)));
   }
 
-  void find_descent() {
-    for (int j : parts<Real>(p)) descent.set(j, correlations(j));
+  void update_gradient() {
+    for (int j : parts<Real>(p)) neg_gradient.set(j, correlations(j));
     for (int k = 0; k < p; ++k)
       if (point[k] != 0) subtract_row(k, point[k]);
   }
@@ -127,16 +128,16 @@ struct Groups : Shaped {
     double moved = 0;
     for (int g = 0; g < groups; ++g) {
       const double slope = l1(g);
-      if (length(g) == 0 && length(g, [&](int j) { return descent[j]; }) <= slope) continue;
-      if (bends[g] == 0)
+      if (length(g) == 0 && length(g, [&](int j) { return neg_gradient[j]; }) <= slope) continue;
+      if (lipschitz[g] == 0)
         each(g, [&](int i) {
           const Row<Real> gram = design.gram_row(i);
           Real total = 0;
           each(g, [&](int j) { total += magnitude(gram[j]); });
-          bends.put(g, greater(bends[g], total));
+          lipschitz.put(g, greater(lipschitz[g], total));
         });
-      each(g, [&](int j) { before.put(j, point[j] + descent[j] / bends[g]); });
-      const double reach = length(g, [&](int j) { return before[j]; }) * bends[g];
+      each(g, [&](int j) { before.put(j, point[j] + neg_gradient[j] / lipschitz[g]); });
+      const double reach = length(g, [&](int j) { return before[j]; }) * lipschitz[g];
       const Real kept = reach > slope ? 1 - slope / reach : 0;
       each(g, [&](int j) {
         const Real change = before[j] * kept - point[j];
@@ -184,7 +185,7 @@ struct Groups : Shaped {
   void find_step() {
     for (int g = 0; g < groups; ++g) {
       const double radius = length(g), share = radius > 0 ? l1(g) / radius : 0;
-      each(g, [&](int j) { before.put(j, descent[j] - share * point[j]); });
+      each(g, [&](int j) { before.put(j, neg_gradient[j] - share * point[j]); });
     }
     side.fill(count, 0), step.fill(count, 0);
     for (int a = 0; a < count; ++a) side.put(a, before[members[a]] * units[a]);
@@ -193,7 +194,7 @@ struct Groups : Shaped {
 
   double objective() const {
     double total = 0;
-    for (int j = 0; j < p; ++j) total -= point[j] * (double(correlations[j]) + descent[j]) / 2;
+    for (int j = 0; j < p; ++j) total -= point[j] * (double(correlations[j]) + neg_gradient[j]) / 2;
     for (int g = 0; g < groups; ++g) total += l1(g) * length(g);
     return total;
   }
@@ -217,7 +218,7 @@ struct Groups : Shaped {
         each(g, [&](int j) { along += double(point[j]) * before[j]; });
         if (along <= 0) each(g, [&](int j) { point.put(j, 0); });
       }
-      find_descent();
+      update_gradient();
       if (is_short || objective() < old) return is_short;
       share = halvings + 1 < kMostHalvings ? share / 4 : 0;
     }
@@ -235,7 +236,7 @@ struct Groups : Shaped {
     bool hidden = false, violated = false;
     for (int g = 0; g < groups; ++g) {
       if (l1(g) == 0 || length(g) > 0) continue;
-      const double excess = length(g, [&](int j) { return descent[j]; }) - l1(g);
+      const double excess = length(g, [&](int j) { return neg_gradient[j]; }) - l1(g);
       const double reach = length(g, [&](int j) { return design.lengths[j]; });
       violated |= excess > 0;
       hidden |= excess + reach * (noise + square_root(inverse.norm) * (gradient + noise)) > 0 &&
@@ -251,5 +252,8 @@ struct Groups : Shaped {
     return sound && gradient > noise ? Verdict::kNotYet : Verdict::kBeyondDigits;
   }
 };
+
+template <class In, class Real>
+using GroupsRung = PanelRung<In, Real, Groups>;
 
 }  // namespace JAXMAP_BUILD

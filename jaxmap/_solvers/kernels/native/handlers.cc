@@ -39,7 +39,7 @@ ffi::Error decode(Integers plan, ffi::RemainingArgs inputs, ffi::RemainingRets r
 // Waiting here for XLA's threads could deadlock their pool, so this takes a share of the work and
 // returns a future.
 ffi::Future run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets results,
-                       Integers plan, int64_t instruction_set, int64_t most_rungs) {
+                       Integers plan) {
   struct Shared {
     Job job = {};
     alignas(64) std::atomic<Index> next = 0;
@@ -52,18 +52,13 @@ ffi::Future run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Rem
   ffi::CountDownPromise done(workers);
   ffi::Future future(done);
   if (grains == 0) return done.CountDown(error), std::move(future);
-  auto work = [shared, instruction_set, most_rungs, done]() mutable {
+  auto work = [shared, done]() mutable {
     const Job& job = shared->job;
     const Index grain = job.batch.grain, datasets = job.batch.datasets;
-    const Shape weighted = weighted_shape(job.shape);
-    Ladder ladder(weighted, instruction_set, most_rungs);
-    const bool plain = !job.shape.likelihood && !job.shape.window;
-    const std::unique_ptr<Worker> own(plain ? nullptr
-                                            : make_worker(job.shape, instruction_set, ladder));
-    Worker* const worker = plain ? &ladder : own.get();
-    bool enough_memory = worker;
+    Ladder ladder(job.shape);
+    bool enough_memory = true;
     for (Index first; enough_memory && (first = shared->next.fetch_add(grain)) < datasets;)
-      enough_memory = worker->run(job, first, std::min(first + grain, datasets));
+      enough_memory = ladder.run(job, first, std::min(first + grain, datasets));
     done.CountDown(error_of(enough_memory ? "" : "a kernel's scratch does not fit in memory"));
   };
   for (Index k = 1; k < workers; ++k) pool.Schedule(decltype(work)(work));
@@ -100,9 +95,7 @@ auto with_operands(Binding binding) {
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmap_cpu, run_on_cpu,
-                              with_operands(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>())
-                                  .Attr<int64_t>("instruction_set")
-                                  .Attr<int64_t>("most_rungs"));
+                              with_operands(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxmap_cuda, run_on_cuda,
     with_operands(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()).Attr<Integers>("launches"));
@@ -116,8 +109,8 @@ extern "C" int jaxmap_is_built_from(const char* digest) {
 
 extern "C" int jaxmap_instruction_set() { return best_instruction_set(); }
 
-extern "C" Index jaxmap_scratch_bytes(const Shape* shape, int rung, int lanes) {
-  return Ladder(*shape, kBaseline).scratch_bytes(rung, lanes);
+extern "C" Index jaxmap_scratch_bytes(const Shape* shape, int solver, int arithmetic, int lanes) {
+  return scratch_bytes(*shape, solver, arithmetic, lanes);
 }
 
 // Returns an error message, which is empty on success.

@@ -6,50 +6,21 @@ namespace jaxmap {
 using Index = long long;
 
 enum Status { kUnfinished = -1, kConverged, kMaxSteps, kIllConditioned, kInvalidInput };
-enum Method { kPrimal, kDual, kLasso, kPosterior, kTriangle, kBounded, kGroups, kMethods };
-
 enum Likelihood { kGaussianNoise, kHuber, kBernoulli, kCounts };
 
 enum Operand {
-  kX,
-  kWeights,
-  kY,
-  kLoc,
-  kNoise,
-  kGaussianScale,
-  kLaplaceScale,
-  kInit,
-  kTol,
-  kStepLimit,
-  kTilt,
-  kInterceptTilt,
-  kOffset,
-  kParameter,  // the likelihood's
-  kSigma,
-  kSigmaDof,
-  kLower,
-  kUpper,
-  kTotal,
-  kLabels,
-  kCoef,
-  kIntercept,
-  kStatus,
-  kSteps,
-  kOptimality,
-  kSigmaFound,
-  kResidual,
-  kSpread,
-  kSlope,
-  kSums,
-  kTriangleRoot,
-  kTriangleInverse,
-  kRowCount,
+#define INPUT(name, python_name) name,
+#define RESULT INPUT
+#include "operands.def"
+#undef RESULT
+#undef INPUT
   kOperands
 };
 
 // What is the same for all datasets. On a GPU it is a constant of the compiled kernel.
 struct Shape {
-  Index method, doubles, n, p;
+  Index kernel;  // the row of `kernels.def` that it is named after
+  Index doubles, n, p;
   Index given;        // a bit for each operand that is present
   Index per_feature;  // a bit for each parameter that has p entries rather than one
   Index fit_intercept, positive;
@@ -61,11 +32,13 @@ struct Shape {
   Index history;       // the pivots that the lasso has room for
   Index projects;      // so many responses share a factorisation that A⁻¹XᵀW is written out
   Index diagonalises;  // so many strengths of prior share a design that it is diagonalised
-  Index abreast;       // the rows in a slab, if small ridge fits share a CPU's registers; else 0
+  Index interleaved;   // the rows in a slab, if each lane has a small ridge fit of its own; else 0
   Index path_length;   // runs of this many datasets each start from the answer before
   Index likelihood;    // with one, the sizes above are those of its weighted fits
+  Index step_kernel;   // the kernel that makes those
   Index window;        // with one, each row has an answer, and `datasets` counts blocks this long
   Index min_rows;      // that a window needs
+  Index instruction_set, most_rungs;  // limits on what a CPU may use
 };
 
 constexpr int kMostAxes = 8;

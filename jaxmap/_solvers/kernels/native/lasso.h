@@ -83,11 +83,11 @@ struct Pivoting : Shaped {
     Outcome outcome = Outcome::kSettled;
     double gap = Digits<double>::kHuge;
     bool outgrown = false;
-    find_descent(correlations);
+    update_gradient(correlations);
     for (int attempts = 0; usable && attempts < kMostAttempts && !(gap <= allowed);) {
       const int earlier_steps = method.steps;
       outcome = method.minimise();
-      find_descent(correlations);
+      update_gradient(correlations);
       outgrown = outcome == Outcome::kFull && method.steps - earlier_steps <= shape.history / 8;
       if (outcome == Outcome::kOutOfSteps || outgrown) break;
       if (outcome != Outcome::kSettled) continue;
@@ -141,21 +141,22 @@ struct Pivoting : Shaped {
   }
 
   // b − A x, from the Gram matrix.
-  INLINE void find_descent(Row<Real> correlations) {
-    const Row<Real> descent = method.descent;
+  INLINE void update_gradient(Row<Real> correlations) {
+    const Row<Real> neg_gradient = method.neg_gradient;
     for (int j : parts<Real>(p)) {
       offset.set(j, method.point(j) * penalty.unit(j));
-      descent.set(j, correlations(j) - offset(j) * penalty.ridge(j));
+      neg_gradient.set(j, correlations(j) - offset(j) * penalty.ridge(j));
     }
     for (int first : parts<Real>(p))
       for (unsigned left = bits(rough(offset(first)) != 0); left; left &= left - 1) {
         const int k = first + lowest_bit(left);
         const Row<Real> gram = design.gram_row(k);
         const Part<Real> factor = -offset[k];
-        for (int j : parts<Real>(p)) descent.set(j, multiply_add(factor, gram(j), descent(j)));
+        for (int j : parts<Real>(p))
+          neg_gradient.set(j, multiply_add(factor, gram(j), neg_gradient(j)));
       }
-    for (int j : parts<Real>(p)) descent.set(j, descent(j) * penalty.unit(j));
-    method.constrain_descent();
+    for (int j : parts<Real>(p)) neg_gradient.set(j, neg_gradient(j) * penalty.unit(j));
+    method.constrain_gradient();
   }
 
   // From the rows, where nothing cancels but the residual itself. Any penalty, however small, might
@@ -280,16 +281,17 @@ struct Pivoting : Shaped {
     for (int j : parts<Real>(p)) {
       const Rough unit = penalty.unit(j);
       const Part<Real> point = where(unit == 0, 0, offset(j) / where(unit == 0, 1, unit));
-      change.set(j, point - method.point(j)), before_rounding.set(j, method.descent(j));
+      change.set(j, point - method.point(j)), before_rounding.set(j, method.neg_gradient(j));
       method.point.set(j, point);
     }
-    find_descent(correlations);
+    update_gradient(correlations);
     const Number shrink = 1 / size;
-    Rough bend = 0;
+    Rough quadratic_term = 0;
     for (int j : parts<Real>(p))
-      bend = bend +
-             rough(change(j)) * shrink * (rough(before_rounding(j) - method.descent(j)) * shrink);
-    return magnitude(sum(bend)) / 2;
+      quadratic_term =
+          quadratic_term +
+          rough(change(j)) * shrink * (rough(before_rounding(j) - method.neg_gradient(j)) * shrink);
+    return magnitude(sum(quadratic_term)) / 2;
   }
 };
 
@@ -297,5 +299,10 @@ template <class In, class Real>
 using Lasso = Pivoting<In, Real, ActiveSet<In, Real>, false>;
 template <class In, class Real>
 using Bounded = Pivoting<In, Real, BoundedSet<In, Real>, true>;
+
+template <class In, class Real>
+using LassoRung = PanelRung<In, Real, Lasso>;
+template <class In, class Real>
+using BoundedRung = PanelRung<In, Real, Bounded>;
 
 }  // namespace JAXMAP_BUILD

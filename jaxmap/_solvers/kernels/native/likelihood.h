@@ -27,12 +27,12 @@ struct Quadratic {
   Doubles curvature, step;  // the second is minus the gradient over the first
 };
 
-// `bend` is the residual at which the loss becomes straight. An outlier's curvature is this share
-// of what reweighted least squares would give it.
-INLINE Quadratic huber(Doubles y, Doubles predictor, Doubles bend, double damping) {
+// `threshold` is the residual at which the loss becomes straight. An outlier's curvature is this
+// share of what reweighted least squares would give it.
+INLINE Quadratic huber(Doubles y, Doubles predictor, Doubles threshold, double damping) {
   const Doubles residual = y - predictor;
-  const auto outside = magnitude(residual) > bend;
-  return {where(outside, bend * damping / magnitude(residual), 1),
+  const auto outside = magnitude(residual) > threshold;
+  return {where(outside, threshold * damping / magnitude(residual), 1),
           where(outside, residual * (1 / damping), residual)};
 }
 
@@ -44,9 +44,9 @@ INLINE Quadratic bernoulli(Doubles y, Doubles predictor) {
 
 // Poisson's has no dispersion.
 INLINE Quadratic counts(Doubles y, Doubles predictor, double dispersion) {
-  const Doubles mean = exponential(predictor), spread = 1 + mean * dispersion;
+  const Doubles mean = exponential(predictor), overdispersion = 1 + mean * dispersion;
   const Doubles top = mean * (1 + y * dispersion);
-  return {top / (spread * spread), (y - mean) * spread / top};
+  return {top / (overdispersion * overdispersion), (y - mean) * overdispersion / top};
 }
 
 }  // namespace JAXMAP_BUILD

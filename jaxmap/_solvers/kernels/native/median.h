@@ -23,7 +23,7 @@ inline double median(Row<double> values, int size, int count, double guess) {
     if (found == wanted) return count % 2 ? last : last / 2 + next / 2;
     (found < wanted ? low : high) = found < wanted ? next : last;
     if (!(low < high)) return low;
-    // Sizes of residuals are about evenly spread up to their median.
+    // Sizes of residuals are about uniformly distributed up to their median.
     guess *= wanted / greater(found, 0.5);
     if (!(guess >= low && guess < high)) guess = high < kHuge ? low / 2 + high / 2 : low;
     if (!(guess < high)) guess = low;

@@ -1,4 +1,5 @@
-// A ridge fit, and from the same inverse each coefficient's spread and the terms of the evidence.
+// A ridge fit, and from the same inverse each coefficient's standard deviation and the terms of the
+// evidence.
 //
 // Those terms are small differences of large sums, so this has one rung, in doubles. What that
 // cannot vouch for stays unfinished, for a solver that works from a QR factorisation.
@@ -17,17 +18,17 @@ struct Posterior : Primal<In, Real> {
   static constexpr double kEnergyShare = 1e-7;
   static constexpr double kTwoPi = 6.283185307179586;
 
-  Row<Real> spreads;
+  Row<Real> stds;
   double rows = 0, log_weights = 0, flats = 0, log_volume = 0;
   Index counted_serial = -1;
 
-  INLINE Posterior(Known shape, Arena& arena) : Base(shape, arena), spreads(arena.row<Real>(p)) {}
+  INLINE Posterior(Known shape, Arena& arena) : Base(shape, arena), stds(arena.row<Real>(p)) {}
 
   INLINE Status solve(const One& one, int slot, int steps, const In* start) {
     const bool refactorised = this->factorise(one);
     const Status status = Base::solve(one, slot, steps, start);
     if (counted_serial != design.serial) count_rows();
-    if (refactorised) measure_spread(one);
+    if (refactorised) find_stds(one);
 
     // The data's term at the coefficients as they were written: its slope, and twice its value.
     const Row<Real> correlations = responses.correlations[slot];
@@ -62,7 +63,7 @@ struct Posterior : Primal<In, Real> {
     error = (error + drift * left_to_gain) / noise / noise;
 
     for (int j : parts<Real>(p)) {
-      store(one.data[kSpread] + j, spreads(j), p - j);
+      store(one.data[kStd] + j, stds(j), p - j);
       store(one.data[kSlope] + j, slope(j) * (1 / noise) * (1 / noise), p - j);
     }
     const double log_normaliser =
@@ -108,7 +109,7 @@ struct Posterior : Primal<In, Real> {
   }
 
   // A flat coefficient, as the intercept is, is integrated at density 1 if any row has seen it.
-  OUTLINE void measure_spread(const One& one) {
+  OUTLINE void find_stds(const One& one) {
     LogOfProduct volume;
     flats = shape.fit_intercept && design.anchor >= 0;
     if (flats) volume.multiply(1 / design.total);
@@ -117,10 +118,10 @@ struct Posterior : Primal<In, Real> {
           one.data[kGaussianScale][shape.per_feature >> kGaussianScale & 1 ? j : 0];
       const double unit = penalty.unit[j];
       if (unit == 0) {
-        spreads.put(j, scale);
+        stds.put(j, scale);
         continue;
       }
-      spreads.put(j, penalty.noise * unit * square_root(inverse.matrix[j][j]));
+      stds.put(j, penalty.noise * unit * square_root(inverse.matrix[j][j]));
       flats += !is_finite(scale);
       volume.multiply((is_finite(scale) ? penalty.ridge[j] : 1) * unit * unit / inverse.pivots[j]);
     }
@@ -140,5 +141,8 @@ struct Posterior : Primal<In, Real> {
     INLINE double value() const { return logs + logarithm(product); }
   };
 };
+
+template <class In, class Real>
+using PosteriorRung = PanelRung<In, Real, Posterior>;
 
 }  // namespace JAXMAP_BUILD

@@ -22,8 +22,8 @@ struct Primal : Gaussian<In, Real> {
   Matrix<Real> projection;  // Z A⁻¹
   const double rounding;
 
-  // What floats could not do abreast, they will hardly do one at a time.
-  static INLINE bool suits(Known shape) { return sizeof(Real) > 4 || !shape.abreast; }
+  // What floats could not do with the datasets interleaved, they will hardly do one at a time.
+  static INLINE bool suits(Known shape) { return sizeof(Real) > 4 || !shape.interleaved; }
 
   INLINE Primal(Known shape, Arena& arena)
       : Base(shape, arena),
@@ -156,5 +156,8 @@ struct Primal : Gaussian<In, Real> {
     return moved * largest(heaviest) / square_root(double(sum(squares)));
   }
 };
+
+template <class In, class Real>
+using PrimalRung = PanelRung<In, Real, Primal>;
 
 }  // namespace JAXMAP_BUILD

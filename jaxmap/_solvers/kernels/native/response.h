@@ -46,13 +46,14 @@ struct Responses : Shaped {
         fitted(arena.row<Real>(shape.slab)) {}
 
   // Leaves `targetᵀ against` in `correlations`. `against` is Z, or a matrix of its shape.
-  INLINE void read(One* panel, int size, Matrix<Real> against) {
+  // A solver that needs only the targets does not `correlate`.
+  INLINE void read(One* panel, int size, Matrix<Real> against, bool correlate = true) {
     for (int k = 0; k < size; ++k) begin(panel[k]);
     for (Index first = 0; first < shape.n; first += shape.slab) {
       design.stage(first);
       for (int k = 0; k < size; ++k) stage(panel[k], targets[k]);
       const Into into = first ? Into::kAdd : Into::kReplace;
-      if (shape.method == kDual) continue;
+      if (!correlate) continue;
       const Index bytes = shape.slab == shape.n ? size * shape.n * sizeof(In) : 0;
       Upcoming next_responses{reinterpret_cast<const char*>(panel[size - 1].data[kY] + shape.n), 0,
                               bytes};

@@ -1,22 +1,28 @@
-// A rung is one solver in one precision. It finishes the datasets whose error it can bound, and
-// leaves the rest to the next rung: floats, then doubles, then twofold numbers.
+// A rung is one solver in one arithmetic. It finishes the datasets whose error it can bound, and
+// leaves the rest to the next rung. It is a class template over the input's type and the
+// arithmetic's, with three members:
+//
+//   static bool suits(Known shape);   whether a CPU should try it on this job
+//   Rung(Known shape, Arena& arena);  takes its scratch memory, of which a measuring arena has none
+//   bool run(const Job& job, Index first, Index last, bool fresh);
+//
+// `run` works on datasets `first` up to `last`: on all if they are `fresh`, else on the unfinished
+// ones. It returns whether it leaves any to the next rung.
 #pragma once
-#include "dual.h"
-#include "lasso.h"
-#include "posterior.h"
+#include "response.h"
 
 namespace JAXMAP_BUILD {
 
+// The rung of a solver that takes one dataset at a time. It prepares the solver's `design` once for
+// the datasets that share it, has it `read` a panel of their responses, and then `solve` each.
 template <class In, class Real, template <class, class> class Solver>
-struct Rung : Shaped {
+struct PanelRung : Shaped {
   Solver<In, Real> solver;
 
-  INLINE Rung(Known shape, Arena& arena) : Shaped(shape), solver(shape, arena) {}
+  INLINE PanelRung(Known shape, Arena& arena) : Shaped(shape), solver(shape, arena) {}
 
   static INLINE bool suits(Known shape) { return Solver<In, Real>::suits(shape); }
 
-  // Works on datasets `first` up to `last`: all if they are `fresh`, else the unfinished ones.
-  // Returns whether it leaves any to the next rung.
   INLINE bool run(const Job& job, Index first, Index last, bool fresh) {
     bool unfinished = false;
     Response<In, Real> panel[kLargestPanel];

@@ -59,18 +59,18 @@ struct Spectral : Gaussian<In, Real> {
   OUTLINE void diagonalise(const Dataset<In>& data) {
     known_serial = design.serial, decomposed = design.usable, longest = 0;
     // An eigenvector's rounding must not move a coefficient that the data never saw.
-    auto spread = [&](int j) -> double {
+    auto prior_scale = [&](int j) -> double {
       return design.squares[j] == 0 ? 0 : has_shape() ? data[kGaussianScale][j] : 1;
     };
     for (int j = 0; j < p; ++j) {
       decomposed &= !has_shape() || data[kGaussianScale][j] >= 0;
-      longest = greater(spread(j) * design.squares[j] * spread(j), longest);
+      longest = greater(prior_scale(j) * design.squares[j] * prior_scale(j), longest);
     }
     decomposed &= !any(!in_range(Rough(longest)));
     for (int i = 0; decomposed && i < p; ++i) {
       eigen.matrix[i].fill(p, 0);
       for (int j = 0; j < p; ++j)
-        eigen.matrix[i].put(j, spread(i) * design.gram[i][j] * spread(j) / longest);
+        eigen.matrix[i].put(j, prior_scale(i) * design.gram[i][j] * prior_scale(j) / longest);
     }
     decomposed = decomposed && eigen.decompose();
     values.fill(p, 0);
@@ -78,7 +78,7 @@ struct Spectral : Gaussian<In, Real> {
     for (int k = 0; decomposed && k < p; ++k) {
       values.put(k, eigen.values[k] * longest);
       for (int j = 0; j < p; ++j) {
-        const Real entry = eigen.vectors[k][j] * spread(j);
+        const Real entry = eigen.vectors[k][j] * prior_scale(j);
         forward[j].put(k, entry), backward[k].put(j, entry);
       }
     }
@@ -104,5 +104,8 @@ struct Spectral : Gaussian<In, Real> {
     lengths[slot] = square_root(double(sum(squares)));
   }
 };
+
+template <class In, class Real>
+using SpectralRung = PanelRung<In, Real, Spectral>;
 
 }  // namespace JAXMAP_BUILD

@@ -1,6 +1,6 @@
 // The R of X = Q R and its inverse, by Householder's method, one slab of rows at a time.
 #pragma once
-#include "response.h"
+#include "rung.h"
 
 namespace JAXMAP_BUILD {
 
@@ -75,5 +75,8 @@ struct Triangle : Shaped {
       for (int j : parts<Real>(p)) store(out + Index(k) * p + j, matrix[k](j), p - j);
   }
 };
+
+template <class In, class Real>
+using TriangleRung = PanelRung<In, Real, Triangle>;
 
 }  // namespace JAXMAP_BUILD

@@ -1,13 +1,11 @@
-// Ridge fits of rolling windows on a CPU, for one instruction set.
+// Ridge fits of rolling windows on a CPU.
 //
 // Rows are cut into blocks as long as the window, so each window is the tail of one block and the
 // head of the next (van Herk). Heads and tails only ever gain rows, so nothing drifts, and a row
 // leaves no trace. Each lane has a block, and rows enter by Gentleman's rotations, in doubles.
+#pragma once
 #include <algorithm>
-#include <cstdlib>
-#include <new>
 
-#include "cpu.h"
 #include "dataset.h"
 
 namespace JAXMAP_BUILD {
@@ -25,8 +23,9 @@ struct Scatter {
       : counts(place), anchor(place + kCounts), mean(anchor + p + 1), upper(mean + p + 1) {}
 };
 
-template <class In>
-class Windows final : public Worker, Shaped {
+template <class In, class Real>
+class WindowsRung : Shaped {
+  static_assert(sizeof(Real) == sizeof(double), "the rotations are in doubles");
   static constexpr int kWidth = kLanes<double>;
   // As `ACCEPTED_ERROR` and `NEAR_ZERO`.
   static constexpr double kAcceptedError = 1e-2, kNearZero = 0.1;
@@ -36,27 +35,29 @@ class Windows final : public Worker, Shaped {
 
   // Only every `segment`th tail is kept, and those between are found again when they are due.
   const Index window, blocks, segment, segments, size;
-  char* memory = nullptr;
   Doubles *head, *marks, *tails, *values, *row, *base, *unpinned, *squares, *coef, *work;
   Dataset<In> data[kWidth];
   Index starts[kWidth];
 
  public:
-  Windows(const Shape& shape)
+  static bool suits(Known) { return true; }
+
+  WindowsRung(Known shape, Arena& arena)
       : Shaped(shape),
         window(shape.window),
         blocks((shape.n + window - 1) / window),
         segment(lesser(window, greater<Index>(kShortestSegment, square_root(double(window))))),
         segments((window + segment - 1) / segment),
         size(Scatter::size(p)) {
-    memory = static_cast<char*>(std::aligned_alloc(64, lay_out()));
-    if (memory) lay_out();
+    head = arena.take<Doubles>(size);
+    marks = arena.take<Doubles>(segments * size), tails = arena.take<Doubles>(segment * size);
+    for (Doubles** one : {&values, &row, &base, &unpinned, &squares, &coef, &work})
+      *one = arena.take<Doubles>(p + 1);
   }
-  ~Windows() override { std::free(memory); }
 
-  // These count blocks, through one series after another.
-  bool run(const Job& job, Index first, Index last) override {
-    for (; memory && first < last; first += kWidth) {
+  // `first` and `last` count blocks, through one series after another. Every status is final.
+  bool run(const Job& job, Index first, Index last, bool) {
+    for (; first < last; first += kWidth) {
       for (int k = 0; k < kWidth; ++k) {
         const Index block = lesser(first + k, last - 1);
         starts[k] = first + k < last ? block % blocks * window : shape.n + window;
@@ -71,19 +72,10 @@ class Windows final : public Worker, Shaped {
       std::fill_n(head, size, 0.0);
       for (Index s = 0; s < segments; ++s) roll(s);
     }
-    return memory;
+    return false;
   }
 
  private:
-  Index lay_out() {
-    Arena arena{memory, kWidth};
-    head = arena.take<Doubles>(size);
-    marks = arena.take<Doubles>(segments * size), tails = arena.take<Doubles>(segment * size);
-    for (Doubles** one : {&values, &row, &base, &unpinned, &squares, &coef, &work})
-      *one = arena.take<Doubles>(p + 1);
-    return arena.used;
-  }
-
   Index end_of(Index s) const { return lesser((s + 1) * segment, window); }
 
   // The prior, as the rows that every tail starts from. Coefficients are measured from `base`.
@@ -279,14 +271,10 @@ class Windows final : public Worker, Shaped {
       data[k][kIntercept][i] = (shape.fit_intercept ? intercept.value[k] : 0) + blank.value[k];
       data[k][kOptimality][i] = optimality.value[k] + blank.value[k];
       data[k].integer(kStatus)[i] = status.value[k];
+      data[k].integer(kSteps)[i] = 0;
       data[k].integer(kRowCount)[i] = rows.value[k];
     }
   }
 };
-
-Worker* make_windows(const Shape& shape) {
-  if (shape.doubles) return new (std::nothrow) Windows<double>(shape);
-  return new (std::nothrow) Windows<float>(shape);
-}
 
 }  // namespace JAXMAP_BUILD

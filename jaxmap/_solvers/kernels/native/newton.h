@@ -1,28 +1,27 @@
-// Newton's method under a likelihood on a CPU, for one instruction set. Each step is a weighted fit
-// by the other kernels, of a group of datasets whose rows stay in the cache.
+// Newton's method under a likelihood on a CPU. Each step is a weighted fit by another kernel, of a
+// group of datasets whose rows stay in the cache.
 //
 // A short step vouches for an answer however it was reached, so this takes whole steps and no line
 // search. What does not soon settle is left to `reweighting/newton.py`, whose tests these are.
-#include <cstdlib>
+#pragma once
 #include <initializer_list>
-#include <new>
 
-#include "cpu.h"
+#include "ladder.h"
 #include "likelihood.h"
 #include "median.h"
 #include "products.h"
 
 namespace JAXMAP_BUILD {
 
-template <class In>
-class Newton final : public Worker, Shaped {
+template <class In, class Real>
+class NewtonRung : Shaped {
+  static_assert(sizeof(Real) == sizeof(double), "the predictors are kept in doubles");
   static constexpr int kLargestGroup = 16, kMostSteps = 24;
   static constexpr double kLastStep = sizeof(In) == 4 ? 1e-3 : 1e-6, kRoughFactor = 1e-2;
   static constexpr double kRounding = Digits<In>::kRoundoff * (sizeof(In) == 4 ? 8 : 512);
   // Under Huber's loss, the damping is this share of the last move, and no less than the second.
   static constexpr double kDampingPerMove = 0.3, kLeastDamping = 0.01, kFirstDamping = 0.6;
-  // As `ACCEPTED_ERROR` and `NEAR_ZERO`; and the largest rounding of a predictor that is taken
-  // here.
+  // As `ACCEPTED_ERROR` and `NEAR_ZERO`; and the largest rounding that a predictor may have.
   static constexpr double kLastCoefStep = 1e-2, kNearZero = 0.1, kLargestRounding = 1e-3;
   static constexpr double kLeastGain = 0.1, kMostGain = 10, kNoiseLeap = 0.02, kPseudocount = 0.25;
   static constexpr double kGaussianMedian = 0.6744897501960817;
@@ -39,23 +38,26 @@ class Newton final : public Worker, Shaped {
     bool faithful;
   };
 
-  Worker& weighted;
+  Ladder weighted;
   const int n, group;
-  char* memory = nullptr;
   Member members[kLargestGroup];
-  Row<double> fresh, distances;
+  Row<double> fitted, distances;
   Job job = {};  // for the weighted fits
 
  public:
-  Newton(const Shape& shape, Worker& weighted)
-      : Shaped(shape), weighted(weighted), n(shape.n), group(shape.abreast ? kLargestGroup : 1) {
-    memory = static_cast<char*>(std::aligned_alloc(64, lay_out()));
-    if (memory) lay_out();
-  }
-  ~Newton() override { std::free(memory); }
+  static bool suits(Known) { return true; }
 
-  bool run(const Job& whole, Index first, Index last) override {
-    while (memory && first < last) {
+  NewtonRung(Known shape, Arena& arena)
+      : Shaped(shape),
+        weighted(step_shape(shape)),
+        n(shape.n),
+        group(shape.interleaved ? kLargestGroup : 1) {
+    lay_out(arena);
+  }
+
+  bool run(const Job& whole, Index first, Index last, bool fresh) {
+    bool unfinished = false;
+    while (first < last) {
       Cursor<In> cursor(whole, first);
       const int size = lesser<Index>(lesser(last, cursor.run_end) - first, group);
       job.batch.datasets = job.batch.sizes[0] = size, job.batch.axes = 1, first += size;
@@ -65,7 +67,8 @@ class Newton final : public Worker, Shaped {
       bool waiting = false;
       for (int k = 0; k < size; ++k, cursor.advance(whole)) {
         members[k].data = cursor.data;
-        *at<int>(kStatus, k) = begin(k) ? kUnfinished : kConverged;
+        const bool wanted = fresh || *cursor.data.integer(kStatus) == kUnfinished;
+        *at<int>(kStatus, k) = wanted && begin(k) ? kUnfinished : kConverged;
         waiting |= *at<int>(kStatus, k) == kUnfinished;
       }
       for (unsigned going = ~0u; waiting;) {
@@ -74,26 +77,31 @@ class Newton final : public Worker, Shaped {
             pose(k);
           else
             going &= ~(1u << k);
-        if (!weighted.run(job, 0, size)) return false;
+        weighted.run(job, 0, size);  // if memory runs out, the datasets stay unfinished
         waiting = false;
         for (int k = 0; k < size; ++k) {
           const bool more = going >> k & 1 && *at<int>(kStatus, k) == kConverged && advance(k);
           *at<int>(kStatus, k) = more ? kUnfinished : kConverged, waiting |= more;
         }
       }
+      for (int k = 0; k < size; ++k) unfinished |= *members[k].data.integer(kStatus) == kUnfinished;
     }
-    return memory;
+    return unfinished;
   }
 
  private:
+  static Shape step_shape(Shape shape) {
+    shape.kernel = shape.step_kernel, shape.given |= Index(1) << kWeights, shape.resumes = 1;
+    return shape;
+  }
+
   template <class T = In>
   INLINE T* at(Operand operand, int k) const {
     return reinterpret_cast<T*>(job.operands[operand] + k * job.batch.strides[0][operand]);
   }
 
-  Index lay_out() {
-    Arena arena{memory, kLanes<double>};
-    fresh = arena.row<double>(n), distances = arena.row<double>(n);
+  void lay_out(Arena& arena) {
+    fitted = arena.row<double>(n), distances = arena.row<double>(n);
     for (int k = 0; k < group; ++k) {
       Member& m = members[k];
       m.own_columns = arena.matrix<double>(p, n);
@@ -105,7 +113,6 @@ class Newton final : public Worker, Shaped {
       job.batch.strides[0][k] = sizeof(In) * (k == kWeights || k == kY ? n : k == kCoef ? p : 1);
       job.operands[k] = arena.take<char>(group * job.batch.strides[0][k]);
     }
-    return arena.used;
   }
 
   // Reads a dataset, and sets the predictor to one that suits each y. Returns whether to go on.
@@ -198,8 +205,9 @@ class Newton final : public Worker, Shaped {
     };
     if (shape.likelihood == kHuber)
       each_row([&](int i, Doubles predictor) {
-        const double bend = m.steps < 0 ? Digits<double>::kHuge : m.parameter * m.noise;
-        return huber(m.y(i), predictor, has(shape, kWeights) ? bend / m.roots(i) : bend, m.damping);
+        const double threshold = m.steps < 0 ? Digits<double>::kHuge : m.parameter * m.noise;
+        return huber(m.y(i), predictor, has(shape, kWeights) ? threshold / m.roots(i) : threshold,
+                     m.damping);
       });
     else if (shape.likelihood == kBernoulli)
       each_row([&](int i, Doubles predictor) { return bernoulli(m.y(i), predictor); });
@@ -223,9 +231,9 @@ class Newton final : public Worker, Shaped {
       squares = multiply_add(size, size, squares),
       step_squares = multiply_add(step, step, step_squares);
     }
-    combine(fresh, Into::kReplace, m.coef, m.columns, p, n);
+    combine(fitted, Into::kReplace, m.coef, m.columns, p, n);
     for (int i : parts<double>(n)) {
-      const Doubles linear = where(m.weights(i) == 0, 0, fresh(i) + intercept);
+      const Doubles linear = where(m.weights(i) == 0, 0, fitted(i) + intercept);
       moves = maximum(moves, magnitude(linear - m.linear(i)) * m.roots(i));
       m.linear.set(i, linear);
     }
@@ -268,10 +276,5 @@ class Newton final : public Worker, Shaped {
     return median(distances, n, m.count, m.noise * kGaussianMedian) / kGaussianMedian;
   }
 };
-
-Worker* make_newton(const Shape& shape, Worker& weighted) {
-  if (shape.doubles) return new (std::nothrow) Newton<double>(shape, weighted);
-  return new (std::nothrow) Newton<float>(shape, weighted);
-}
 
 }  // namespace JAXMAP_BUILD

@@ -7,7 +7,7 @@
 namespace JAXMAP_BUILD {
 
 template <class In, class Real>
-struct Abreast : Shaped {
+struct InterleavedRung : Shaped {
   using Each = Lanes<Real>;  // a value for each dataset
   static constexpr int kCount = kLanes<Real>;
   static constexpr int kTile = 3;
@@ -21,10 +21,10 @@ struct Abreast : Shaped {
   Each total, y_peak, y_flaw;
   Index fetched = 0, pace = 0;  // the products fetch the next datasets' X, in bytes
 
-  static bool suits(Known shape) { return shape.abreast; }
+  static bool suits(Known shape) { return shape.interleaved; }
 
-  Abreast(Known shape, Arena& arena)
-      : Shaped(shape), width(rounded_up(p + 1, kTile)), slab(shape.abreast) {
+  InterleavedRung(Known shape, Arena& arena)
+      : Shaped(shape), width(rounded_up(p + 1, kTile)), slab(shape.interleaved) {
     auto zeros = [&](int count) {
       Each* const entries = arena.take<Each>(count);
       for (int e = 0; entries && e < count; ++e) entries[e] = 0;
