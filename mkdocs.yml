@@ -18,6 +18,7 @@ nav:
   - labelled.md
   - accuracy.md
   - speed.md
+  - benchmarks.md
   - kernels.md
   - storage.md
   - large-data.md

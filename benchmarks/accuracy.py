@@ -4,30 +4,23 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
 from sklearn.linear_model import Ridge
 from threadpoolctl import threadpool_limits
 
-import jaxmap as jm
 from benchmarks import nist
-from benchmarks.contestants import jax_programs, ours
+from benchmarks.fits import fit
+from benchmarks.peers import jax_programs
 from benchmarks.records import Record, command_line, markdown_table, save
 from benchmarks.scoring import GAUSSIAN_BANDS, GAUSSIAN_OUTER_LIMIT, GaussianReference
 from benchmarks.workloads import Problem
 
 SHAPES = ((32, 4), (128, 16), (200, 48), (8, 24), (40, 64))
-TINY_SHAPES = ((32, 4), (8, 24))
-PROBLEMS_A_SHAPE = 2400
-TINY_PROBLEMS_A_SHAPE = 100
 DECADES = 7
-LIMITS = (*(limit for _, limit in GAUSSIAN_BANDS), GAUSSIAN_OUTER_LIMIT)
-BAND_NAMES = (*(f"κ ≤ {top:,.0f}" for top, _ in GAUSSIAN_BANDS), "the rest")
+COLOURS = {"right": "tab:blue", "flagged": "darkgray", "silently wrong": "tab:red"}
 
 Answer = tuple[np.ndarray, np.ndarray]  # coefficients, and whether each dataset was flagged
-Outcomes = dict[str, np.ndarray]  # condition, limit, error and flagged, one entry a problem
 
 
 def generate(count: int, n: int, p: int, rng: np.random.Generator) -> Problem:
@@ -46,13 +39,13 @@ def generate(count: int, n: int, p: int, rng: np.random.Generator) -> Problem:
 
 
 def with_jaxmap(problem: Problem) -> Answer:
-    fit: jm.Fit = ours.prepare(problem)()
-    return np.asarray(fit.coef), ~np.asarray(fit.converged)
+    result = fit(problem.prior, *problem.arrays)
+    return np.asarray(result.coef), ~np.asarray(result.converged)
 
 
 def with_solve(problem: Problem) -> Answer:
-    coef = jax.device_get(jax_programs.batched(jax_programs.solve)(problem, None)())
-    return coef, np.asarray(~jnp.isfinite(coef).all(-1))  # NaN is at least not silent
+    coef = np.asarray(jax_programs.batched(jax_programs.solve, *problem.arrays))
+    return coef, ~np.isfinite(coef).all(-1)  # NaN is at least not silent
 
 
 def with_sklearn(problem: Problem) -> Answer:
@@ -65,75 +58,34 @@ def with_sklearn(problem: Problem) -> Answer:
     return np.array(coef), np.array(flagged)
 
 
-SOLVERS: dict[str, Callable[[Problem], Answer]] = {
-    "jaxmap": with_jaxmap,
-    "jnp.linalg.solve": with_solve,
-    "scikit-learn Ridge": with_sklearn,
-}
+SOLVERS = {"jaxmap": with_jaxmap, "jnp.linalg.solve": with_solve, "scikit-learn": with_sklearn}
 
 
-def measure(problems: list[Problem]) -> dict[str, Outcomes]:
-    parts: dict[str, list[Outcomes]] = {name: [] for name in SOLVERS}
-    for problem in problems:
-        truth = GaussianReference(problem)
-        for name, solve in SOLVERS.items():
-            coef, flagged = solve(problem)
-            outcome = {"error": truth.score(coef).error, "flagged": flagged}
-            parts[name].append(outcome | {"condition": truth.condition, "limit": truth.limit})
-    return {name: jax.tree.map(lambda *a: np.concatenate(a), *part) for name, part in parts.items()}
+def judge(solve: Callable[[Problem], Answer], problem: Problem, truth: GaussianReference) -> tuple:
+    """Each dataset's condition number, error and outcome."""
+    coef, flagged = solve(problem)
+    score = truth.score(coef)
+    outcome = np.select([flagged, score.right], ["flagged", "right"], "silently wrong")
+    return truth.condition, np.nan_to_num(score.error, nan=np.inf), outcome
 
 
-def tally(outcomes: Outcomes) -> Record:
-    error, flagged, limit = outcomes["error"], outcomes["flagged"], outcomes["limit"]
-    return {
-        "counts": {
-            "right": int(np.sum(~flagged & (error <= limit))),
-            "flagged": int(flagged.sum()),
-            "silently wrong": int(np.sum(~flagged & ~(error <= limit))),
-            "of those, off by over 1%": int(np.sum(~flagged & ~(error <= GAUSSIAN_OUTER_LIMIT))),
-        },
-        "bands": {
-            name: {
-                "limit": allowed,
-                "problems": int(np.sum(limit == allowed)),
-                "flagged": int(flagged[limit == allowed].sum()),
-                "worst_unflagged_error": float(error[~flagged & (limit == allowed)].max(initial=0)),
-            }
-            for name, allowed in zip(BAND_NAMES, LIMITS, strict=True)
-        },
+def tally(error: np.ndarray, outcome: np.ndarray) -> Record:
+    unflagged = error[outcome != "flagged"]
+    return {name: int(np.sum(outcome == name)) for name in COLOURS} | {
+        "of those, off by over 1%": int(np.sum(unflagged > GAUSSIAN_OUTER_LIMIT)),
+        "worst unflagged error": f"{unflagged.max(initial=0):.0e}",
     }
 
 
-def tables(tallies: dict[str, Record]) -> list[str]:
-    counts = ([name, *result["counts"].values()] for name, result in tallies.items())
-    cell = "{worst_unflagged_error:.1e}, {flagged} flagged"
-    bands = (
-        [name, band["problems"], f"{band['limit']:.0e}"]
-        + [cell.format(**result["bands"][name]) for result in tallies.values()]
-        for name, band in tallies["jaxmap"]["bands"].items()
-    )
-    return [
-        markdown_table(["solver", *tallies["jaxmap"]["counts"]], counts),
-        "The worst unflagged error in each band. The first two hold only small residuals.",
-        markdown_table(["band", "problems", "promise", *tallies], bands),
-    ]
-
-
-def plot(results: dict[str, Outcomes], picture: Path) -> None:
+def plot(results: dict[str, list[np.ndarray]], picture: Path) -> None:
     figure = Figure(figsize=(12, 4.2), layout="constrained")
     panels = figure.subplots(1, len(results), sharex=True, sharey=True)
-    for axes, (name, outcomes) in zip(panels, results.items(), strict=True):
-        error = np.clip(np.nan_to_num(outcomes["error"], nan=np.inf), 1e-9, 1e2)
-        flagged, within = outcomes["flagged"], error <= outcomes["limit"]
-        for label, chosen, colour in (
-            ("right", ~flagged & within, "tab:blue"),
-            ("flagged", flagged, "darkgray"),
-            ("silently wrong", ~flagged & ~within, "tab:red"),
-        ):
-            points = outcomes["condition"][chosen], error[chosen]
-            axes.scatter(*points, s=2, color=colour, label=f"{label}: {chosen.sum():,}")
-        edges = [1, *(top for top, _ in GAUSSIAN_BANDS), 10**DECADES]
-        axes.stairs(LIMITS, edges, baseline=None, color="black", label="promise, small residual")
+    tops, limits = zip(*GAUSSIAN_BANDS, (10**DECADES, GAUSSIAN_OUTER_LIMIT), strict=True)
+    for axes, (name, (condition, error, outcome)) in zip(panels, results.items(), strict=True):
+        for label, colour in COLOURS.items():
+            points = condition[outcome == label], np.clip(error[outcome == label], 1e-9, 1e2)
+            axes.scatter(*points, s=2, color=colour, label=f"{label}: {len(points[0]):,}")
+        axes.stairs(limits, [1, *tops], baseline=None, color="k", label="promise, small residual")
         axes.set(title=name, xscale="log", yscale="log", xlabel="condition number κ")
         axes.legend(loc="upper left", markerscale=4, fontsize="small")
     panels[0].set_ylabel("relative error in float32")
@@ -142,29 +94,35 @@ def plot(results: dict[str, Outcomes], picture: Path) -> None:
 
 def main() -> None:
     parser = command_line(__doc__)
-    parser.add_argument("--nist", type=Path, default=Path("../shared/data/nist.json"))
+    parser.add_argument("--nist", type=Path, help="a file as benchmarks/nist.py describes")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # flagged fits are counted instead
 
     rng = np.random.default_rng(0)
-    count = TINY_PROBLEMS_A_SHAPE if options.tiny else PROBLEMS_A_SHAPE
-    shapes = TINY_SHAPES if options.tiny else SHAPES
-    results = measure([generate(count, n, p, rng) for n, p in shapes])
-    tallies = {name: tally(outcomes) for name, outcomes in results.items()}
-    digits = nist.measure(options.nist) if options.nist.exists() and not options.tiny else {}
-
-    stem = options.output / "accuracy"
+    count, shapes = (100, SHAPES[::3]) if options.tiny else (2400, SHAPES)
+    problems = [generate(count, n, p, rng) for n, p in shapes]
+    truths, results = [GaussianReference(problem) for problem in problems], {}
+    for name, solve in SOLVERS.items():
+        parts = (judge(solve, *pair) for pair in zip(problems, truths, strict=True))
+        results[name] = [np.concatenate(column) for column in zip(*parts, strict=True)]
+    tallies = {name: tally(error, outcome) for name, (_, error, outcome) in results.items()}
+    digits = nist.measure(options.nist) if options.nist else {}
     save(
-        stem,
+        options.output / "accuracy",
         {"shapes": shapes, "problems_a_shape": count, "solvers": tallies, "nist": digits},
         f"{count:,} float32 ridge problems of each shape n × p in {shapes}, against float64 QR. "
         "Flagged is a failed status, a NaN or a warning. Right is unflagged and as promised.",
-        *tables(tallies),
-        nist.table(digits) if digits else "The NIST sets were not run.",
+        _table("solver", tallies),
+        _table("NIST set, digits in float64", digits) if digits else "",
     )
-    plot(results, stem.with_suffix(".png"))
-    if wrong := tallies["jaxmap"]["counts"]["silently wrong"]:
+    plot(results, options.output / "accuracy.png")
+    if wrong := tallies["jaxmap"]["silently wrong"]:
         raise SystemExit(f"jaxmap was silently wrong on {wrong} problems")
+
+
+def _table(title: str, records: dict[str, Record]) -> str:
+    rows = ([name, *record.values()] for name, record in records.items())
+    return markdown_table([title, *next(iter(records.values()))], rows)
 
 
 if __name__ == "__main__":

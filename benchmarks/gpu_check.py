@@ -40,22 +40,17 @@ def stages(on_gpu: bool, output: Path, tiny: list[str]) -> list[list[Step]]:
         for tool in ("memcheck", "racecheck", "synccheck")
     ]
 
-    def benchmark(module: str, *options: str) -> list[str]:
-        return [PYTHON, "-m", module, "--output", str(output), *tiny, *options]
+    def benchmark(suite: str, *options: str) -> list[str]:
+        common = ["--no-fresh", "--output", str(output), *tiny]
+        return [PYTHON, "-m", "benchmarks", suite, *common, *options]
 
     peers = ["--peers", "numpy", "spams", "jax", "torch"]
     return [
         [Step("configure", [*configure, f"-DPython_EXECUTABLE={PYTHON}"], 10)],
         [Step("build", ["cmake", "--build", str(BUILD), "-j", workers], 35 if on_gpu else 150)],
         [Step("accuracy", accuracy, 150), *(sanitizers if on_gpu else [])],
-        [
-            Step(
-                "teams",
-                benchmark("benchmarks.teams", "--workloads", "gauss-small", "lasso-small"),
-                90,
-            )
-        ],
-        [Step("speed", benchmark("benchmarks", *peers, "--seconds", "190"), 240)],
+        [Step("teams", benchmark("teams", "--jobs", "gauss-small", "lasso-small"), 90)],
+        [Step("speed", benchmark("speed", *peers, "--seconds", "190"), 240)],
     ]
 
 

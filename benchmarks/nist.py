@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 
 import jaxmap as jm
-from benchmarks.records import Record, markdown_table
+from benchmarks.records import Record
 
 CERTIFIED_DIGITS = 15
 
@@ -31,22 +31,11 @@ def measure(nist_file: Path) -> dict[str, Record]:
             "SciPy lstsq": scipy.linalg.lstsq(X, y)[0],
             "Householder QR": scipy.linalg.solve_triangular(r, q.T @ y),
         }
-        results[name] = {
-            "digits": {method: _digits(coef, certified) for method, coef in answers.items()},
-            "status": jm.Status(int(fit.status)).name,
-        }
+        digits = {method: _digits(coef, certified) for method, coef in answers.items()}
+        results[name] = {**digits, "jaxmap's status": jm.Status(int(fit.status)).name}
     return results
-
-
-def table(results: dict[str, Record]) -> str:
-    methods = next(iter(results.values()))["digits"]
-    rows = (
-        [name, *(f"{digits:.1f}" for digits in result["digits"].values()), result["status"]]
-        for name, result in results.items()
-    )
-    return markdown_table(["NIST set, digits in float64", *methods, "jaxmap's status"], rows)
 
 
 def _digits(coef: np.ndarray, certified: np.ndarray) -> float:
     error = np.abs(coef / certified - 1).max()
-    return float(np.log10(1 / np.clip(error, 10.0**-CERTIFIED_DIGITS, 1)))
+    return round(float(np.log10(1 / np.clip(error, 10.0**-CERTIFIED_DIGITS, 1))), 1)

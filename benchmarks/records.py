@@ -15,7 +15,8 @@ import jax
 Record = dict[str, Any]
 
 PACKAGES = {"jaxmap", "jax", "jaxlib", "optax", "numpy", "scipy", "scikit-learn", "spams-bin"}
-PACKAGES |= {"torch", "celer", "skglm", "himalaya", "jaxopt"}
+PACKAGES |= {"torch", "celer", "skglm", "himalaya", "jaxopt", "glum", "nilearn", "statsmodels"}
+PACKAGES |= {"polars", "polars-ols", "xarray"}
 
 
 def command_line(description: str | None) -> argparse.ArgumentParser:

@@ -1,10 +1,12 @@
 """Judge float32 answers against the accuracy promise, in float64 and without using jaxmap."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from benchmarks.harness.checks import Check, Verdict, spread, unanswered
 from benchmarks.workloads import Problem
 
 # (largest condition number, relative error allowed), while the residual is small.
@@ -19,6 +21,7 @@ NEAR_ZERO = 1e-3
 TIE_MARGIN = 1e-2
 # The duality gap that certifies a reference minimum: far below the limit that it is used to judge.
 CERTIFIED_GAP = 1e-10
+SCORED_DATASETS, SUSPECTS = 128, 8
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,23 @@ Reference = GaussianReference | LaplaceReference
 def reference(problem: Problem) -> Reference:
     """The float64 truth on the problem's own rounded inputs; call `.score(coef)` on it."""
     return GaussianReference(problem) if problem.prior == "gaussian" else LaplaceReference(problem)
+
+
+def meets_promise(problem: Problem) -> Check:
+    """Score evenly spaced datasets, and for a lasso also the suspects among them all."""
+    truth = cache(lambda count: reference(problem.take(spread(count, SCORED_DATASETS))))
+
+    def check(coef: np.ndarray) -> Verdict:
+        scores = [truth(len(coef)).score(coef[spread(len(coef), SCORED_DATASETS)])]
+        if problem.prior == "laplace" and len(coef) > SCORED_DATASETS:
+            worst = lasso_suspects(problem.take(slice(len(coef))), coef, SUSPECTS)
+            scores.append(reference(problem.take(worst)).score(coef[worst]))
+        note = f"error {np.max([score.error.max() for score in scores]):.0e}{unanswered(coef)}"
+        if missed := sum(np.sum(score.missed_zeros) for score in scores):
+            note += f", {missed} zeros missed"
+        return Verdict(all(score.passed for score in scores), note)
+
+    return check
 
 
 def lasso_suspects(problem: Problem, coef: np.ndarray, count: int) -> np.ndarray:

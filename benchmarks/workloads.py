@@ -1,12 +1,10 @@
 """The benchmark's problems: their shapes, their seeded data and their size on an accelerator."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 Prior = Literal["gaussian", "laplace"]
@@ -17,7 +15,7 @@ Layout = Literal["separate", "shared", "masked", "scaled", "one-y", "grouped"]
 NONZERO_SHARE = 0.15
 NOISE = 0.5
 ABSENT_SHARE = 0.3
-TINY_DATASETS = 64
+TINY_DATASETS, TINY_COLUMNS = 32, 128
 # Peers hold several temporaries as large as their inputs, and PyTorch keeps its own pool.
 CARD_SHARE = 1 / 8
 
@@ -38,24 +36,25 @@ class Problem:
         return np.broadcast_shapes(self.X.shape[:-2], self.y.shape[:-1])
 
     @property
-    def datasets(self) -> int:
-        return math.prod(self.batch_shape)
-
-    @property
     def arrays(self) -> tuple[Any, Any, Any, Any]:
         return self.X, self.y, self.scale, self.weight
+
+    def split(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arrays that differ between datasets, and those that are shared, by name."""
+        each: dict[str, Any] = {}
+        shared: dict[str, Any] = {}
+        for name, core_axes in {"X": 2, "y": 1, "scale": 1, "weight": 1}.items():
+            if (array := getattr(self, name)) is not None:
+                (each if np.ndim(array) > core_axes else shared)[name] = array
+        return each, shared
 
     def convert(self, to_array: Callable[[Any], Any]) -> "Problem":
         """The same problem in another array type or dtype."""
         return Problem(self.prior, self.layout, *jax.tree.map(to_array, self.arrays))
 
-    def take(self, indices: np.ndarray) -> "Problem":
+    def take(self, indices: np.ndarray | slice) -> "Problem":
         """Select along the first batch axis, leaving shared arrays shared."""
-        return self._map_batched(lambda array: array[indices])
-
-    def repeat(self, copies: int) -> "Problem":
-        """Repeat the batch on the device: drawing a card's worth on the host would take minutes."""
-        return self._map_batched(lambda array: jnp.tile(array, [copies] + [1] * (array.ndim - 1)))
+        return replace(self, **{name: array[indices] for name, array in self.split()[0].items()})
 
     def each(self) -> Iterator[tuple[np.ndarray, np.ndarray, float, np.ndarray | None]]:
         """Every dataset's `(X, y, scale, weight)`, in row-major order."""
@@ -65,13 +64,6 @@ class Problem:
         scale = np.broadcast_to(self.scale, (*batch, 1))
         for at in np.ndindex(batch):
             yield X[at], y[at], scale[at].item(), None if self.weight is None else self.weight[at]
-
-    def _map_batched(self, change: Callable[[Any], Any]) -> "Problem":
-        arrays = (
-            change(array) if np.ndim(array) > core_axes else array
-            for array, core_axes in zip(self.arrays, (2, 1, 1, 1), strict=True)
-        )
-        return Problem(self.prior, self.layout, *arrays)
 
 
 @dataclass(frozen=True)
@@ -87,8 +79,12 @@ class Workload:
     penalty_share: float = 0.1  # Laplace: 1/scale over the batch's median of max |Xᵀy|
     targets: int = 1  # grouped: the datasets that share one X
 
-    def tiny(self) -> "Workload":
-        return replace(self, datasets=min(self.datasets, max(TINY_DATASETS, 2 * self.targets)))
+    def __str__(self) -> str:
+        return f"{self.datasets:,} × {self.n:,} × {self.p:,}"
+
+    def sized(self, tiny: bool) -> "Workload":
+        datasets = min(self.datasets, max(TINY_DATASETS, 2 * self.targets))
+        return replace(self, datasets=datasets, p=min(self.p, TINY_COLUMNS)) if tiny else self
 
     def generate(self, seed: int = 0) -> Problem:
         """Draw the problem as float32 NumPy arrays."""

@@ -1,20 +1,32 @@
 """What a JAX user would write instead: one dataset's solver under `jit` and `vmap`."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks.contestants.entry import TOLERANCES, Entry
-from benchmarks.timing import Call
-from benchmarks.workloads import Prior, Problem
-
-STEP_COUNTS = tuple(round(10 * 1.4**rung) for rung in range(22))
 POWER_STEPS = 20
 POWER_MARGIN = 1.05  # power iteration approaches the largest eigenvalue from below
 MOST_STEPS = 5000
+
+
+@partial(jax.jit, static_argnums=0)
+def batched(
+    single: Callable[..., Array],
+    X: Array,
+    y: Array,
+    scale: Array,
+    weight: Array | None = None,
+    setting: float | None = None,
+) -> Array:
+    """Map `single` over the batch. Shared arguments stay unmapped, so shared work is done once."""
+    excluded = {3, 4} if weight is None else {4}
+    signature = "(n,p),(n),()->(p)" if weight is None else "(n,p),(n),(),(n)->(p)"
+    mapped = jnp.vectorize(single, excluded=excluded, signature=signature)
+    with jax.default_matmul_precision("highest"):  # TF32 cannot meet the promise
+        return mapped(X, y, scale[..., 0] if scale.ndim else scale, weight, setting)
 
 
 def solve(X: Array, y: Array, scale: Array, weight: Array | None, _: None) -> Array:
@@ -74,42 +86,3 @@ def _quadratic(X: Array, y: Array) -> tuple[Callable[[Array], Array], Array, Arr
 
     largest = jnp.linalg.norm(jax.lax.fori_loop(0, POWER_STEPS, power_step, jnp.ones(p)))
     return gram_times, y @ X, 1 / (POWER_MARGIN * largest)
-
-
-def batched(single: Callable[..., Array]) -> Callable[[Problem, Any], Call]:
-    """Map `single` over the batch. Shared arguments stay unmapped, so shared work is done once."""
-
-    @jax.jit
-    def program(X: Array, y: Array, scale: Array, weight: Array | None, setting: Any) -> Array:
-        excluded = {3, 4} if weight is None else {4}
-        signature = "(n,p),(n),()->(p)" if weight is None else "(n,p),(n),(),(n)->(p)"
-        mapped = jnp.vectorize(single, excluded=excluded, signature=signature)
-        with jax.default_matmul_precision("highest"):  # TF32 cannot meet the promise
-            return mapped(X, y, scale[..., 0] if scale.ndim else scale, weight, setting)
-
-    def prepare(problem: Problem, setting: Any) -> Call:
-        arrays = problem.convert(jnp.asarray).arrays
-        return lambda: program(*arrays, setting)
-
-    return prepare
-
-
-def _entry(
-    peer: str, prior: Prior, method: str, single: Callable[..., Array], **options: Any
-) -> Entry:
-    return Entry(peer, peer, prior, method, batched(single), on_device=True, **options)
-
-
-ENTRIES = (
-    _entry("jax", "gaussian", "jit(vmap(solve))", solve),
-    _entry("jax", "laplace", "vmapped FISTA, {} steps", textbook_fista, settings=STEP_COUNTS),
-    _entry("jaxopt", "gaussian", "vmapped CG, tol {}", jaxopt_ridge, settings=TOLERANCES),
-    _entry(
-        "jaxopt",
-        "laplace",
-        "vmapped ProximalGradient, tol {}",
-        jaxopt_lasso,
-        settings=(10.0, 3.0, 1.0, *TOLERANCES[:10]),  # it has the units of the gradient
-        small_sample=True,
-    ),
-)

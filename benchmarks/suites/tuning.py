@@ -1,0 +1,150 @@
+"""Searches for a prior's scale beside scikit-learn, and a lasso path beside glmnet."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import Array
+from sklearn.linear_model import BayesianRidge, LassoCV, RidgeCV, lasso_path
+
+import jaxmap as jm
+from benchmarks.harness import Job, Solver, Verdict, coefficients, matches, ours, r_solver
+from benchmarks.peers.lasso import MOST_EPOCHS, by_columns
+from benchmarks.scoring import reference
+from benchmarks.workloads import WORKLOADS, Problem, Workload
+
+SHARED = WORKLOADS["gauss-shared"]
+SEPARATE = Workload("laplace", "separate", 1000, 100, 20, correlation=0.5)
+WIDE = Workload("laplace", "separate", 1, 300, 3000, correlation=0.5)
+RIDGE_SCALES = np.geomspace(0.01, 10, 20)
+LASSO_POINTS, FOLDS, PATH_POINTS = 30, 5, 50
+# The references are searches too, in float64 at a tight tolerance, and so are slow.
+SAMPLE = 8
+
+
+def _draw(workload: Workload, tiny: bool) -> tuple[str, np.ndarray, np.ndarray]:
+    if tiny:
+        workload = replace(workload, datasets=min(workload.datasets, 4), n=100, p=20)
+    problem = workload.generate()
+    return str(workload), problem.X, problem.y
+
+
+def _score(tuned: jm.Tuned) -> np.ndarray:
+    return np.where(tuned.converged, tuned.score, np.nan)
+
+
+def leave_one_out(tiny: bool) -> Job:
+    title, X, y = _draw(SHARED, tiny)
+
+    def with_jaxmap(X: Array, y: Array) -> jm.Tuned:
+        return jm.tune(X, y, jm.Gaussian(), criterion="loo", scales=RIDGE_SCALES, noise_scale=1.0)
+
+    def sklearn(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+        model = RidgeCV(RIDGE_SCALES**-2, fit_intercept=False, alpha_per_target=True)
+        return -model.fit(X, y.T).best_score_
+
+    return Job(
+        title,
+        each={"y": y},
+        shared={"X": X},
+        ours=ours(with_jaxmap, _score),
+        peers=[
+            Solver("sklearn", sklearn, "RidgeCV", convert={"y": np.asfortranarray}, sample=2500)
+        ],
+        check=matches(lambda k: sklearn(X.astype(float), y[k].astype(float)), sample=SAMPLE),
+    )
+
+
+def evidence(tiny: bool) -> Job:
+    """An answer is the prior's scale, the noise and the coefficients."""
+    title, X, y = _draw(SHARED, tiny)
+
+    def read(tuned: Any) -> np.ndarray:
+        return np.c_[tuned.prior.scale, tuned.noise_scale, coefficients(tuned.fit)]
+
+    def sklearn(X: np.ndarray, y: np.ndarray, **options: float) -> np.ndarray:
+        model = BayesianRidge(fit_intercept=False, **options).fit(X, y)
+        return np.r_[model.lambda_**-0.5, model.alpha_**-0.5, model.coef_]
+
+    return Job(
+        title,
+        each={"y": y},
+        shared={"X": X},
+        ours=ours(lambda X, y: jm.tune(X, y, jm.Gaussian()), read),
+        peers=[Solver("sklearn", sklearn, "BayesianRidge", loop=True, sample=SAMPLE)],
+        check=matches(lambda k: sklearn(X.astype(float), y[k], tol=1e-10), 1e-4, sample=SAMPLE),
+    )
+
+
+def cross_validation(tiny: bool) -> Job:
+    title, X, y = _draw(SEPARATE, tiny)
+    n = y.shape[-1]
+    largest = np.abs(np.einsum("bn,bnp->bp", y, X)).max(-1, keepdims=True) / n
+    alphas = largest * np.geomspace(1, 1e-3, LASSO_POINTS, dtype=np.float32)
+
+    def with_jaxmap(X: Array, y: Array, alphas: Array) -> jm.Tuned:
+        scales = 1 / (alphas * (n - n // FOLDS))  # the penalty is alpha times the rows being fitted
+        return jm.tune(X, y, jm.Laplace(), scales=scales, folds=FOLDS, noise_scale=1.0)
+
+    def sklearn(X: np.ndarray, y: np.ndarray, alphas: np.ndarray, **options: float) -> float:
+        model = LassoCV(
+            alphas=alphas, cv=FOLDS, fit_intercept=False, max_iter=MOST_EPOCHS, **options
+        )
+        return model.fit(X, y).mse_path_.mean(1).min()
+
+    def exact(k: int) -> float:
+        return sklearn(X[k].astype(float), y[k].astype(float), alphas[k], tol=1e-10)
+
+    return Job(
+        title,
+        each={"X": X, "y": y, "alphas": alphas},
+        ours=ours(with_jaxmap, _score),
+        peers=[Solver("sklearn", sklearn, "LassoCV", loop=True, sample=SAMPLE)],
+        check=matches(exact, sample=SAMPLE),
+    )
+
+
+def path(tiny: bool) -> Job:
+    """The penalties fall to a hundredth of the least that keeps every coefficient at 0."""
+    title, (X,), (y,) = _draw(WIDE, tiny)
+    scales = np.geomspace(1, 100, PATH_POINTS, dtype=np.float32) / np.abs(y @ X).max()
+    scored = [PATH_POINTS // 4, PATH_POINTS // 2, -1]
+    truth = reference(Problem("laplace", "scaled", X, np.array([y] * 3), scales[scored, None]))
+
+    def check(coef: np.ndarray) -> Verdict:
+        score = truth.score(coef[scored])
+        return Verdict(score.passed and np.isfinite(coef).all(), f"error {score.error.max():.0e}")
+
+    def sklearn(X: np.ndarray, y: np.ndarray, scales: np.ndarray, setting: float) -> np.ndarray:
+        return lasso_path(X, y, alphas=1 / (len(y) * scales), tol=setting, max_iter=MOST_EPOCHS)[
+            1
+        ].T
+
+    glmnet = """
+        fit <- glmnet(X, y, lambda = 1 / (length(y) * scales), thresh = setting, maxit = 1e7,
+                      intercept = FALSE, standardize = FALSE)
+        t(as.matrix(fit$beta))
+    """
+    tolerances = [float(f"1e-{exponent}") for exponent in range(2, 15)]
+    with_jaxmap = partial(jm.path, prior=jm.Laplace())
+    return Job(
+        f"{PATH_POINTS} points, {title}",
+        shared={"X": X, "y": y, "scales": scales},
+        ours=ours(with_jaxmap, lambda path: coefficients(path.fit)),
+        peers=[
+            r_solver("glmnet", glmnet, "thresh {}", settings=tolerances[5:]),
+            Solver(
+                "sklearn", sklearn, "tol {}", convert=by_columns("float64"), settings=tolerances
+            ),
+        ],
+        check=check,
+    )
+
+
+JOBS = {
+    "tune-loo": leave_one_out,
+    "tune-evidence": evidence,
+    "tune-cv": cross_validation,
+    "lasso-path": path,
+}
