@@ -82,7 +82,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         raise NotImplementedError
 
     def _solve(self, X: np.ndarray, y: np.ndarray, prior: Any, **model: Any) -> Any:
-        """The coefficients, the intercept, the status and the noise."""
+        """The `Fit` or the `Posterior`."""
         raise NotImplementedError
 
     def fit(
@@ -112,15 +112,16 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 prior, noise, searched = jax.device_get(
                     (tuned.prior, tuned.noise_scale, tuned.status)
                 )
-            fitted = jax.device_get(self._solve(design, targets, prior, noise_scale=noise, **model))
-        coef, intercept, status, noise = map(np.array, fitted)
+            result = self._solve(design, targets, prior, noise_scale=noise, **model)
+        fields = result._estimates()[1], result.intercept, result.status, result.noise_scale
+        coef, intercept, status, noise = map(np.array, fields)
         if status.shape != targets.shape[:-1]:
             raise ValueError(
                 f"loc, scale and noise_scale describe a batch of shape {status.shape}, but the "
                 f"targets have shape {targets.shape[:-1]}."
             )
         if (status == jm.Status.INVALID_INPUT).any():
-            raise ValueError(f"A parameter is not valid. {jm.Status.INVALID_INPUT.message}")
+            raise ValueError(f"A parameter is not valid. {result._failures(status)}")
         self.coef_, self.intercept_, self.status_ = (
             coef,
             intercept[()],
@@ -181,8 +182,8 @@ class GaussianRegressor(_Regressor):
 
     def _solve(self, X: np.ndarray, y: np.ndarray, prior: Any, **model: Any) -> Any:
         # NumPy leaves keep their float64 through a pickle.
-        belief = self._posterior = jax.device_get(jm.posterior(X, y, prior, **model))
-        return belief.mean, belief.intercept, belief.status, belief.noise_scale
+        self._posterior = jax.device_get(belief := jm.posterior(X, y, prior, **model))
+        return belief
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
         """Predict `(m,)` or `(m, targets)`; with `return_std`, also a new observation's spread."""
@@ -223,5 +224,4 @@ class LaplaceRegressor(_Regressor):
         return jm.Laplace(self.loc, self.scale, positive=self.positive)
 
     def _solve(self, X: np.ndarray, y: np.ndarray, prior: Any, **model: Any) -> Any:
-        result = jm.fit(X, y, prior, **model)
-        return result.coef, result.intercept, result.status, result.noise_scale
+        return jm.fit(X, y, prior, **model)

@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -81,9 +82,9 @@ def test_a_column_that_only_looks_like_numbers_is_named(table):
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        ("column 0, 1, 2 of X", {"X": np.float64(X) * 1e-46}),
+        ("column 0, 1, 2 of X", {"X": X * np.float32(1e-42)}),
         ("column 1 of X", {"X": np.broadcast_to(X * np.float32([1, 1e-39, 1]), (2000, 12, 3))}),
-        ("y", {"y": np.float64(y) * 1e-39}),
+        ("y", {"y": y * np.float32(1e-39)}),
         ("sample_weight", {"sample_weight": np.full(12, 1e-40, np.float32)}),
     ],
 )
@@ -102,12 +103,13 @@ def test_the_data_alone_decide_the_dtype(x64):
 @pytest.mark.parametrize("prior", [jm.Gaussian(), jm.Laplace()], ids=["gaussian", "laplace"])
 def test_a_column_lost_to_float32_gives_a_warning(prior):
     columns = np.random.default_rng(1).normal(size=(12, 3))
+    traced = jax.jit(lambda y: jm.fit(columns, y, prior))
     with warnings.catch_warnings():
         warnings.simplefilter("error", jm.PrecisionWarning)
-        jm.fit(columns, y, prior)
+        jax.eval_shape(traced, y)
     columns[:, 1] = 1.7e9 + np.linspace(0, 60, 12)
     with pytest.warns(jm.PrecisionWarning, match="column 1.*jax_enable_x64"):
-        jm.fit(columns, y, prior)
+        jax.eval_shape(traced, y[None])
 
 
 @pytest.mark.parametrize(

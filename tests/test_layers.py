@@ -19,6 +19,7 @@ LAYERS = [
     ("_model",),
     ("_linalg",),
     ("_batching",),
+    ("_eager",),
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 

@@ -103,10 +103,11 @@ def test_buckets_hold_every_group_once_and_are_over_half_full():
         assert ((bucket.sample_weight > 0).mean(1) > 0.5).all()
 
 
-def test_padding_does_not_hide_a_column_that_float32_loses():
+def test_padding_keeps_the_digits_of_timestamps():
     seconds = 1.7e9 + np.arange(5.0)[:, None]
-    with pytest.warns(jm.PrecisionWarning, match="column 0"):
-        pad_datasets([seconds, np.arange(9.0)[:, None]], [np.ones(5), np.ones(9)])
+    X, y, weights, _ = pad_datasets([seconds, seconds[:3]], [np.arange(5.0), -np.arange(3.0)])
+    result = jm.fit(X, y, jm.Gaussian(scale=np.inf), sample_weight=weights, fit_intercept=True)
+    np.testing.assert_allclose(result.coef, [[1], [-1]], 1e-6)
 
 
 @pytest.mark.parametrize(

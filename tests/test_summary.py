@@ -167,9 +167,9 @@ def test_a_long_memmap_is_read_in_slices_of_chunks(tmp_path, monkeypatch):
     np.save(tmp_path / "X", case.X)
     X, shapes, original = np.load(tmp_path / "X.npy", mmap_mode="r"), [], summary._summarize
 
-    def noting(arrays, chunking):
-        shapes.append(arrays["X"].shape)
-        return original(arrays, chunking)
+    def noting(chunking, data):
+        shapes.append(data.X.shape)
+        return original(chunking, data)
 
     # Each slice is five blocks, taken three at a time, so its second chunk overlaps the first.
     monkeypatch.setattr(summary, "SLICE_BYTES", 1200 * (P + 2) * 4)

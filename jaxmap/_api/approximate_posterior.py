@@ -11,6 +11,7 @@ from jaxmap._api.fit import Fitting
 from jaxmap._api.posterior_result import Posterior, assembled, own_copy
 from jaxmap._batching.stages import vmap_batch_axes
 from jaxmap._data.problem import Options, Solution
+from jaxmap._eager.program import program
 from jaxmap._linalg.pairs import Pair
 from jaxmap._model.fields import with_values
 from jaxmap._model.model import Model, Noise
@@ -34,7 +35,7 @@ def approximate_posterior(call: Call) -> Posterior:
     return assembled(found, design, model, call.options)
 
 
-@jax.jit
+@program()
 def _weighted(call: Call, mode: Solution) -> tuple[Rows, Design, Model, Approximation]:
     """The rows with their curvatures as weights, and the model with the σ that was used."""
     problem, model = call.problem(), own_copy(aligned(call).model)
@@ -47,7 +48,7 @@ def _weighted(call: Call, mode: Solution) -> tuple[Rows, Design, Model, Approxim
     return rows, design_of(call.options, rows), Model(prior, model.likelihood, Noise(noise)), near
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def _at_mode(
     options: Options, curvature: Curvature, mode: Solution, model: Model, near: Approximation
 ) -> Estimate:

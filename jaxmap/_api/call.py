@@ -17,11 +17,12 @@ from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.problem import Options, Problem, build_problem
 from jaxmap._model import combinations
 from jaxmap._model.arrays import is_concrete, read_argument, warn_of_lost_data, whole_number
+from jaxmap._model.doubles import are_doubles, in_doubles
 from jaxmap._model.fields import STATIC, mapped
-from jaxmap._model.labels import Axis, agreed_labels, labelled, labels_of
+from jaxmap._model.labels import Axis, agreed_labels, check_time_order, labelled, labels_of
 from jaxmap._model.model import Data, Model
 from jaxmap._model.priors.base import Prior
-from jaxmap._model.results import Result
+from jaxmap._model.results import Result, flag_beyond_float32
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, warn_of_failures
 from jaxmap._solvers import cascade, correlated
@@ -54,9 +55,18 @@ class Goal:
         return iter(())
 
 
+T = TypeVar("T")
 G = TypeVar("G", bound=Goal)
 H = TypeVar("H", bound=Goal)
 R = TypeVar("R", bound=Result)
+
+
+def in_given_precision(data: Data, compute: Callable[[Callable[[R], R]], T]) -> T:
+    """`compute(check)`, in float64 if the data are. `check` flags what the result cannot hold."""
+    if are_doubles(data.X, data.y):
+        return in_doubles(lambda: compute(flag_beyond_float32))
+    warn_of_lost_data(vars(data))
+    return compute(lambda result: result)
 
 
 @jax.tree_util.register_dataclass
@@ -99,20 +109,22 @@ class Call(Generic[G]):
         chunk_size = None if chunk_size is None else whole_number("chunk_size", chunk_size, 1)
         positive = getattr(model.prior, "positive", False)
         options = Options(Chunking(chunk_size, on_cpu=True), bool(fit_intercept), positive, method)
-        return Call(Data(X, y, sample_weight, offset), model, goal.checked(model, **own), options)
+        data = Data(X, y, sample_weight, offset)
+        if correlation is not None:
+            check_time_order(data, "autocorrelation", either_way=True)
+        return Call(data, model, goal.checked(model, **own), options)
 
     def read(self, earlier: Sequence[Axis] = ()) -> Self:
         """The call with arrays for values. It remembers their labels, which must agree."""
         labels = agreed_labels(self, earlier=earlier)
         call = mapped(read_argument, self)
-        warn_of_lost_data(vars(call.data))
         chunking = chunking_for(call, self.options.chunking.chunk_size)
         return labelled(replace(call, options=self.options._replace(chunking=chunking)), labels)
 
     def run(self) -> Any:
         """Read the call, answer it, and report on the result."""
         call = self.read()
-        return call.delivered(call.answer())
+        return in_given_precision(call.data, lambda checked: call.delivered(checked(call.answer())))
 
     def answer(self) -> Any:
         """The result of a call that has been read, with no warning and no labels."""

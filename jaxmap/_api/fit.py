@@ -11,8 +11,10 @@ from jax.typing import ArrayLike
 
 from jaxmap._api.call import Call, Goal
 from jaxmap._data.problem import Problem, Solution
+from jaxmap._eager.program import program
 from jaxmap._model import combinations
-from jaxmap._model.arrays import gathered, is_concrete, reads_now, whole_number
+from jaxmap._model.arrays import as_dtype, gathered, is_concrete, whole_number
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, NOT_NEGATIVE, array
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
@@ -25,7 +27,7 @@ from jaxmap._solvers import correlated, untouched
 from jaxmap._solvers.derivatives import FIT
 
 
-@reads_now
+@entry_point
 def fit(
     X: ArrayLike,
     y: ArrayLike,
@@ -83,7 +85,7 @@ def fit(
 
 
 def _as_steps(steps: Any) -> Any:
-    return jnp.asarray(steps, jnp.int32) if isinstance(steps, Array) else np.int32(steps)
+    return as_dtype(steps, np.int32)
 
 
 @jax.tree_util.register_dataclass
@@ -140,12 +142,12 @@ def _may_be_untouched(prior: Prior, found: Solution) -> bool:
     return bool((gathered(found.coef) == gathered(prior.loc).astype(found.coef.dtype)).any())
 
 
-@jax.jit
+@program()
 def _flagged(call: Call, found: Solution) -> Array:
     return untouched.flagged(call.options, call.problem(), found)
 
 
-@jax.jit
+@program()
 def _for_each(noise: Any, status: Array, like: Array) -> Array:
     noise = lax.broadcast_to_rank(jnp.asarray(noise, like.dtype), status.ndim)
     return blanked(noise, is_valid(status))
@@ -162,6 +164,6 @@ def with_correlation(call: Call) -> Call:
     return call.toward(call.goal, noise=replace(noise, correlation=found))
 
 
-@jax.jit
+@program()
 def _estimated(call: Call, plain: Solution) -> Correlation:
     return correlated.estimated(call.options, call.problem(), plain)

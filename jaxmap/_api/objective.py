@@ -12,10 +12,12 @@ from jax.typing import ArrayLike
 from jaxmap._api.call import Call, Goal
 from jaxmap._batching.stages import vmap_batch_axes
 from jaxmap._data.rows import finite_rows
+from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model import combinations
-from jaxmap._model.arrays import reads_now
+from jaxmap._model.arrays import warn_of_lost_data
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, STATIC, array
 from jaxmap._model.likelihoods.base import Likelihood, Observed
 from jaxmap._model.likelihoods.gaussian import GaussianNoise
@@ -35,10 +37,12 @@ class _Evaluating(Goal):
     feature: ClassVar = combinations.OBJECTIVE
 
     def answer(self, call: Call) -> Array:
+        # The point is in JAX's floats, so a bound or a sum must be judged in those too.
+        warn_of_lost_data(vars(call.data))
         return _over_batch(call)
 
 
-@jax.jit
+@program()
 def _over_batch(call: Call) -> Array:
     call = aligned(call)
     return vmap_batch_axes(call.goal.measure, call.data.y.ndim - 1)(call)
@@ -53,8 +57,9 @@ def _rows(one: Call) -> tuple[Likelihood, Array, Observed, Array]:
     predictor = dot(X, point.coef) + point.intercept + (0 if data.offset is None else data.offset)
     parts = jnp.where(finite, data.y, jnp.nan), predictor, weights
     y, predictor, weights = (jnp.where(weights == 0, 0, part) for part in parts)
-    observed = Observed(y, weights, one.model.noise.scale)
-    return one.model.likelihood or GaussianNoise(), X, observed, predictor
+    likelihood = one.model.likelihood or GaussianNoise()
+    y = jnp.where(weights == 0, likelihood._stand_in, y)
+    return likelihood, X, Observed(y, weights, one.model.noise.scale), predictor
 
 
 def _value(one: Call) -> Array:
@@ -80,7 +85,7 @@ def _gradient_distance(one: Call) -> Array:
     return jnp.max(ratio(jnp.abs(automatic - _gradient(one)), size))
 
 
-@reads_now
+@entry_point
 def neg_log_posterior(
     coef: ArrayLike,
     X: ArrayLike,
@@ -102,7 +107,7 @@ def neg_log_posterior(
     return Call.of(_Evaluating, measure=_value, **locals()).read().answer()
 
 
-@reads_now
+@entry_point
 def neg_log_posterior_grad(
     coef: ArrayLike,
     X: ArrayLike,
@@ -124,7 +129,7 @@ def neg_log_posterior_grad(
     return Call.of(_Evaluating, measure=_gradient, **locals()).read().answer()
 
 
-@reads_now
+@entry_point
 def check_gradient(
     coef: ArrayLike,
     X: ArrayLike,

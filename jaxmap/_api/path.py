@@ -1,12 +1,11 @@
 """The entry point for fits at a range of prior scales."""
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -15,8 +14,9 @@ from jaxmap._api.fit import fitted, with_correlation
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Options, Problem
+from jaxmap._eager.program import program
 from jaxmap._model import combinations
-from jaxmap._model.arrays import reads_now
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FACTORS, POSITIVE, array
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
@@ -30,7 +30,7 @@ from jaxmap._tuning.factors import check_scalable, may_be_unpenalised, spread_ou
 from jaxmap._tuning.grids import GRID_POINTS, default_grid
 
 
-@reads_now
+@entry_point
 def path(
     X: ArrayLike,
     y: ArrayLike,
@@ -96,8 +96,13 @@ class Tracing(Goal):
         call, factors, noise = with_correlation(call), self.scales, call.model.noise.scale
         if factors is None:
             factors = _default_factors(may_be_unpenalised(call.model.prior), call)
-        fit = fitted(call.toward(Tracing(factors)), noise[..., None] if np.ndim(noise) else noise)
+        fit = fitted(call.toward(Tracing(factors)), _with_last_axis(noise))
         return Path(_reported(self.scales is None, factors, fit), fit)
+
+
+@program()
+def _with_last_axis(noise: Array) -> Array:
+    return jnp.expand_dims(noise, -1)
 
 
 class _Grid(NamedTuple):
@@ -116,7 +121,7 @@ def _grid_task(maybe_flat: bool) -> cascade.Task:
     return cascade.Task(lambda *_: [solve], shapes, unwhitened=lambda grid, _: grid)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def _default_factors(maybe_flat: bool, call: Call) -> Array:
     problem, task = call.problem(), _grid_task(maybe_flat)
     batch, p = batch_shape(problem, problem.rank), problem.X.shape[-1]
@@ -129,7 +134,7 @@ def _default_factors(maybe_flat: bool, call: Call) -> Array:
     return cascade.differentiable(task, call.options, problem).factors
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def _reported(own_grid: bool, factors: Array, fit: Fit) -> Array:
     """The factors at the batch's full shape. An invalid dataset has no grid of its own."""
     factors = lax.broadcast_to_rank(factors.astype(fit.coef.dtype), fit.status.ndim)

@@ -11,8 +11,9 @@ from jaxmap._api.call import Call, Goal
 from jaxmap._api.fit import with_correlation
 from jaxmap._api.posterior_result import Posterior, assembled, own_copy
 from jaxmap._data.problem import Problem
+from jaxmap._eager.program import program
 from jaxmap._model import combinations
-from jaxmap._model.arrays import reads_now
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Model
@@ -25,7 +26,7 @@ from jaxmap._posterior.noise import pooled
 from jaxmap._posterior.tasks import CONDITION, History, design_of
 
 
-@reads_now
+@entry_point
 def posterior(
     X: ArrayLike,
     y: ArrayLike,
@@ -87,7 +88,7 @@ class Conditioning(Goal):
         return assembled(found, design, model, call.options)
 
 
-@jax.jit
+@program()
 def _kept(call: Call) -> tuple[Design, Model]:
     problem = call.problem()
     rows = Rows(*problem.design, problem.correlation)

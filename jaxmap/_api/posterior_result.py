@@ -17,15 +17,10 @@ from jaxmap._batching.chunks import chunking_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Options
+from jaxmap._eager.program import program
 from jaxmap._model import combinations
-from jaxmap._model.arrays import (
-    as_array,
-    broadcast_batches,
-    is_concrete,
-    new_offset,
-    new_rows,
-    reads_now,
-)
+from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_offset, new_rows
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, Argument
 from jaxmap._model.labels import agreed_labels, labelled, labels_of
 from jaxmap._model.model import Data, Model
@@ -161,7 +156,7 @@ class Posterior(Result):
             )
         return inference.interval(self.mean, self.std, self.dof, self.status, level)
 
-    @reads_now
+    @entry_point
     def t_test(self, contrast: ArrayLike | None = None) -> Significance:
         """Test whether combinations of the coefficients are zero, each on its own.
 
@@ -174,7 +169,7 @@ class Posterior(Result):
         found = inference.t_test(self._options, self._belief, self._contrasts(contrast))
         return jax.tree.map(lambda x: x[..., 0], found) if np.ndim(contrast) == 1 else found
 
-    @reads_now
+    @entry_point
     def f_test(self, contrasts: ArrayLike) -> Significance:
         """Test whether all of `(..., q, p)` combinations are zero at once, which gives `(...)`."""
         return inference.f_test(self._options, self._belief, self._contrasts(contrasts))
@@ -208,7 +203,7 @@ class Posterior(Result):
             X, y, sample_weight=sample_weight, offset=offset
         )
 
-    @reads_now
+    @entry_point
     def predictive(
         self, X_new: ArrayLike, *, noise: bool = True, offset: ArrayLike | None = None
     ) -> tuple[Array, Array]:
@@ -239,7 +234,7 @@ class Posterior(Result):
         shape = _as_shape("shape", shape)
         return queries.sample(self._options, shape, self._belief, key)
 
-    @reads_now
+    @entry_point
     def update(
         self, X: ArrayLike, y: ArrayLike, *, sample_weight: ArrayLike | None = None
     ) -> "Posterior":
@@ -308,7 +303,7 @@ def _as_shape(name: str, shape: Any) -> tuple[int, ...]:
     return sizes
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def _update(options: Options, old: Posterior, data: Data) -> Posterior:
     data = jax.tree.map(lambda x: jnp.asarray(x, old.mean.dtype), data)
     rows = Call(data, Model(Gaussian()), Goal(), options).problem()
@@ -334,7 +329,7 @@ def _cause_after_update(rows: Call, new: Posterior, status: Status, index: list[
     return labelled(whole, labels_of(rows)).cause(status, index)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@program(static=2)
 def _online(options: Options, batch: tuple[int, ...], old: Posterior) -> Posterior:
     memory = old._memory._replace(std=old.std, design=as_triangles(options, old._memory.design))
     square, rank = replace(old, _memory=memory), old.status.ndim

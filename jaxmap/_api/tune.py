@@ -17,9 +17,10 @@ from jaxmap._api.fit import Fitting, fitted, with_correlation
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Problem
+from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import over
 from jaxmap._model import combinations
-from jaxmap._model.arrays import reads_now
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import (
     FACTORS,
     FEATURES,
@@ -48,7 +49,7 @@ from jaxmap._tuning.request import DEFAULT_FOLDS, Candidates, Settings, checked_
 from jaxmap._tuning.search import search
 
 
-@reads_now
+@entry_point
 def tune(
     X: ArrayLike,
     y: ArrayLike,
@@ -170,7 +171,7 @@ class Tuning(Goal):
             yield f"The fit without fold {fold} fails. ", one._replace(data=rest)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def _apply(
     settings: Settings, model: Model, choice: Choice
 ) -> tuple[dict[str, Array], dict[str, Array]]:
@@ -193,7 +194,7 @@ def _apply(
     return tuned, tuned
 
 
-@jax.jit
+@program()
 def _blank_invalid(
     tuned: dict[str, Array], choice: Choice, fit: Fit
 ) -> tuple[dict[str, Array], Array, Array, Array]:

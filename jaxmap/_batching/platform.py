@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxmap._batching.control import alike
+from jaxmap._eager import interpreter
 
 
 class Platform(NamedTuple):
@@ -23,6 +24,7 @@ class Platform(NamedTuple):
 
     name: str  # "cpu", "cuda" or "other"
     exporting: bool = False
+    interpreted: bool = False  # on a CPU, by `_eager`
 
     @property
     def has_float64(self) -> bool:
@@ -73,6 +75,13 @@ def _lower(name: str, context: Any, *leaves: Any, function: Callable, results: t
     given = jax.config.jax_enable_x64 or any(x.dtype == "f8" for x in context.avals_in)
     with jax.enable_x64(given or platform.has_float64):
         return mlir.lower_fun(partial(function, platform))(context, *leaves)
+
+
+def _traced_for_the_host(equation: Any) -> Any:
+    function = partial(equation.params["function"], Platform("cpu", interpreted=True))
+    types = [ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]
+    with jax.enable_x64(True):
+        return jax.make_jaxpr(function)(*types)
 
 
 def _restricted(
@@ -134,6 +143,7 @@ def _vmap(axis: Any, leaves: Sequence, axes: tuple, *, function: Callable, resul
 
 ad.primitive_jvps[_deferred], ad.primitive_transposes[_deferred] = _jvp, _transpose
 batching.fancy_primitive_batchers[_deferred] = _vmap
+interpreter.CALLS[_deferred.name] = _traced_for_the_host
 mlir.register_lowering(_deferred, partial(_lower, "other"))
 for _name in ("cpu", "cuda"):
     mlir.register_lowering(_deferred, partial(_lower, _name), platform=_name)

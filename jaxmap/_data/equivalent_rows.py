@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._data.summary import Sums
+from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import length, square_root
 from jaxmap._linalg.pairs import Pair, outer
 from jaxmap._linalg.products import roundoff
@@ -81,7 +82,7 @@ def _factorise(sums: Sums) -> tuple[Array, Array, Pair]:
     return lax.fori_loop(0, squares.shape[-1], eliminate, first)[2:5]
 
 
-@jax.jit
+@program()
 def equivalent_rows(sums: Sums, fit_intercept: bool) -> EquivalentRows:
     """With an intercept the row of means is zero, since the intercept fits it exactly."""
     x, y, total = sums.x, sums.y, sums.total.high

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._linalg.pairs import Pair, half_digits, outer
 from jaxmap._linalg.products import power_of_two, roundoff
@@ -38,6 +39,11 @@ class Means(NamedTuple):
         """What the column is divided by in the sums of products, so that none can overflow."""
         return jnp.where(self.size > 0, self.size, 1)
 
+    def _rounded(self) -> "Means":
+        """The same means with an anchor that float32 holds, and the rest of it in the offset."""
+        anchor = rounded(self.anchor, jnp.float32)
+        return self._replace(anchor=anchor, offset=self.offset + Pair.of(self.anchor - anchor))
+
 
 class Sums(NamedTuple):
     """All that a linear model needs of some rows."""
@@ -49,7 +55,7 @@ class Sums(NamedTuple):
     xy: Pair  # (..., p, 1)
     yy: Pair  # (..., 1, 1)
     merges: Array  # (..., 1), the most that any row has been through
-    rows: Pair  # (..., 1); NaN in a summary that was stored in format 0
+    rows: Pair  # (..., 1); NaN if the rows were not counted
     log_weights: Pair  # (..., 1)
 
     @property

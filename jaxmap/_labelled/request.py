@@ -3,7 +3,6 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jaxmap._api.call import Call
 from jaxmap._api.fit import Fitting, fit
 from jaxmap._api.posterior import Conditioning, posterior
 from jaxmap._api.tune import Tuning, tune
+from jaxmap._eager.program import program
 from jaxmap._labelled import variables
 from jaxmap._labelled.gaps import weigh_gaps
 from jaxmap._labelled.unsettled import unsettled_among, without
@@ -129,7 +129,7 @@ def _over_windows(windows: Windows, call: Call) -> Mapped:
     return Mapped(variables.of_result(result), None, num_rows)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def _posterior_of_windows(windows: Windows, call: Call) -> Mapped:
     return map_windows(variables.of_result, windows, aligned(call))
 

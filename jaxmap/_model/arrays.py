@@ -1,10 +1,9 @@
 """Turn what users pass into arrays, and refuse what cannot be one."""
 
-import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from numbers import Real
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +11,16 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
+from jaxmap._eager.program import program
 from jaxmap._model.caller import warn_caller
 from jaxmap._model.fields import FEATURES, ROWS, Argument
 from jaxmap._model.labels import agreed_labels, labels_of
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 # A column is lost when rounding moves a value by more than this share of the column's range.
 _LOST_SHARE = 0.01
 # A relative range below this is float64's own noise on a constant column.
 _CONSTANT_RANGE = 1e-13
-_SMALL = 2**16  # entries, which take no time to check
+_SMALL, _SAMPLED = 2**16, 2**12  # entries, which take no time to check
 
 
 class PrecisionWarning(UserWarning):
@@ -89,22 +86,6 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return number
 
 
-def reads_now(function: Callable[P, T]) -> Callable[P, T]:
-    """Wait for a call that was given host arrays, since JAX may read those in place and later.
-
-    The caller may then refill them. A call on JAX's own arrays stays asynchronous.
-    """
-
-    @functools.wraps(function)
-    def call(*arguments: P.args, **options: P.kwargs) -> T:
-        result = function(*arguments, **options)
-        given = jax.tree.leaves((arguments, options))
-        borrowed = any(hasattr(x, "shape") and not isinstance(x, Array) for x in given)
-        return jax.block_until_ready(result) if borrowed and is_concrete(result) else result
-
-    return call
-
-
 def check_columns(name: str, table: Any, *, refuse: bool = True) -> None:
     """Name each column of a table, or a whole array, that holds no plain numbers.
 
@@ -149,10 +130,23 @@ def _on_host(name: str, value: Any) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def as_dtype(values: Any, dtype: Any) -> Array:
+    """A number or an array in this dtype. One on the host stays there, which compiles nothing."""
+    if isinstance(values, Array):
+        return values if values.dtype == dtype else _converted(np.dtype(dtype), values)
+    with np.errstate(over="ignore"):
+        return np.asarray(values, dtype)  # type: ignore[return-value]
+
+
+@program(static=1)
+def _converted(dtype: np.dtype, values: Array) -> Array:
+    return values.astype(dtype)
+
+
 def new_rows(name: str, value: Any, coef: Array, owner: Any) -> Array:
     """`(..., m, p)` rows for a result with these coefficients, in their dtype."""
     agreed_labels(Argument(name, value, (ROWS, FEATURES)), earlier=labels_of(owner))
-    X, p = jnp.asarray(as_array(name, value), coef.dtype), coef.shape[-1]
+    X, p = as_dtype(as_array(name, value), coef.dtype), coef.shape[-1]
     if X.ndim < 2 or X.shape[-1] != p:
         raise ValueError(
             f"{name} must have shape (..., m, {p}), but has shape {X.shape}. "
@@ -163,7 +157,8 @@ def new_rows(name: str, value: Any, coef: Array, owner: Any) -> Array:
 
 def new_offset(value: Any, X: Array, batch: tuple[int, ...]) -> Array:
     """What to add to the predictor at these new rows, with an axis for them. None is 0."""
-    offset = jnp.atleast_1d(jnp.asarray(as_array("offset", 0 if value is None else value), X.dtype))
+    offset = as_dtype(as_array("offset", 0 if value is None else value), X.dtype)
+    offset = offset if offset.ndim else offset[None]
     if offset.shape[-1] not in (1, X.shape[-2]):
         raise ValueError(
             f"There are {X.shape[-2]} new rows, so offset must have shape (..., {X.shape[-2]}), "
@@ -214,11 +209,10 @@ def warn_of_lost_data(arguments: Mapping[str, Any]) -> None:
         if columns.ndim < 2 or columns.size == 0 or (is_double and jax.config.jax_enable_x64):
             continue
         with np.errstate(invalid="ignore", over="ignore"):
-            lost = _vanished(columns)
+            lost = np.nonzero(_vanished(columns))[-1]
             if is_double and name != "sample_weight":
-                lost |= _merged(columns)
-        if lost.any():
-            indices = np.unique(np.nonzero(lost)[-1]).tolist()
+                lost = np.append(lost, np.nonzero(_merged(columns))[-1])
+        if indices := np.unique(lost).tolist():
             what = f"column {', '.join(map(str, indices))} of X" if name == "X" else name
             warn_caller(
                 f"Rounding to float32 has lost {what}, whose values are too small, or differ too "
@@ -231,7 +225,9 @@ def warn_of_lost_data(arguments: Mapping[str, Any]) -> None:
 def _vanished(columns: np.ndarray) -> np.ndarray:
     """The columns so small that XLA, which has no subnormal numbers, takes much of them for 0."""
     least = np.finfo(np.float32).tiny / _LOST_SHARE
-    # A large array is judged by its first and last rows, which spares ordinary data a full pass.
+    # A large array is judged by the first and last rows of some datasets, which takes no time.
+    if columns.size > _SMALL and columns.ndim > 2:
+        columns = columns[:: columns[..., 0, :].size // _SAMPLED + 1]
     sample = np.abs(columns if columns.size < _SMALL else columns[..., [0, -1], :])
     faint = (sample > 0) & (sample < least)
     if not faint.any():  # NumPy takes longer to reduce a short axis than a kernel takes to fit

@@ -172,6 +172,21 @@ def agreed_labels(*given: Any, earlier: Sequence[Axis] = ()) -> list[Axis]:
     return list({x.role: x._replace(owner="the earlier data") for x in lasting}.values())
 
 
+def check_time_order(tree: Any, option: str, *, either_way: bool = False) -> None:
+    """Raise if some argument's rows are labelled by dates that are out of order."""
+    for owner, role, _, index in (axis for x in arguments_of(tree).values() for axis in _axes(x)):
+        if role != ROWS or not _is_index(index):
+            continue
+        is_time = index.inferred_type.startswith(("date", "timedelta", "period"))
+        is_ordered = index.is_monotonic_increasing or (either_way and index.is_monotonic_decreasing)
+        if is_time and not is_ordered:
+            raise ValueError(
+                f"{option} follows time, but the rows of {owner} are not in the order of their "
+                f"dates, which begin {listed(index)}. Sort them, oldest first, as sort_index() "
+                "does; or use jaxmap.tables, which goes by the dates."
+            )
+
+
 def labels_of(result: Any) -> Sequence[Axis]:
     """What `labelled` gave it."""
     return getattr(result, "_labels", ())

@@ -2,8 +2,8 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,29 +11,39 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._model.arrays import (
+    PrecisionWarning,
     as_array,
+    as_dtype,
     broadcast_batches,
     gathered,
     is_concrete,
     new_offset,
     new_rows,
-    reads_now,
 )
+from jaxmap._model.caller import warn_caller
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, ROWS, Argument
 from jaxmap._model.labels import Axis, agreed_labels, labelled, labels_of
 from jaxmap._model.likelihoods.base import INVERSE_LINKS
 from jaxmap._model.model import Data
-from jaxmap._model.status import Failures, FitError, Status, blanked, is_valid
+from jaxmap._model.status import Failures, FitError, Status, blanked, is_valid, status_of
 
 _WIDTH = 88  # fits a notebook cell
+
+
+@program()
+def _is_converged(status: Array) -> Array:
+    return status == Status.CONVERGED.value
 
 
 class Result:
     """How every result of a batch reports on itself."""
 
     status: Array
+    _keeps_doubles = True
 
     def _estimates(self) -> tuple[str, Array]:
         """The name and the value of the `(..., p)` coefficients."""
@@ -42,6 +52,9 @@ class Result:
     def _details(self) -> list[str]:
         """Any more lines for `summary`."""
         return []
+
+    def _with_status(self, status: Array) -> Self:
+        return replace(self, status=status)  # type: ignore[type-var]
 
     def _remembering(self, labels: Sequence[Axis], causes: dict[Status, str | None]) -> Self:
         """The result with its labels and the causes of its failures, beside its pytree."""
@@ -56,7 +69,7 @@ class Result:
     @property
     def converged(self) -> Array:
         """`(...)`, whether each status is `CONVERGED`."""
-        return self.status == Status.CONVERGED.value
+        return _is_converged(self.status)
 
     def raise_for_status(self) -> None:
         """Raise `FitError` unless every dataset converged. For use outside `jit`."""
@@ -72,7 +85,7 @@ class Result:
             f"{type(self).__name__} of batch shape {status.shape}, "
             f"with {coef.shape[-1]} {coef.dtype} coefficients each."
         ]
-        kept = gathered((coef != 0).sum(-1))[status != Status.INVALID_INPUT]
+        kept = np.count_nonzero(gathered(coef), -1)[status != Status.INVALID_INPUT]
         if kept.size:
             extremes = f"{kept.min()} to {kept.max()}"
             lines.append(f"Nonzero entries of {name}: {extremes}, {kept.mean():.1f} on average.")
@@ -94,6 +107,31 @@ class Result:
         return f"{type(self).__name__}({', '.join(parts)})"
 
 
+R = TypeVar("R", bound=Result)
+
+
+def flag_beyond_float32(result: R) -> R:
+    """A float64 result, flagged where float32 would make an estimate infinite, or 0."""
+    if not _beyond_float32(gathered(estimates := result._estimates()[1])).any():
+        return result
+    warn_caller(
+        "Some coefficients are too large or too small for float32. Rescale X or y, or set "
+        'jax.config.update("jax_enable_x64", True).',
+        PrecisionWarning,
+    )
+    return result._with_status(_flagged(estimates, result.status))
+
+
+def _beyond_float32(estimates: Any) -> Any:
+    sizes, limits = abs(estimates), np.finfo(np.float32)
+    return (sizes > float(limits.max)) | ((sizes > 0) & (sizes < float(limits.tiny)))
+
+
+@program()
+def _flagged(estimates: Array, status: Array) -> Array:
+    return jnp.maximum(status, status_of(~_beyond_float32(estimates).any(-1)))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Result):
@@ -107,7 +145,7 @@ class Fit(Result):
         optimality: `(...)`, the largest violation of the optimality conditions, free of units.
             Under a likelihood, the largest move of a predictor in the last Newton step.
         noise_scale: `(...)`, the σ that was used: as given, or as found under `Huber`. It is 1 for
-            a likelihood that has none, and None in a fit that was stored in format 0.
+            a likelihood that has none.
     """
 
     coef: Array
@@ -121,7 +159,7 @@ class Fit(Result):
     def _estimates(self) -> tuple[str, Array]:
         return "coef", self.coef
 
-    @reads_now
+    @entry_point
     def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """The mean of y, `(..., m)`, at the rows `X_new`, `(..., m, p)`; batch axes broadcast.
 
@@ -130,17 +168,9 @@ class Fit(Result):
         agreed_labels(Argument("X_new", X_new, (ROWS, FEATURES)), Data(None, None, None, offset))
         X = new_rows("X_new", X_new, self.coef, self)
         batch = broadcast_batches({"the fit": self.coef.shape[:-1], "X_new": X.shape[:-2]})
-        # The NaN of an invalid dataset must not reach the gradient of a shared X_new.
-        invalid = (~is_valid(self.status))[..., None]
-        coef = jnp.where(invalid, 0, self.coef)
-        X = jax.lax.broadcast_to_rank(X, len(batch) + 2)
-        coef = jax.lax.broadcast_to_rank(coef, len(batch) + 1)
-        product = jnp.einsum("...mp,...p->...m", X, coef, precision=lax.Precision.HIGHEST)
-        terms = product, self.intercept[..., None], new_offset(offset, X, batch)
-        rank = max(term.ndim for term in terms)
-        return INVERSE_LINKS[self._link](sum(lax.broadcast_to_rank(x, rank) for x in terms))
+        return predicted(self, X, new_offset(offset, X, batch))
 
-    @reads_now
+    @entry_point
     def score(
         self,
         X: ArrayLike,
@@ -160,7 +190,7 @@ class Fit(Result):
             "y": y,
             "sample_weight": np.ones(X.shape[-2]) if sample_weight is None else sample_weight,
         }
-        arrays = {name: jnp.asarray(as_array(name, x), X.dtype) for name, x in rows.items()}
+        arrays = {name: as_dtype(as_array(name, x), X.dtype) for name, x in rows.items()}
         for name, array in arrays.items():
             if array.shape[-1:] != X.shape[-2:-1]:
                 raise ValueError(
@@ -172,23 +202,35 @@ class Fit(Result):
         return _r_squared(self, X, new_offset(offset, X, batch), *arrays.values())
 
 
-@jax.jit
+@program()
+def predicted(fit: Fit, X: Array, offset: Array) -> Array:
+    """The mean of y at rows whose shapes have been checked."""
+    rank = max(fit.status.ndim, X.ndim - 2, offset.ndim - 1)
+    # The NaN of an invalid dataset must not reach the gradient of a shared X.
+    coef = lax.broadcast_to_rank(jnp.where(is_valid(fit.status)[..., None], fit.coef, 0), rank + 1)
+    X = lax.broadcast_to_rank(X, rank + 2)
+    product = jnp.einsum("...mp,...p->...m", X, coef, precision=lax.Precision.HIGHEST)
+    terms = product, fit.intercept[..., None], offset
+    return INVERSE_LINKS[fit._link](sum(lax.broadcast_to_rank(x, rank + 1) for x in terms))
+
+
+@program()
 def _r_squared(fit: Fit, X: Array, offset: Array, y: Array, weights: Array) -> Array:
     finite = jnp.isfinite(X).all(-1)
-    parts = (fit.predict(jnp.where(finite[..., None], X, 0), offset=offset), y, weights, finite)
+    parts = (predicted(fit, jnp.where(finite[..., None], X, 0), offset), y, weights, finite)
     rank = max(part.ndim for part in parts)
-    predicted, y, weights, finite = jnp.broadcast_arrays(
+    means, y, weights, finite = jnp.broadcast_arrays(
         *(lax.broadcast_to_rank(x, rank) for x in parts)
     )
-    present = finite & (weights > 0) & jnp.isfinite(predicted + y + weights)
+    present = finite & (weights > 0) & jnp.isfinite(means + y + weights)
     valid = jnp.all(present | (weights == 0), -1) & present.any(-1)
-    predicted, y, weights = (jnp.where(present, x, 0) for x in (predicted, y, weights))
+    means, y, weights = (jnp.where(present, x, 0) for x in (means, y, weights))
     # About one of its own values, a constant y is exactly zero.
     about = y - jnp.where(present, y, -jnp.inf).max(
         -1, keepdims=True, initial=jnp.finfo(y.dtype).min
     )
     about = jnp.where(present, about, 0)
     about -= ratio((weights * about).sum(-1, keepdims=True), weights.sum(-1, keepdims=True))
-    unexplained, total = (length(square_root(weights) * x, -1) for x in (y - predicted, about))
+    unexplained, total = (length(square_root(weights) * x, -1) for x in (y - means, about))
     constant = (unexplained == 0).astype(y.dtype)
     return blanked(jnp.where(total > 0, 1 - ratio(unexplained, total) ** 2, constant), valid)

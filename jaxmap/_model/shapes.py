@@ -40,8 +40,9 @@ def aligned(tree: T) -> T:
     dtype = working_dtype(*(jnp.asarray(arguments[name].value) for name in ("X", "y")))
 
     def align(argument: Argument) -> Array:
-        values = jnp.asarray(argument.value, None if argument.integers else dtype)
-        return jnp.broadcast_to(values, shapes[argument.name])
+        # With the conversion last, a kernel on the host can do it as it reads.
+        values = jnp.broadcast_to(jnp.asarray(argument.value), shapes[argument.name])
+        return values if argument.integers else jnp.asarray(values, dtype)
 
     return mapped(align, tree)
 

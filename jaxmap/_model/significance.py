@@ -6,6 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap._eager.program import program
+
+_exp = program()(jnp.exp)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -31,4 +35,4 @@ class Significance:
     @property
     def p_value(self) -> Array:
         """The chance of so large a statistic if the effect is zero; for t, of either sign."""
-        return jnp.exp(self.log_p_value)
+        return _exp(self.log_p_value)

@@ -40,7 +40,8 @@ _MESSAGES = {
         "tighter prior helps, and so may float64 (`jax_enable_x64`)."
     ),
     Status.INVALID_INPUT: (
-        "Some value of the data or of the model is not valid. Outside `jit`, the warning names it."
+        "Some value is not valid, such as NaN in a row whose `sample_weight` is not 0. Outside "
+        "`jit`, the warning names it."
     ),
 }
 # Why the dataset at an index has a status, if that can be found.

@@ -1,7 +1,7 @@
 """What `path` and `tune` return."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import jax
@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._model.arrays import broadcast_batches, is_concrete, new_offset, new_rows, reads_now
+from jaxmap._eager.program import program
+from jaxmap._model.arrays import broadcast_batches, is_concrete, new_offset, new_rows
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.labels import Axis, features_of, labelled
 from jaxmap._model.priors.base import Prior
-from jaxmap._model.results import Fit, Result
+from jaxmap._model.results import Fit, Result, predicted
 from jaxmap._model.status import Status
 
 
@@ -22,6 +24,11 @@ def _has_values(leaf: object) -> bool:
         and is_concrete(leaf)
         and getattr(leaf, "is_fully_addressable", True)
     )
+
+
+@program()
+def _along_path(fit: Fit, X: Array, offset: Array) -> Array:
+    return predicted(fit, X[..., None, :, :], offset[..., None, :])
 
 
 @jax.tree_util.register_dataclass
@@ -45,18 +52,19 @@ class Path(Result):
     def _estimates(self) -> tuple[str, Array]:
         return "fit.coef", self.fit.coef
 
+    def _with_status(self, status: Array) -> Self:
+        return replace(self, fit=self.fit._with_status(status))
+
     def _remembering(self, labels: Sequence[Axis], causes: dict[Status, str | None]) -> Self:
         self.fit._remembering(features_of(labels), causes)
         return super()._remembering(labels, causes)
 
-    @reads_now
+    @entry_point
     def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:
         """Predict `(..., k, m)` from `X_new` of shape `(..., m, p)`; batch axes broadcast."""
         X = new_rows("X_new", X_new, self.fit.coef, self)
         batch = broadcast_batches({"the path": self.scales.shape[:-1], "X_new": X.shape[:-2]})
-        return self.fit.predict(
-            X[..., None, :, :], offset=new_offset(offset, X, batch)[..., None, :]
-        )
+        return _along_path(self.fit, X, new_offset(offset, X, batch))
 
     def __repr__(self) -> str:
         if not _has_values(self.scales):

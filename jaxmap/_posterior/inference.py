@@ -1,12 +1,10 @@
 """t and F tests, and intervals, for a batch of posteriors."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._data.problem import Options
+from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._model.distributions import log_f_tail, t_quantile
 from jaxmap._model.significance import Significance
@@ -56,7 +54,7 @@ def _scaled(std: Array, factor: Array) -> Array:
     return jnp.where(finite, jnp.where(finite, std, 0) * factor[..., None], jnp.nan)
 
 
-@jax.jit
+@program()
 def of_coefficients(mean: Array, std: Array, noise: NoiseEstimate) -> Significance:
     """A t test of each coefficient, from the spreads that are stored."""
     if noise.least_scale is not None:
@@ -66,14 +64,14 @@ def of_coefficients(mean: Array, std: Array, noise: NoiseEstimate) -> Significan
     return _t_test(mean, std, noise.dof)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def t_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
     """One for each of `(..., m, p)` contrasts."""
     noise, (effect, std, _, _) = _read(options, belief, contrasts, jointly=False)
     return _t_test(effect, _scaled(std, _tested_scale(noise)), noise.dof)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def f_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
     """One for all of `(..., q, p)` contrasts."""
     noise, (effect, std, wald, rank) = _read(options, belief, contrasts, jointly=True)
@@ -89,7 +87,7 @@ def f_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
     )
 
 
-@jax.jit
+@program()
 def interval(
     mean: Array, std: Array, dof: Array, status: Array, level: Array
 ) -> tuple[Array, Array]:

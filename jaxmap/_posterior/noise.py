@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.scipy.special import digamma, polygamma
 
 from jaxmap._data.problem import LeftOut
+from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, ratio, square_root
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR, EVIDENCE_SHARE
@@ -112,7 +113,7 @@ def concluded(
     return jnp.where(terms.rows > 0, log_evidence, 0), noise, accurate & (error <= allowed)
 
 
-@jax.jit
+@program()
 def pooled(scale: Array, freedom: Array, usable: Array) -> UnknownNoise:
     """Match the mean and the variance of the log residual variances (Smyth 2004, section 6.2)."""
     usable &= scale > 0

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.memory import require_memory
 from jaxmap._data.problem import Options, decomposed
+from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
@@ -73,7 +74,7 @@ def with_rank(tree: Any, rank: int, wanted: int) -> Any:
     return jax.tree.map(lambda leaf: lax.expand_dims(leaf, range(wanted - rank)), tree)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def std(options: Options, belief: Belief) -> Array:
     """Each coefficient's standard deviation."""
     shape = belief.blank(belief.estimate.mean.shape[-1])
@@ -93,7 +94,7 @@ def _cov(system: System, _: None) -> Array:
     return jnp.where(infinite, jnp.copysign(jnp.inf, cosines), cov / 2 + cov.T / 2)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def cov(options: Options, belief: Belief) -> Array:
     """The coefficients' covariance."""
     found = belief.read(options, belief.blank(*belief.estimate.mean.shape[-1:] * 2), (_cov, None))
@@ -118,7 +119,7 @@ def _at_rows(fit_intercept: bool, noisy: bool, system: System, X: Array) -> tupl
     return X, jnp.where(unbounded, jnp.inf, std)
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def intercept_std(options: Options, belief: Belief) -> Array:
     """The intercept's standard deviation."""
 
@@ -129,7 +130,7 @@ def intercept_std(options: Options, belief: Belief) -> Array:
     return belief.estimate.noise.spread(belief.read(options, belief.blank(), (at_zero, None)))
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@program(static=2)
 def predictive(options: Options, noisy: bool, belief: Belief, X: Array) -> tuple[Array, Array]:
     """The mean and the standard deviation of y at new rows."""
     rank = max(X.ndim - 2, belief.estimate.status.ndim)
@@ -147,7 +148,7 @@ def predictive(options: Options, noisy: bool, belief: Belief, X: Array) -> tuple
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def through_link(
     link: str | None,
     linear: Array,

@@ -21,7 +21,7 @@ def _of_batch(inverted: bool, platform: Platform, rows: Array) -> list[Array]:
         ]
 
     if kernels.triangulates(rows, platform):
-        return kernels.triangles(rows, inverted)
+        return kernels.triangles(rows, inverted, platform)
     return vmap_batch_axes(in_jax, rows.ndim - 2)(rows)
 
 

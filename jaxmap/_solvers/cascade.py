@@ -21,6 +21,7 @@ from jaxmap._batching.platform import Platform, once_platform_is_known
 from jaxmap._batching.sharding import on_each_device
 from jaxmap._batching.stages import absorbing_vmap, batch_shape, map_stages
 from jaxmap._data.problem import LeftOut, Options, Problem, decomposed
+from jaxmap._eager.program import program
 from jaxmap._linalg.digits import widened
 from jaxmap._model.arrays import gathered, is_concrete
 from jaxmap._model.status import UNFINISHED
@@ -127,7 +128,7 @@ def solve(task: Task, pose: Callable, options: Options, *inputs: Any) -> Any:
     return attempt(None, inputs, None)
 
 
-@partial(jax.jit, static_argnums=range(4))
+@program(static=4)
 def _attempt(
     task: Task, pose: Callable, options: Options, turn: int | None, inputs: tuple, previous: Any
 ) -> Any:

@@ -22,7 +22,7 @@ from jaxmap._model.arrays import is_concrete, needs_x64
 from jaxmap._storage import leaves
 from jaxmap._storage.records import INPUTS, PUBLIC, Record, from_record, to_record
 from jaxmap._storage.shapes import check
-from jaxmap._storage.state import Node, check_version, describe, read
+from jaxmap._storage.state import Node, built, check_version, describe, read
 
 _DESCRIPTION = "jaxmap"
 
@@ -47,7 +47,7 @@ def save(path: str | os.PathLike[str], result: Any) -> None:
         raise TypeError("save needs values, so call it outside jit, vmap and grad.")
     check(record)
     entries: dict[str, Any] = {}
-    entries[_DESCRIPTION] = json.dumps(describe(record, partial(leaves.put, entries)))
+    entries[_DESCRIPTION] = json.dumps(describe(result, partial(leaves.put, entries)))
     try:
         with _replacing(path) as file:
             np.savez(file, **entries)
@@ -125,14 +125,18 @@ def load(path: str | os.PathLike[str]) -> Any:
     with _as_damage(path):
         _check_entries(arrays, entries)
         is_result = description["value"]["record"] not in INPUTS
-    # A summary or a result would be narrowed when it is next used, even if NumPy holds it.
-    for node in arrays:
-        if "jax" in node or (is_result and not node["array"].startswith("prior.")):
-            needs_x64(entries[node["array"]].dtype)
-    with _as_damage(path):
-        record = read(description, partial(leaves.get, entries))
-        check(record)
-        return from_record(record)
+
+    def build() -> Any:
+        # A summary or a result would be narrowed when it is next used, even if NumPy holds it.
+        for node in arrays:
+            if "jax" in node or (is_result and not node["array"].startswith("prior.")):
+                needs_x64(entries[node["array"]].dtype)
+        with _as_damage(path):
+            record = read(description, partial(leaves.get, entries))
+            check(record)
+            return from_record(record)
+
+    return built(description, build)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxmap._model.arrays import needs_x64
+from jaxmap._model.doubles import doubles_of, in_doubles
 from jaxmap._model.status import Status
 from jaxmap._storage.records import PUBLIC, VERSION, Record, from_record, to_record
 
@@ -18,8 +19,8 @@ def is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str)
 
 
-def describe(record: Record | Status, put: Callable[[str, Any], Node]) -> Node:
-    """The description of a record. `put` stores a named leaf, and returns the node for it."""
+def describe(result: Any, put: Callable[[str, Any], Node]) -> Node:
+    """The description of an object. `put` stores a named leaf, and returns the node for it."""
 
     def node(value: Any, path: tuple[str, ...]) -> Any:
         if is_plain(value):
@@ -33,7 +34,15 @@ def describe(record: Record | Status, put: Callable[[str, Any], Node]) -> Node:
         on_device = {"jax": value.dtype.name} if isinstance(value, jax.Array) else {}
         return put(".".join(path), value) | on_device
 
-    return {"format": "jaxmap", "version": VERSION, "value": node(record, ())}
+    # A result that was rounded from float64 is stored with all its digits, and rounded again.
+    exact = doubles_of(result)
+    value = node(to_record(result if exact is None else exact), ())
+    return {"format": "jaxmap", "version": VERSION, "rounded": exact is not None, "value": value}
+
+
+def built(description: Node, build: Callable[[], Any]) -> Any:
+    """The object that `build` makes of a description, in the precision that it was stored from."""
+    return in_doubles(build) if description.get("rounded") else build()
 
 
 def check_version(version: int) -> None:
@@ -71,7 +80,7 @@ def read(description: Node, get: Callable[[Node], Any]) -> Any:
 def restore(description: Node, leaves: dict[str, Any]) -> Any:
     """The object in a pickle. Its leaves may be anything, as those of a pytree may."""
     check_version(description["version"])
-    return from_record(read(description, lambda node: leaves[node["array"]]))
+    return built(description, lambda: from_record(read(description, lambda x: leaves[x["array"]])))
 
 
 def _reduce(value: Any) -> Any:
@@ -81,7 +90,7 @@ def _reduce(value: Any) -> Any:
         leaves[name] = leaf
         return {"array": name}
 
-    return restore, (describe(to_record(value), put), leaves)
+    return restore, (describe(value, put), leaves)
 
 
 # Pickles call it as `jaxmap._restore`, a name that no move of this module changes.

@@ -12,6 +12,7 @@ from jaxmap._api.posterior import Conditioning
 from jaxmap._api.posterior_result import Posterior, assembled, own_copy
 from jaxmap._data.equivalent_rows import EquivalentRows, intercept, is_steady
 from jaxmap._data.summary import Means, Sums
+from jaxmap._eager.program import program
 from jaxmap._linalg.pairs import Pair
 from jaxmap._model.arrays import is_concrete
 from jaxmap._model.labels import labelled, labels_of
@@ -54,7 +55,7 @@ def _centred(call: Call) -> Call:
     return labelled(replace(call, options=options), labels_of(call))
 
 
-@jax.jit
+@program()
 def _on_active_set(call: Call, coef: Array) -> Call:
     """The call for a Gaussian posterior whose objective has the fit's curvature."""
     call, coef = lax.stop_gradient((call, coef))
@@ -68,7 +69,7 @@ def _on_active_set(call: Call, coef: Array) -> Call:
     return plain.toward(Conditioning(), prior=prior, noise=Noise(penalty.noise))
 
 
-@jax.jit
+@program()
 def _judged(
     call: Call, sums: Sums, rows: EquivalentRows, fit: Fit, std: Array, noise: Array
 ) -> Fit:
@@ -77,7 +78,7 @@ def _judged(
     return replace(fit, intercept=intercept(sums, fit)) if call.options.fit_intercept else fit
 
 
-@jax.jit
+@program()
 def _posterior(sums: Sums, rows: EquivalentRows, call: Call) -> Posterior:
     problem, model, options = call.problem(), own_copy(aligned(call).model), call.options
     sums, rounding = with_rank((sums, rows.rounding[..., 0]), sums.y.valid.ndim, problem.rank)

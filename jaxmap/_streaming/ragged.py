@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxmap._model.arrays import as_array, warn_of_lost_data
+from jaxmap._model.arrays import as_array
 from jaxmap._model.fields import ROWS, Argument
 from jaxmap._model.labels import agreed_labels
 from jaxmap._model.model import Data
@@ -54,8 +54,6 @@ class _Table(NamedTuple):
     def pad(self, members: np.ndarray) -> Padded:
         rows, absent = padded_rows(self.order, self.lengths, members)
         X, y, weights = self.X[rows], self.y[..., rows], self.weights[..., rows]
-        # The padding still repeats each dataset's last row. Zeros would hide a lost column.
-        warn_of_lost_data({"X": X, "y": y})
         X[absent] = y[..., absent] = weights[..., absent] = 0
         return Padded(X, y, weights, self.labels[members])
 

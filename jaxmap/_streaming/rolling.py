@@ -1,5 +1,6 @@
 """A fit for the window that ends at each row."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -11,12 +12,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._api import causes
-from jaxmap._api.call import Call
+from jaxmap._api.call import Call, in_given_precision
 from jaxmap._api.fit import Fitting
 from jaxmap._data.problem import Options, Problem
+from jaxmap._eager.program import program
 from jaxmap._linalg.digits import narrowed, widest
-from jaxmap._model.arrays import is_concrete, reads_now
-from jaxmap._model.labels import features_of, labelled, labels_of
+from jaxmap._model.arrays import is_concrete
+from jaxmap._model.doubles import entry_point
+from jaxmap._model.labels import check_time_order, features_of, labelled, labels_of
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Data, Model, Noise
@@ -40,7 +43,7 @@ class _Rolled(NamedTuple):
     noise: Array | None = None  # under a likelihood
 
 
-@reads_now
+@entry_point
 def rolling(
     X: ArrayLike,
     y: ArrayLike,
@@ -87,11 +90,16 @@ def rolling(
 
 
 def _rolling(window: int, min_rows: int | None, **options: Any) -> Fit:
-    windows, call = Windows.checked(window, min_rows), Call.of(Fitting, **options).read()
-    result, num_rows = fit_windows(windows, call)
-    explain = partial(window_cause, windows, call)
-    warn_of_unexpected(result.status, num_rows, windows.min_rows, explain)
-    return labelled(result, features_of(labels_of(call)))
+    check_time_order(call := Call.of(Fitting, **options), "window")
+    windows, call = Windows.checked(window, min_rows), call.read()
+
+    def compute(checked: Callable[[Fit], Fit]) -> Fit:
+        result, num_rows = fit_windows(windows, call)
+        result, explain = checked(result), partial(window_cause, windows, call)
+        warn_of_unexpected(result.status, num_rows, windows.min_rows, explain)
+        return labelled(result, features_of(labels_of(call)))
+
+    return in_given_precision(call.data, compute)
 
 
 def window_cause(windows: Windows, call: Call, status: Status, index: list[int]) -> str | None:
@@ -105,7 +113,7 @@ def window_cause(windows: Windows, call: Call, status: Status, index: list[int])
     return causes.cause(status, one._replace(data=replace(one.data, sample_weight=weights)))
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def fit_windows(windows: Windows, call: Call) -> tuple[Fit, Array]:
     """The fits of a call's windows, and how many rows each had."""
     problem, model = call.problem(), (call := aligned(call)).model

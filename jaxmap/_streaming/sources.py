@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -11,7 +12,9 @@ from jax.typing import ArrayLike
 from jaxmap._api.call import Call, Goal
 from jaxmap._api.fit import Fitting
 from jaxmap._data.autocorrelation import Autocorrelation
+from jaxmap._eager.program import is_eager
 from jaxmap._model.arrays import read_argument, whole_number
+from jaxmap._model.doubles import are_doubles
 from jaxmap._model.fields import Argument, arguments_of, array_names, mapped, with_values
 from jaxmap._model.labels import agreed_labels, features_of, labelled
 from jaxmap._model.likelihoods.base import Likelihood
@@ -95,9 +98,10 @@ def sliced(
     if batch_size is None:
         batch_size = _default_batch_size(arguments, varying, coef_shape)
     size = max(min(whole_number("batch_size", batch_size, 1), total), 1)
+    send = partial(_send, doubles := are_doubles(call.data.X, call.data.y))
 
     def batches() -> Iterator[Batch]:
-        shared = {k: _send(x, x.value) for k, x in arguments.items() if k not in varying}
+        shared = {k: send(x, x.value) for k, x in arguments.items() if k not in varying}
         stored = {k: arguments[k].value for k in varying}
         # Slicing a JAX array would compile.
         stored |= {k: jax.device_get(x) for k, x in stored.items() if isinstance(x, jax.Array)}
@@ -106,9 +110,9 @@ def sliced(
             parts = {name: read_slice(name, array, 0, where) for name, array in stored.items()}
             for part in parts.values():
                 fetch_pages(part)
-            sent = {name: _send(arguments[name], part, size) for name, part in parts.items()}
+            sent = {name: send(arguments[name], part, size) for name, part in parts.items()}
             own = labelled(with_values(call, shared | sent), labels)
-            yield Batch(where, own, list(parts.values()))
+            yield Batch(where, own, list(parts.values()), doubles)
 
     return FitStream(batches(), outputs, start, coef_shape, progress)
 
@@ -164,17 +168,18 @@ def _from_iterable(
     agreed_labels(template)
 
     def padded_batches() -> Iterator[Batch]:
-        shared = {k: (x.value, _send(x, x.value)) for k, x in arguments_of(template).items()}
+        given = arguments_of(template)
+        shared = cache(lambda doubles, k: _send(doubles, given[k], given[k].value))
         end, size, labels = 0, 0, features_of([])
         for item in source:
             call = _call_of(item, common)
             labels, arguments = features_of(agreed_labels(call, earlier=labels)), arguments_of(call)
-            kept = {
-                k: x[1] for k, x in shared.items() if k in arguments and arguments[k].value is x[0]
-            }
+            kept = {k for k, x in given.items() if k in arguments and arguments[k].value is x.value}
             # A loader may fill the same buffer again while this batch is being fitted.
             own = {k: np.array(read_argument(x)) for k, x in arguments.items() if k not in kept}
-            (length, *_), varying = _layout(arguments_of(with_values(call, kept | own)))
+            doubles = are_doubles(*(own[k] if k in own else unread(given[k]) for k in ("X", "y")))
+            sent = {name: shared(doubles, name) for name in kept}
+            (length, *_), varying = _layout(arguments_of(with_values(call, sent | own)))
             if not varying & own.keys() or (length != 1 and varying - own.keys()):
                 raise ValueError(
                     "The leading batch axis must be that of the batches, but these shared "
@@ -188,9 +193,9 @@ def _from_iterable(
             size = size if length <= size else max(length, 2 * size)
             for name, array in own.items():
                 part = (array[skipped:], size) if name in varying else (array,)
-                kept[name] = _send(arguments[name], *part)
+                sent[name] = _send(doubles, arguments[name], *part)
             where = slice(end - length + skipped, end)
-            yield Batch(where, labelled(with_values(call, kept), labels), [])
+            yield Batch(where, labelled(with_values(call, sent), labels), [], doubles)
         if end < start:
             raise ValueError(f"start is {start}, but the batches hold only {end} datasets.")
 
@@ -249,9 +254,13 @@ def _default_batch_size(
     return size - size % _ALIGNED_DATASETS or size
 
 
-def _send(argument: Argument, value: Any, size: int | None = None) -> jax.Array:
-    """Put a value on the device, filled up to `size` with repeats, which are no harder."""
-    array = checked(argument._replace(value=value))
-    if size is not None and 0 < len(array) < size:
-        array = array[np.arange(size) % len(array)]
-    return jax.device_put(array)
+def _send(doubles: bool, argument: Argument, value: Any, size: int | None = None) -> Any:
+    """Put a value on the device, filled up to `size` with repeats, which are no harder.
+
+    A CPU reads it where it lies.
+    """
+    with jax.enable_x64(doubles or jax.config.jax_enable_x64):
+        array = checked(argument._replace(value=value))
+        if size is not None and 0 < len(array) < size:
+            array = array[np.arange(size) % len(array)]
+        return array if is_eager() else jax.device_put(array)

@@ -1,20 +1,21 @@
 """Fit one batch while the next is read, and keep account of what has been delivered."""
 
-import sys
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from importlib.util import find_spec
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxmap._api.call import Call
+from jaxmap._eager.program import is_eager
+from jaxmap._eager.progress import progress_bar
+from jaxmap._model.doubles import in_doubles
 from jaxmap._model.fields import Argument, mapped
+from jaxmap._model.results import flag_beyond_float32
 from jaxmap._model.shapes import Shape
 from jaxmap._model.status import Failures
 from jaxmap._model.tuning_results import Tuned
@@ -34,28 +35,32 @@ class Batch(NamedTuple):
     where: slice
     call: Call
     borrowed: list[Any]  # host arrays that the device may still be reading
+    in_doubles: bool
 
 
-@jax.jit
 def _answer(call: Call) -> Any:
-    """One program whatever the data hold. Each leaf has the batch's axes, to be cut to length."""
-    result = call.read().answer()
-    if not isinstance(result, Tuned):
-        return result
-
-    def with_batch_axes(one: Argument) -> jax.Array:
-        return lax.broadcast_to_rank(jnp.asarray(one.value), result.status.ndim + len(one.axes))
-
-    return replace(result, prior=mapped(with_batch_axes, result.prior))
+    return call.read().answer()
 
 
-def _solve(program: Any, batch: Batch, x64: bool) -> tuple[Batch, Any]:
-    with jax.enable_x64(x64):  # the setting belongs to a thread
-        result = jax.device_get(program(batch.call))
+# Off a CPU it is one program whatever the data hold, so the device is never left waiting.
+_compiled_answer = jax.jit(_answer)
+
+
+def _solve(answer: Callable, batch: Batch, x64: bool) -> tuple[Batch, Any]:
+    with jax.enable_x64(x64 or batch.in_doubles):  # the setting belongs to a thread
+        result = answer(batch.call)
+        result = flag_beyond_float32(result) if batch.in_doubles else result
     for part in batch.borrowed:
         release_pages(part)
-    length = batch.where.stop - batch.where.start
-    return batch, jax.tree.map(lambda leaf: leaf[:length], result)
+    length, result = batch.where.stop - batch.where.start, jax.device_get(result)
+    if isinstance(result, Tuned):  # its prior's shared arrays have no batch axis to cut
+        result = replace(result, prior=mapped(partial(_with_batch_axes, result), result.prior))
+    result = jax.tree.map(lambda leaf: leaf[:length], result)
+    return batch, in_doubles(lambda: result) if batch.in_doubles else result
+
+
+def _with_batch_axes(result: Tuned, one: Argument) -> np.ndarray:
+    return np.array(one.value, result.score.dtype, ndmin=result.status.ndim + len(one.axes))
 
 
 def _overlapped(batches: Iterator[Batch]) -> Generator[tuple[Batch, Any], None, None]:
@@ -69,12 +74,13 @@ def _overlapped(batches: Iterator[Batch]) -> Generator[tuple[Batch, Any], None, 
             try:
                 if (batch := next(batches, None)) is None:
                     break
-                program = _answer.lower(batch.call).compile()
+                with jax.enable_x64(jax.config.jax_enable_x64 or batch.in_doubles):
+                    answer = _answer if is_eager() else _compiled_answer.lower(batch.call).compile()
             except Exception:
                 # A batch that cannot be read must not cost the one before it.
                 yield from (future.result() for future in running)
                 raise
-            running.append(worker.submit(_solve, program, batch, jax.config.jax_enable_x64))
+            running.append(worker.submit(_solve, answer, batch, jax.config.jax_enable_x64))
             if len(running) > 1:
                 yield running.pop(0).result()
         yield from (future.result() for future in running)
@@ -158,19 +164,19 @@ class FitStream:
                 f"A stream runs once. To go on, make the same call with start={self.position}."
             )
         self._started, failures = True, Failures()
+        total = None if self._coef_shape is None else self._coef_shape[0]
         try:
             with (
                 self._saying_where_to_resume(),
-                self._progress_bar() as bar,
+                progress_bar(total, self.position, self._progress, delay=0) as show,
                 closing(_overlapped(self._batches)) as results,
             ):
-                for (where, call, _), result in results:
+                for (where, call, *_), result in results:
                     failures.add(result.status, call.cause, where.start)
                     del call  # its arrays would outlast the reading of the next batch
                     yield where, result
                     self.position = where.stop
-                    if bar is not None:
-                        bar.update(where.stop - where.start)
+                    show(where.stop)
         finally:
             failures.warn()
 
@@ -184,20 +190,6 @@ class FitStream:
                 f"call with start={self.position}."
             )
             raise
-
-    @contextmanager
-    def _progress_bar(self) -> Iterator[Any]:
-        shown = self._progress
-        if shown is None:
-            shown = sys.stderr.isatty() and find_spec("tqdm") is not None
-        if not shown:
-            yield None
-            return
-        from tqdm.auto import tqdm
-
-        total = None if self._coef_shape is None else self._coef_shape[0]
-        with tqdm(total=total, initial=self.position, unit=" datasets", unit_scale=True) as bar:
-            yield bar
 
     def __repr__(self) -> str:
         shape = "" if self._coef_shape is None else f"coef={list(self._coef_shape)}, "

@@ -21,7 +21,9 @@ from jaxmap._batching.stages import batch_shape, map_stages
 from jaxmap._data import summary
 from jaxmap._data.equivalent_rows import equivalent_rows
 from jaxmap._data.summary import BLOCK_ROWS, Sums
-from jaxmap._model.arrays import broadcast_batches, is_concrete, needs_x64, reads_now
+from jaxmap._eager.program import is_top_level, program
+from jaxmap._model.arrays import broadcast_batches, gathered, is_concrete, needs_x64
+from jaxmap._model.doubles import are_doubles, doubles_of, entry_point, in_doubles
 from jaxmap._model.fields import Argument, arguments_of, mapped
 from jaxmap._model.labels import agreed_labels, features_of, labelled, labels_of
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
@@ -58,6 +60,7 @@ class RowSummary:
     """
 
     _scatter: Sums
+    _keeps_doubles = True
 
     @property
     def _sums(self) -> Sums:
@@ -72,7 +75,7 @@ class RowSummary:
     @property
     def total_weight(self) -> Array:
         """`(...)`, the sum of the weights: without any, the number of rows."""
-        return jnp.broadcast_to(self._scatter.total.high[..., 0], self.batch_shape)
+        return _total_weight(self._scatter)
 
     def merge(self, other: "RowSummary") -> "RowSummary":
         """The summary of the rows of both. Batch axes broadcast."""
@@ -81,6 +84,9 @@ class RowSummary:
                 f"Only a RowSummary can be merged, not a {type(other).__name__}. For more rows, "
                 "pass jaxmap.summarize(X, y)."
             )
+        exact = doubles_of(self), doubles_of(other)
+        if exact[0] is not None and exact[1] is not None and is_top_level():
+            return in_doubles(partial(RowSummary.merge, *exact))
         ours, theirs = self._scatter.x.anchor, other._scatter.x.anchor
         if (ours.shape[-1], ours.dtype) != (theirs.shape[-1], theirs.dtype):
             raise ValueError(
@@ -91,11 +97,13 @@ class RowSummary:
         labels = agreed_labels(earlier=[*labels_of(self), *labels_of(other)])
         return labelled(RowSummary(_merge(self._sums, other._sums)), labels)
 
+    @entry_point
     def pool(self, axis: int = 0) -> "RowSummary":
         """Merge the datasets along one batch axis, as when each device has summarised its rows."""
-        pooled = _pool(self._sums, normalize_axis_index(axis, len(self.batch_shape)))
+        pooled = _pool(normalize_axis_index(axis, len(self.batch_shape)), self._sums)
         return labelled(RowSummary(pooled), features_of(labels_of(self)))
 
+    @entry_point
     def fit(
         self,
         prior: Prior,
@@ -114,6 +122,7 @@ class RowSummary:
         """
         return RowSummary._run(goal=Fitting, **locals())
 
+    @entry_point
     def posterior(
         self,
         prior: Gaussian,
@@ -123,14 +132,13 @@ class RowSummary:
         chunk_size: int | None = None,
     ) -> Posterior:
         """What `jaxmap.posterior` gives for all the rows, flagged as in `fit`."""
-        if is_concrete(self) and jnp.isnan(self._sums.rows.high).any():
+        if is_concrete(self) and np.isnan(gathered(self._sums.rows.high)).any():
             raise ValueError(
                 "This summary, or one merged into it, was stored before summaries counted their "
                 "rows, so it can only be fitted. For a posterior, summarize the rows again."
             )
         return RowSummary._run(goal=Conditioning, **locals())
 
-    @reads_now
     def _run(self, goal: type[Goal], **options: Any) -> Any:
         rows = equivalent_rows(self._sums, bool(options["fit_intercept"]))
         call = Call.of(goal, rows.X, rows.y, **options).read(labels_of(self))
@@ -146,7 +154,7 @@ class RowSummary:
         )
 
 
-@reads_now
+@entry_point
 def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
     """Reduce each dataset's rows to a `RowSummary`. No rows give the summary to start a loop from.
 
@@ -167,7 +175,12 @@ def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
         ([2.0], 1.0)
     """
     labels = agreed_labels(data := Data(X, y, sample_weight))
-    return labelled(RowSummary(_read(mapped(unread, data))), labels)
+    data = mapped(unread, data)
+
+    def compute() -> RowSummary:
+        return labelled(RowSummary(_read(data)), labels)
+
+    return in_doubles(compute) if are_doubles(data.X, data.y) else compute()
 
 
 def _read(data: Data) -> Sums:
@@ -177,7 +190,7 @@ def _read(data: Data) -> Sums:
     # A slice with fewer rows than columns would be smaller than its own summary.
     step = BLOCK_ROWS * (max(n * SLICE_BYTES // max(on_host, 1), p) // BLOCK_ROWS + 1)
     if step >= n or not is_concrete(data):
-        return _summarize(mapped(checked, data), chunking)
+        return _summarize(chunking, mapped(checked, data))
 
     def rows_from(first: int, one: Argument) -> Any:
         return read_slice(one.name, one.value, -len(one.axes), slice(first, first + step))
@@ -185,7 +198,7 @@ def _read(data: Data) -> Sums:
     merged = borrowed = None
     for first in range(0, n, step):
         part = mapped(partial(rows_from, first), data)
-        latest = _summarize(mapped(checked, part), chunking)
+        latest = _summarize(chunking, mapped(checked, part))
         # Reading may run one slice ahead of the device, and no more.
         jax.block_until_ready(merged)
         jax.tree.map(release_pages, borrowed)
@@ -194,8 +207,8 @@ def _read(data: Data) -> Sums:
     return merged
 
 
-@partial(jax.jit, static_argnums=1)
-def _summarize(data: Data, chunking: Chunking) -> Sums:
+@program(static=1)
+def _summarize(chunking: Chunking, data: Data) -> Sums:
     data = aligned(data)
     X, y, weights, batch = data.X, data.y, data.sample_weight, batch_shape(data, data.y.ndim - 1)
     designs = np.broadcast_shapes(X.shape[:-2], () if weights is None else weights.shape[:-1])
@@ -211,7 +224,12 @@ def _summarize(data: Data, chunking: Chunking) -> Sums:
     return map_stages([stage], len(batch), chunking)
 
 
-@jax.jit
+@program()
+def _total_weight(sums: Sums) -> Array:
+    return jnp.broadcast_to(sums.total.high[..., 0], sums.y.valid.shape)
+
+
+@program()
 def _merge(*parts: Sums) -> Sums:
     rank = max(part.y.valid.ndim for part in parts)
 
@@ -222,8 +240,8 @@ def _merge(*parts: Sums) -> Sums:
     return summary.merge(*map(to_rank, parts))
 
 
-@partial(jax.jit, static_argnums=1)
-def _pool(parts: Sums, axis: int) -> Sums:
+@program(static=1)
+def _pool(axis: int, parts: Sums) -> Sums:
     count = parts.y.valid.shape[axis]
 
     def axis_first(leaf: Array) -> Array:

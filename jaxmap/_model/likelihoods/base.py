@@ -32,6 +32,7 @@ class Likelihood:
     _undeclared: ClassVar = Argument("", None)
     _support: ClassVar[str] = "finite"  # what `_supports` asks of y, in words
     _unbounded: ClassVar[str] = "Some rows are set apart"  # why there may be no maximum
+    _stand_in: ClassVar[float] = 0.0  # a y that it supports, for the rows that are absent
     _link: ClassVar[str | None] = None  # no string, so that `vars(fit)` can leave a jit
     _has_noise: ClassVar[bool] = False
     # With a continuous curvature, the error after a Newton step is about that step's square.
@@ -45,7 +46,7 @@ class Likelihood:
         return jnp.bool_(True)
 
     def _supports(self, y: Array) -> Array:
-        """Whether each y can occur. 0 must."""
+        """Whether each y can occur."""
         return jnp.isfinite(y)
 
     def _loss(self, rows: Observed, predictor: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._model.arrays import reads_now
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, Argument
 from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.priors.penalty import Penalty
@@ -82,12 +82,12 @@ class FormedPrior(Prior):
     def _form(self) -> Any:
         raise NotImplementedError
 
-    @reads_now
+    @entry_point
     def neg_log_density(self, coef: ArrayLike) -> Array:
         """`-log p(coef)` with every constant, `(..., p)` to `(...)`; inf off the support."""
         return self._form().neg_log_density(coef)
 
-    @reads_now
+    @entry_point
     def prox(self, params: Any, step_size: ArrayLike) -> Any:
         """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`, for each leaf."""
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import roundoff
-from jaxmap._model.arrays import reads_now
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FINITE, Rule, array, part, per_feature
 from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.priors.base import Prior, aligned, checked_prior
@@ -91,7 +91,7 @@ class Bounded(Prior):
             )
         return Prior._plain(labelled(replace(self, prior=inner), labels_of(self)))
 
-    @reads_now
+    @entry_point
     def neg_log_density(self, coef: ArrayLike) -> Array:
         """That of the unbounded prior, or inf off the support. A sum may miss by its rounding."""
         coef, lower, upper = aligned(coef, self.lower, self.upper)
@@ -103,7 +103,7 @@ class Bounded(Prior):
             inside = (inside > 0) & (jnp.abs(found - total) <= roundoff(coef) ** 0.75 * size)
         return sum(aligned(self.prior.neg_log_density(coef), jnp.where(inside, 0.0, jnp.inf)))  # type: ignore[return-value]
 
-    @reads_now
+    @entry_point
     def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
         """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`, for scales."""
         if isinstance(self.prior._form(), Correlated):

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._batching.control import linear_solve
 from jaxmap._batching.platform import Platform, once_platform_is_known
+from jaxmap._eager.program import program
 from jaxmap._linalg import lapack
 from jaxmap._linalg.digits import narrowed, widest
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, reciprocal
@@ -20,7 +20,7 @@ from jaxmap._linalg.semidefinite import pseudo_inverse, symmetrised
 from jaxmap._model.priors.base import aligned
 
 
-@partial(jax.jit, static_argnums=0)
+@program(static=1)
 def _terms(is_precision: bool, coef: Array, loc: Array, matrix: Array) -> tuple[Array, ...]:
     """Minus the log density, its gradient, and the summed sizes of the gradient's terms."""
     dtype, least = coef.dtype, math.sqrt(2 * len(coef) * roundoff(coef))

@@ -12,7 +12,8 @@ from jax.scipy.special import gammaln
 from jax.typing import ArrayLike
 
 from jaxmap._linalg.elementwise import ratio, reciprocal, square_root, times
-from jaxmap._model.arrays import group_labels, reads_now
+from jaxmap._model.arrays import group_labels
+from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import (
     FEATURES,
     FINITE,
@@ -98,7 +99,7 @@ class GroupLaplace(Prior):
         coef, loc, scale = aligned(coef, self.loc, self._feature_scales())
         return loc, coef - loc, Grouping(self.groups).lengths(coef - loc), scale
 
-    @reads_now
+    @entry_point
     def neg_log_density(self, coef: ArrayLike) -> Array:
         """`-log p(coef)` with every constant, `(..., p)` to `(...)`; inf off the support."""
         _, offset, lengths, scale = self._terms(coef)
@@ -111,7 +112,7 @@ class GroupLaplace(Prior):
         terms = jnp.where(proper, terms, jnp.where((scale == 0) & (offset != 0), jnp.inf, 0))
         return jnp.where(scale >= 0, terms, jnp.nan).sum(-1)
 
-    @reads_now
+    @entry_point
     def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
         """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`."""
         loc, offset, lengths, scale = self._terms(params)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from jaxmap._batching.chunks import Chunking
 from jaxmap._batching.platform import Platform
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Options, Problem, Solution, Target
+from jaxmap._eager.interpreter import host_call
 from jaxmap._model.likelihoods.bernoulli import Bernoulli
 from jaxmap._model.likelihoods.huber import Huber
 from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
@@ -20,7 +22,7 @@ from jaxmap._model.likelihoods.poisson import Poisson
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._solvers.kernels import cuda, library, plan, table
+from jaxmap._solvers.kernels import cuda, host, library, plan, table
 
 # The shape and dtype of each of one dataset's results, by its name in `operands.def`.
 Shapes = Mapping[str, ShapeDtypeStruct | None]
@@ -171,15 +173,24 @@ def run(
         for name in table.RESULTS
         if (one := shapes.get(name)) is not None
     }
-    job = plan.make_plan(kernel, inputs | results, batch, options, previous is not None, **settings)
-    if options.platform.name == "cpu":
-        target, attributes, scratch = "jaxmap_cpu", {}, []
-        limits = {"instruction_set": _instruction_set(job.shape), "most_rungs": MOST_RUNGS}
-        job = job._replace(shape=job.shape._replace(**limits))
-    else:
+    answers, on_cpu = jax.tree.leaves(previous), options.platform.name == "cpu"
+
+    def planned(operands: plan.Operands, batch: tuple[int, ...]) -> plan.Plan:
+        job = plan.make_plan(kernel, operands, batch, options, bool(answers), **settings)
+        if not on_cpu:
+            return job
+        shape = job.shape._replace(most_rungs=MOST_RUNGS)
+        return job._replace(shape=shape._replace(instruction_set=_instruction_set(shape)))
+
+    if options.platform.interpreted:
+        types = {name: ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.items()}
+        launch = partial(host.run, planned, types, results, batch)
+        found = host_call(launch, [*inputs.values(), *answers], list(results.values()))
+        return dict(zip(results, found, strict=True))
+    job, target, attributes, scratch = planned(inputs | results, batch), "jaxmap_cpu", {}, []
+    if not on_cpu:
         launches, memory = cuda.launches(job)
         target, attributes, scratch = cuda.TARGET, {"launches": launches}, [memory]
-    answers = jax.tree.leaves(previous)
     aliases = {len(inputs) + k: k for k in range(len(answers))}
     call = jax.ffi.ffi_call(target, [*results.values(), *scratch], input_output_aliases=aliases)
     found = call(*inputs.values(), *answers, plan=job.encoded(), **attributes)
@@ -223,11 +234,11 @@ def triangulates(rows: Array, platform: Platform) -> bool:
     return suits and not _obstacle("Triangle", rows, rows.shape[:-2], options)
 
 
-def triangles(rows: Array, inverted: bool) -> list[Array]:
+def triangles(rows: Array, inverted: bool, platform: Platform) -> list[Array]:
     """The R of each matrix's `Q R`, with no negative pivot; and its inverse, if that is wanted."""
     square = ShapeDtypeStruct(rows.shape[-1:] * 2, rows.dtype)
     shapes = dict.fromkeys(("root", "inverse")[: 1 + inverted], square)
     nothing: Any = None  # the kernel reads no prior and no y
     problem: Problem[None] = Problem(rows, None, Penalty(nothing), Target(nothing, nothing))
-    options = Options(Chunking(None, on_cpu=True), platform=Platform("cpu"))
+    options = Options(Chunking(None, on_cpu=True), platform=platform)
     return list(run("Triangle", problem, options, shapes).values())

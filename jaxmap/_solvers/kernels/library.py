@@ -2,12 +2,13 @@
 
 import ctypes
 import hashlib
-import warnings
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import jax
+
+from jaxmap._model.caller import warn_caller
 
 SOURCES = Path(__file__).with_name("native")
 INSTRUCTION_SETS = ("baseline", "AVX2", "AVX-512")
@@ -74,7 +75,7 @@ def obstacle(entries: int, warn: bool) -> str | None:
 def _warn_once(fault: str) -> None:
     slow = "Fits take the JAX route, which gives the same answers but is often ten times slower"
     message = f"{slow}, because {fault}. {_REMEDY}."
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warn_caller(message, RuntimeWarning)
 
 
 def built() -> ctypes.CDLL:

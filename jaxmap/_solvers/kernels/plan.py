@@ -14,7 +14,7 @@ from jaxmap._solvers.kernels.table import OPERANDS
 MOST_AXES = 8
 
 # Arrays by their names in `operands.def`. All have the same number of batch axes.
-Operands = Mapping[str, Array | ShapeDtypeStruct]
+Operands = Mapping[str, Array | ShapeDtypeStruct | np.ndarray]
 
 # Up to this many columns, the lasso forms its whole Gram matrix. Beyond, it needs too few rows.
 _LARGEST_WHOLE_GRAM = 8
@@ -114,6 +114,8 @@ def _axes(operands: Operands, batch: tuple[int, ...]) -> list[tuple[int, list[in
         array = operands.get(name)
         if array is None or array.shape[axis] == 1:
             return 0
+        if isinstance(array, np.ndarray):
+            return array.strides[axis]
         return math.prod(array.shape[axis + 1 :]) * array.dtype.itemsize
 
     def disturbance(axis: int) -> tuple[bool, ...]:

@@ -106,6 +106,7 @@ def dataset(rows: tuple[Array, Array], rest: Problem) -> Dataset:
     y, weights, offset = jax.tree.map(
         lambda x: jnp.where(usable & valid, x, 0), (y, weights, offset)
     )
+    y = jnp.where(weights > 0, y, likelihood._stand_in)
     likelihood, noise, unknown = jax.tree.map(
         lambda x: jnp.where(valid, x, 1), (likelihood, noise, unknown)
     )

@@ -36,6 +36,15 @@ ffi::Error decode(Integers plan, ffi::RemainingArgs inputs, ffi::RemainingRets r
   return ffi::Error::Success();
 }
 
+// One thread's share of a job. `next` is the first dataset that no thread has taken.
+bool take_grains(const Job& job, std::atomic<Index>& next) {
+  const Index grain = job.batch.grain, datasets = job.batch.datasets;
+  Ladder ladder(job.shape);
+  for (Index first; (first = next.fetch_add(grain)) < datasets;)
+    if (!ladder.run(job, first, std::min(first + grain, datasets))) return false;
+  return true;
+}
+
 // Waiting here for XLA's threads could deadlock their pool, so this takes a share of the work and
 // returns a future.
 ffi::Future run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::RemainingRets results,
@@ -53,12 +62,7 @@ ffi::Future run_on_cpu(ffi::ThreadPool pool, ffi::RemainingArgs inputs, ffi::Rem
   ffi::Future future(done);
   if (grains == 0) return done.CountDown(error), std::move(future);
   auto work = [shared, done]() mutable {
-    const Job& job = shared->job;
-    const Index grain = job.batch.grain, datasets = job.batch.datasets;
-    Ladder ladder(job.shape);
-    bool enough_memory = true;
-    for (Index first; enough_memory && (first = shared->next.fetch_add(grain)) < datasets;)
-      enough_memory = ladder.run(job, first, std::min(first + grain, datasets));
+    const bool enough_memory = take_grains(shared->job, shared->next);
     done.CountDown(error_of(enough_memory ? "" : "a kernel's scratch does not fit in memory"));
   };
   for (Index k = 1; k < workers; ++k) pool.Schedule(decltype(work)(work));
@@ -102,6 +106,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 // The same for a driver that is emulated on a CPU, where XLA has no stream.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmap_emulated_cuda, run_without_stream,
                               with_operands(ffi::Ffi::Bind()).Attr<Integers>("launches"));
+
+// For `host.py`, whose threads call this in place of XLA's. Returns 0 if memory ran out.
+extern "C" int jaxmap_work(const Job* job, std::atomic<Index>* next) {
+  return take_grains(*job, *next);
+}
 
 extern "C" int jaxmap_is_built_from(const char* digest) {
   return std::strcmp(digest, JAXMAP_DIGEST) == 0;

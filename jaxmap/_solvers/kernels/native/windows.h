@@ -31,11 +31,15 @@ class WindowsRung : Shaped {
   static constexpr double kAcceptedError = 1e-2, kNearZero = 0.1;
   // A square under the first may have underflowed, which a sum over the second would not notice.
   static constexpr double kFaint = 1e-280, kClear = 1e-240;
+  // A column has a part in a dependence if it has more than this share of the squares.
+  static constexpr double kLeastShare = 1e-12, kNan = __builtin_nan("");
   static constexpr Index kShortestSegment = 64;
 
   // Only every `segment`th tail is kept, and those between are found again when they are due.
   const Index window, blocks, segment, segments, size;
-  Doubles *head, *marks, *tails, *values, *row, *base, *unpinned, *squares, *coef, *work;
+  const double rounding = 4 * Digits<double>::kRoundoff * (p + 2 + square_root(double(window)));
+  Doubles *head, *marks, *tails, *values, *row, *base, *unpinned, *flat, *blanks, *squares, *coef,
+      *work;
   Dataset<In> data[kWidth];
   Index starts[kWidth];
 
@@ -51,7 +55,7 @@ class WindowsRung : Shaped {
         size(Scatter::size(p)) {
     head = arena.take<Doubles>(size);
     marks = arena.take<Doubles>(segments * size), tails = arena.take<Doubles>(segment * size);
-    for (Doubles** one : {&values, &row, &base, &unpinned, &squares, &coef, &work})
+    for (Doubles** one : {&values, &row, &base, &unpinned, &flat, &blanks, &squares, &coef, &work})
       *one = arena.take<Doubles>(p + 1);
   }
 
@@ -93,6 +97,7 @@ class WindowsRung : Shaped {
       const Doubles loc = parameter(kLoc, j), scale = parameter(kGaussianScale, j);
       const Doubles ridge = noise / scale * (noise / scale);
       valid = valid & (scale >= 0) & is_finite(loc);
+      flat[j] = where(is_finite(scale), Doubles(0), 1);
       unpinned[j] = where(is_finite(ridge), Doubles(1), 0), base[j] = where(ridge > 0, loc, 0);
       upper[0] = where(is_finite(ridge), ridge, 0), upper[p - j] = loc - base[j];
     }
@@ -195,9 +200,70 @@ class WindowsRung : Shaped {
   }
 
   void solve(const Scatter& whole, Index distance) {
+    const Mask<double> valid = (whole.counts[Scatter::kInvalidRows] == 0) &
+                               (whole.counts[Scatter::kRows] >= shape.min_rows);
+    std::fill_n(blanks, p + 1, where(valid, Doubles(0), kNan));
+    Doubles intercept;
+    const Mask<double> trusted = substitute(whole, intercept);
+    if (any(valid & !trusted))
+      drop_unsettled(whole, valid & !trusted), substitute(whole, intercept);
+    report(whole, distance, intercept, valid, trusted);
+  }
+
+  // Rounding moves each column by a share of its length about the anchors. This is its square.
+  INLINE Doubles moved(const Scatter& whole, int j) const {
     const Scatter part(head, p);
+    return squares[j] + whole.counts[Scatter::kTotal] * whole.mean[j] * whole.mean[j] +
+           part.counts[Scatter::kTotal] * part.mean[j] * part.mean[j];
+  }
+
+  // Puts column j of the inverse triangle in `row`, and returns its squared norm for columns of
+  // those lengths.
+  INLINE Doubles invert_column(const Scatter& whole, int j) {
+    Doubles sum = moved(whole, j);
+    row[j] = 1;
+    for (int k = j - 1; k >= 0; --k) {
+      const Doubles* upper = row_of(whole, k) - k;
+      row[k] = 0;
+      for (int l = k + 1; l <= j; ++l) row[k] = multiply_add(-upper[l], row[l], row[k]);
+      sum = multiply_add(row[k] * row[k], moved(whole, k), sum);
+    }
+    return sum;
+  }
+
+  // Takes out each flat column that those before it explain, as in Miller's AS 274, and blanks
+  // every coefficient that could change along with it.
+  OUTLINE void drop_unsettled(const Scatter& whole, Mask<double> doubtful) {
+    for (int j = 0; j < p; ++j) {
+      Doubles* upper = row_of(whole, j);
+      const Doubles sum = invert_column(whole, j), pivot = upper[0];
+      const Mask<double> dropped =
+          doubtful & (flat[j] > 0) &
+          !(sum * rounding * rounding < kAcceptedError * kAcceptedError * pivot);
+      if (!any(dropped)) continue;
+      Doubles level = 0, terms = 0;
+      for (int k = 0; k <= j; ++k) {
+        const Mask<double> joins =
+            dropped & (row[k] * row[k] * moved(whole, k) >= kLeastShare * sum) & (row[k] != 0);
+        const Doubles weight = where(joins, row[k], 0),
+                      term = weight * (whole.anchor[k] + whole.mean[k]);
+        blanks[k] = where(joins, Doubles(kNan), blanks[k]);
+        level = level + term,
+        terms = terms + term * term + weight * weight * whole.mean[k] * whole.mean[k];
+      }
+      blanks[p] =
+          where(level * level > kLeastShare * kLeastShare * terms, Doubles(kNan), blanks[p]);
+      for (int l = j; l <= p; ++l)
+        row[l] = where(dropped, upper[l - j], 0),
+        upper[l - j] = where(dropped, Doubles(0), upper[l - j]);
+      rotate(row_of(whole, j + 1), j + 1, row[j]);
+    }
+  }
+
+  // Finds `coef` and the intercept, and whether they are within the promise.
+  INLINE Mask<double> substitute(const Scatter& whole, Doubles& intercept) {
     for (int j = 0; j <= p; ++j) squares[j] = row_of(whole, j)[0];
-    Doubles intercept = whole.anchor[p] + whole.mean[p];
+    intercept = whole.anchor[p] + whole.mean[p];
     for (int j = p - 1; j >= 0; --j) {
       const Doubles* upper = row_of(whole, j) - j;
       coef[j] = upper[p];
@@ -207,40 +273,26 @@ class WindowsRung : Shaped {
       intercept = intercept - whole.mean[j] * coef[j] - whole.anchor[j] * (base[j] + coef[j]);
     }
 
-    // Rounding moves each column by a share of its length about the anchors. The gain is the
-    // squared norm of the inverse triangle, for columns of that length.
-    const auto moved = [&](int j) {
-      return squares[j] + whole.counts[Scatter::kTotal] * whole.mean[j] * whole.mean[j] +
-             part.counts[Scatter::kTotal] * part.mean[j] * part.mean[j];
-    };
-    Doubles gain = 0, terms = moved(p), length = 0, least = squares[p];
+    // The gain is the squared norm of the inverse triangle.
+    Doubles gain = 0, terms = moved(whole, p), length = 0, least = squares[p], empty = 0;
     for (int j = p - 1; j >= 0; --j) {
-      const Doubles pivot = row_of(whole, j)[0], value = base[j] + coef[j];
-      Doubles sum = moved(j);
-      row[j] = 1;
-      for (int k = j - 1; k >= 0; --k) {
-        const Doubles* upper = row_of(whole, k) - k;
-        row[k] = 0;
-        for (int l = k + 1; l <= j; ++l) row[k] = multiply_add(-upper[l], row[l], row[k]);
-        sum = multiply_add(row[k] * row[k], moved(k), sum);
-      }
-      gain = gain + where(squares[j] == 0, 0, sum / pivot);
-      terms = terms + moved(j) * (coef[j] * coef[j] + base[j] * base[j]);
+      const Doubles value = base[j] + coef[j];
+      gain = gain + where(squares[j] == 0, 0, invert_column(whole, j) / row_of(whole, j)[0]);
+      empty = where(squares[j] == 0, empty + flat[j], empty);
+      terms = terms + moved(whole, j) * (coef[j] * coef[j] + base[j] * base[j]);
       length = multiply_add(squares[j] * value, value, length);
       least = where((unpinned[j] > 0) & (squares[j] < least), squares[j], least);
     }
-    const double rounding = 4 * Digits<double>::kRoundoff * (p + 2 + square_root(double(window)));
     const Doubles residual = row_of(whole, p)[0];
     const Doubles error = rounding * rounding * gain * (terms + gain * residual);
     const Doubles allowed =
         kAcceptedError * kAcceptedError * maximum(length, kNearZero * kNearZero * residual);
-    const Mask<double> trusted = (allowed >= error) & is_finite(allowed) &
-                                 (gain * rounding * rounding < kAcceptedError * kAcceptedError) &
-                                 ((whole.counts[Scatter::kFaintRows] == 0) | (least > kClear));
-    report(whole, distance, intercept, trusted);
+    return (empty == 0) & (allowed >= error) & is_finite(allowed) &
+           (gain * rounding * rounding < kAcceptedError * kAcceptedError) &
+           ((whole.counts[Scatter::kFaintRows] == 0) | (least > kClear));
   }
 
-  INLINE void report(const Scatter& whole, Index distance, Doubles intercept,
+  INLINE void report(const Scatter& whole, Index distance, Doubles intercept, Mask<double> valid,
                      Mask<double> trusted) {
     // The gradient that is left once the coefficients are rounded.
     Doubles violation = 0;
@@ -259,16 +311,15 @@ class WindowsRung : Shaped {
     const Doubles optimality = where(squares[p] > 0, square_root(violation / squares[p]), 0);
 
     const Doubles rows = whole.counts[Scatter::kRows];
-    const Mask<double> valid =
-        (whole.counts[Scatter::kInvalidRows] == 0) & (rows >= shape.min_rows);
-    const Doubles blank = where(valid, Doubles(0), __builtin_nan(""));
+    const Doubles blank = where(valid, Doubles(0), kNan);
     const Doubles status =
         where(valid, where(trusted, Doubles(kConverged), kIllConditioned), kInvalidInput);
     for (int k = 0; k < kWidth; ++k) {
       const Index i = starts[k] + distance;
       if (i >= shape.n) continue;
-      for (int j = 0; j < p; ++j) data[k][kCoef][i * p + j] = values[j].value[k] + blank.value[k];
-      data[k][kIntercept][i] = (shape.fit_intercept ? intercept.value[k] : 0) + blank.value[k];
+      for (int j = 0; j < p; ++j)
+        data[k][kCoef][i * p + j] = values[j].value[k] + blanks[j].value[k];
+      data[k][kIntercept][i] = (shape.fit_intercept ? intercept.value[k] : 0) + blanks[p].value[k];
       data[k][kOptimality][i] = optimality.value[k] + blank.value[k];
       data[k].integer(kStatus)[i] = status.value[k];
       data[k].integer(kSteps)[i] = 0;

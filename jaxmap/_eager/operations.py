@@ -1,0 +1,248 @@
+"""JAX's primitives in NumPy. Each rule takes a result's type and the primitive's parameters."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import lax
+from scipy import special
+
+Operation = Callable[..., Any]
+
+# NumPy adds in pairs only along an axis that is contiguous. Longer sums than this need that.
+_LONGEST_PLAIN_SUM = 1024
+# Along a last axis up to this long, whole columns are quicker to combine than NumPy's reduction.
+_SHORT_AXIS = 16
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _select(which: Any, *cases: Any) -> Any:
+    return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
+
+
+_ELEMENTWISE: dict[str, Operation] = {
+    **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs", "xor"]},
+    **{name: getattr(operator, name) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
+    **{name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "sin", "tanh"]},
+    **{name: getattr(np, name) for name in ["sqrt", "square", "sign", "floor", "ceil"]},
+    **{name: getattr(special, name) for name in ["erf", "erfc", "digamma"]},
+    "add_any": operator.add,
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "div": _divide,
+    "rem": np.fmod,
+    "max": np.maximum,
+    "min": np.minimum,
+    "pow": lambda x, y: np.power(x, y, dtype=x.dtype, casting="unsafe"),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "is_finite": np.isfinite,
+    "lgamma": special.gammaln,
+    "logistic": special.expit,
+    "erf_inv": special.erfinv,
+    "polygamma": lambda order, x: special.polygamma(order, x).astype(x.dtype),
+    "select_n": _select,
+    "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+    "copy": np.array,
+}
+
+
+def _broadcast(out: Any, broadcast_dimensions: Sequence[int], **_: Any) -> Operation:
+    index = tuple(slice(None) if k in broadcast_dimensions else None for k in range(out.ndim))
+
+    def broadcast(x: Any) -> Any:
+        x = np.asarray(x)[index]
+        return x if x.shape == out.shape else np.broadcast_to(x, out.shape)
+
+    return broadcast
+
+
+def _reduction(ufunc: np.ufunc, out: Any, axes: tuple[int, ...], **_: Any) -> Operation:
+    limits = {np.maximum: -np.inf, np.minimum: np.inf}
+    start = {"initial": limits[ufunc]} if ufunc in limits and out.dtype.kind == "f" else {}
+
+    def reduce(x: Any) -> Any:
+        if axes == (x.ndim - 1,) and 1 < x.shape[-1] <= _SHORT_AXIS < x.size // _SHORT_AXIS**2:
+            x, along = np.moveaxis(x, -1, 0).copy(), (0,)
+        elif ufunc is np.add and x.size > _LONGEST_PLAIN_SUM * out.size:
+            along = tuple(range(-len(axes), 0))
+            x = np.ascontiguousarray(np.moveaxis(x, axes, along))
+        else:
+            along = axes
+        return ufunc.reduce(x, along, out.dtype, **start)
+
+    return reduce
+
+
+def _cumulative(ufunc: np.ufunc, out: Any, axis: int, reverse: bool) -> Operation:
+    flip = (*[slice(None)] * axis, slice(None, None, -1 if reverse else 1))
+    return lambda x: ufunc.accumulate(x[flip], axis, out.dtype)[flip]
+
+
+def _dot(out: Any, dimension_numbers: Any, **_: Any) -> Operation:
+    summed, batch = dimension_numbers
+
+    def as_matrices(x: Any, side: int) -> Any:
+        free = [k for k in range(x.ndim) if k not in (*summed[side], *batch[side])]
+        groups = [batch[side], *((summed[side], free) if side else (free, summed[side]))]
+        sizes = [math.prod(x.shape[k] for k in group) for group in groups]
+        return x.transpose([k for group in groups for k in group]).reshape(sizes)
+
+    def dot(a: Any, b: Any) -> Any:
+        a, b = as_matrices(a, 0), as_matrices(b, 1)
+        return (a * b if a.shape[-1] == 1 else a @ b).reshape(out.shape)
+
+    return dot
+
+
+def _window(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -> tuple[slice, ...]:
+    firsts = (
+        min(max(int(k), 0), n - size) for k, n, size in zip(starts, shape, sizes, strict=True)
+    )
+    return tuple(slice(k, k + size) for k, size in zip(firsts, sizes, strict=True))
+
+
+def _updated(x: Any, update: Any, *starts: Any) -> Any:
+    (x := np.array(x))[_window(x.shape, starts, update.shape)] = update
+    return x
+
+
+def _pad(out: Any, padding_config: Sequence[tuple[int, int, int]]) -> Operation | None:
+    if any(low < 0 or high < 0 for low, high, _ in padding_config):
+        return None
+    ends = zip(padding_config, out.shape, strict=True)
+    inside = tuple(slice(low, size - high, gap + 1) for (low, high, gap), size in ends)
+
+    def pad(x: Any, value: Any) -> Any:
+        (padded := np.full(out.shape, value, out.dtype))[inside] = x
+        return padded
+
+    return pad
+
+
+def _places(shape: Any, indices: Any, sizes: Any, numbers: tuple) -> tuple[tuple, Any]:
+    """The entries of each slice of a gather or a scatter, and whether the slice lies within bounds.
+
+    Both have the axes of the indices first, and then those of a slice.
+    """
+    _, dropped, started, batched, batched_indices = numbers
+    kept = [k for k in range(len(shape)) if k not in (*dropped, *batched)]
+    grid = np.indices((*indices.shape[:-1], *(sizes[k] for k in kept)), sparse=True)
+    places = dict(zip(kept, grid[indices.ndim - 1 :], strict=True))
+    places |= {k: grid[other] for k, other in zip(batched, batched_indices, strict=True)}
+    inside = np.True_
+    for column, k in enumerate(started):
+        start = indices[(..., column, *[None] * len(kept))]
+        clipped = np.clip(start, 0, shape[k] - sizes[k])
+        places[k], inside = places.get(k, 0) + clipped, inside & (clipped == start)
+    whole = np.broadcast_shapes(*(x.shape for x in grid))
+    return tuple(np.broadcast_to(places.get(k, 0), whole) for k in range(len(shape))), inside
+
+
+def _gather(
+    out: Any, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any, **_: Any
+) -> Operation:
+    def gather(x: Any, indices: Any) -> Any:
+        places, inside = _places(x.shape, indices, slice_sizes, dimension_numbers)
+        found, offsets = x[places], dimension_numbers.offset_dims
+        if mode == lax.GatherScatterMode.FILL_OR_DROP:
+            found = np.where(inside, found, np.asarray(fill_value, out.dtype))
+        return np.moveaxis(found, range(-len(offsets), 0), offsets)
+
+    return gather
+
+
+def _scatter(put: Any, out: Any, dimension_numbers: Any, mode: Any, **_: Any) -> Operation:
+    window, dropped, _, batched, _ = dimension_numbers
+    kept = [k for k in range(out.ndim) if k not in (*dropped, *batched)]
+
+    def scatter(x: Any, indices: Any, updates: Any) -> Any:
+        sizes = dict.fromkeys(range(x.ndim), 1)
+        sizes |= {k: updates.shape[axis] for k, axis in zip(kept, window, strict=True)}
+        places, inside = _places(x.shape, indices, sizes, dimension_numbers)
+        updates = np.moveaxis(updates, window, range(-len(window), 0))
+        used = np.broadcast_to(inside | (mode == lax.GatherScatterMode.CLIP), updates.shape)
+        put(x := np.array(x), tuple(place[used] for place in places), updates[used])
+        return x
+
+    return scatter
+
+
+def _sort(_: Any, dimension: int, num_keys: int, **__: Any) -> Operation:
+    def sort(*arrays: Any) -> list[Any]:
+        order = np.lexsort(arrays[:num_keys][::-1], dimension)
+        return [np.take_along_axis(x, order, dimension) for x in arrays]
+
+    return sort
+
+
+def _reduce_precision(out: Any, exponent_bits: int, mantissa_bits: int) -> Operation | None:
+    if mantissa_bits >= np.finfo(out.dtype).nmant:
+        return lambda x: x
+    if exponent_bits < np.finfo(out.dtype).nexp:
+        return None
+
+    def rounded(x: Any) -> Any:
+        fraction, exponent = np.frexp(x)
+        return np.ldexp(
+            np.rint(np.ldexp(fraction, mantissa_bits + 1)), exponent - mantissa_bits - 1
+        )
+
+    return rounded
+
+
+def _slice(_: Any, start_indices: Any, limit_indices: Any, strides: Any) -> Operation:
+    steps = strides or [1] * len(start_indices)
+    return operator.itemgetter(tuple(map(slice, start_indices, limit_indices, steps)))
+
+
+def _split(_: Any, sizes: Sequence[int], axis: int) -> Operation:
+    return lambda x: np.split(x, np.cumsum(sizes[:-1], dtype=int), axis)
+
+
+# These only view their operand anew, so they cost the same whatever its size.
+VIEWS: dict[str, Callable[..., Operation | None]] = {
+    "broadcast_in_dim": _broadcast,
+    "slice": _slice,
+    "split": _split,
+    "unstack": lambda out, axis: lambda x: list(np.moveaxis(x, axis, 0)),
+    "squeeze": lambda out, dimensions: lambda x: x.squeeze(tuple(dimensions)),
+    "transpose": lambda out, permutation: lambda x: x.transpose(permutation),
+    "rev": lambda out, dimensions: lambda x: np.flip(x, dimensions),
+    "reshape": lambda out, dimensions, **_: None if dimensions else lambda x: x.reshape(out.shape),
+    "bitcast_convert_type": lambda out, **_: lambda x: x.view(out.dtype).reshape(out.shape),
+    "dynamic_slice": lambda out, **_: lambda x, *starts: x[_window(x.shape, starts, out.shape)],
+    "iota": lambda out, dimension, **_: partial(
+        _broadcast(out, [dimension]), np.arange(out.shape[dimension]).astype(out.dtype)
+    ),
+}
+_REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
+RULES: dict[str, Callable[..., Operation | None]] = {
+    **VIEWS,
+    **{name: lambda out, f=f, **_: f for name, f in _ELEMENTWISE.items()},
+    **{f"reduce_{name}": partial(_reduction, f) for name, f in _REDUCTIONS.items()},
+    **{f"cum{name}": partial(_cumulative, f) for name, f in _REDUCTIONS.items()},
+    "reduce_and": partial(_reduction, np.bitwise_and),
+    "reduce_or": partial(_reduction, np.bitwise_or),
+    "argmax": lambda out, axes, **_: lambda x: x.argmax(*axes).astype(out.dtype),
+    "argmin": lambda out, axes, **_: lambda x: x.argmin(*axes).astype(out.dtype),
+    "convert_element_type": lambda out, **_: lambda x: x.astype(out.dtype),
+    "integer_pow": lambda out, y: lambda x: x**y,
+    "round": lambda out, rounding_method: np.rint if rounding_method else None,
+    "concatenate": lambda out, dimension: lambda *parts: np.concatenate(parts, dimension),
+    "stack": lambda out, axis: lambda *parts: np.stack(parts, axis),
+    "dynamic_update_slice": lambda out: _updated,
+    "dot_general": _dot,
+    "gather": _gather,
+    "pad": _pad,
+    "reduce_precision": _reduce_precision,
+    "scatter": partial(_scatter, operator.setitem),
+    "scatter-add": partial(_scatter, np.add.at),
+    "sort": _sort,
+}

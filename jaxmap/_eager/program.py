@@ -1,0 +1,108 @@
+"""`jax.jit`, except that a call with values on a CPU is interpreted while that is the quicker way.
+
+Compiling takes about a millisecond for each step of a program, whatever the data's size. Most
+calls take far less to run, since their heavy work is in the kernels. The choice counts entries and
+calls, and never seconds, so a script gives the same digits each time it is run.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.backend import register_backend_cache
+from jax.extend.core import get_opaque_trace_state
+
+from jaxmap._eager.interpreter import BUDGET, Budget, OverBudgetError, Plan, read_only
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# In the interpreter's units of work. A first call may spend half of what compiling would cost. A
+# later one may spend less and less, since the calls seem to go on; but this much is never felt.
+_PER_STEP, _NEGLIGIBLE = 5e5, 2e6
+# What XLA would spend to copy an entry of a host array.
+_PER_HOST_ENTRY = 4
+_SIGNATURES = 256
+_NO_TRANSFORMATION = get_opaque_trace_state()
+
+
+class _Interpreted:
+    """A function at one signature, until a call of it runs over its budget."""
+
+    def __init__(self, traced: Any) -> None:
+        self._plan, self._structure = (
+            functools.cache(functools.partial(Plan, traced.jaxpr)),
+            traced.out_tree,
+        )
+        self._dtypes = [x.aval.dtype for x in traced.jaxpr.jaxpr.invars]
+        self.calls, self.repays_compiling = 0, False
+
+    def __call__(self, leaves: Sequence[Any]) -> Any:
+        self.calls += 1
+        copied = sum(x.size for x in leaves if isinstance(x, np.ndarray)) * _PER_HOST_ENTRY
+        token = BUDGET.set(Budget(_NEGLIGIBLE + copied, _PER_STEP / self.calls**2))
+        try:
+            with np.errstate(all="ignore"):
+                found = self._plan()(*map(read_only, map(np.asarray, leaves, self._dtypes)))
+        finally:
+            BUDGET.reset(token)
+        # JAX may keep the memory that it is given, so that must be the result's own.
+        found = [x if x.flags.writeable else np.array(x) for x in map(np.asarray, found)]
+        return self._structure.unflatten(jax.device_put(found))
+
+
+def _type_on_host(leaf: Any) -> Any:
+    """What a trace depends on; or None for a leaf whose place, or whose type, needs XLA."""
+    if isinstance(leaf, jax.Array):
+        is_plain = not isinstance(leaf, jax.core.Tracer) and leaf.devices() == {_host()}
+        is_plain = is_plain and isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
+        return jax.typeof(leaf) if is_plain and isinstance(leaf.dtype, np.dtype) else None
+    return (leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray | np.generic) else type(leaf)
+
+
+@functools.cache
+def _host() -> Any:
+    return jax.local_devices()[0]
+
+
+def is_top_level() -> bool:
+    """Whether no transformation, such as `jit` or `grad`, is under way."""
+    return get_opaque_trace_state() == _NO_TRANSFORMATION
+
+
+def is_eager() -> bool:
+    """Whether a call made now would run at once, on this process's first CPU device."""
+    is_default = jax.default_backend() == "cpu" and jax.config.jax_default_device is None
+    is_default = is_default and jax.sharding.get_abstract_mesh().empty
+    return is_default and is_top_level()
+
+
+def program(static: int = 0) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Decorate a function of positional pytrees, of which the first `static` are constants."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        jitted = jax.jit(function, static_argnums=range(static))
+        known: Callable[..., list[_Interpreted]] = functools.lru_cache(_SIGNATURES)(lambda *_: [])
+        register_backend_cache(known, "jaxmap's programs")  # for `jax.clear_caches`
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> T:
+            leaves, structure = jax.tree.flatten(arguments[static:])
+            if not is_eager() or not all(types := tuple(map(_type_on_host, leaves))):
+                return jitted(*arguments)
+            found = known(arguments[:static], structure, types, jax.config.jax_enable_x64)
+            if not found:
+                found.append(_Interpreted(jitted.trace(*arguments)))
+            if not found[0].repays_compiling:
+                try:
+                    return found[0](leaves)
+                # A jaxpr's parameters change between versions of JAX, whose own rules follow them.
+                except (OverBudgetError, KeyError, TypeError, AttributeError):
+                    found[0].repays_compiling = True
+            return jitted(*arguments)
+
+        return call  # type: ignore[return-value]
+
+    return decorate

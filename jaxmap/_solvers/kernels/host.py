@@ -1,0 +1,163 @@
+"""Run a kernel on NumPy arrays where they lie, outside XLA.
+
+A kernel takes any strides between datasets, but each dataset's own entries must be adjacent and in
+its dtype. An array that is not so passes through a small buffer, a piece of the batch at a time.
+"""
+
+import math
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from jaxmap._eager.progress import progress_bar
+from jaxmap._solvers.kernels import library
+from jaxmap._solvers.kernels.plan import Plan
+from jaxmap._solvers.kernels.table import OPERANDS
+
+Arrays = dict[str, np.ndarray]
+Planner = Callable[[Arrays, tuple[int, ...]], Plan]
+
+_PIECE_BYTES = 2**20  # which stays in a core's own cache
+# XLA takes over an array with no copy if it starts on such a boundary.
+_ALIGNMENT = 64
+# With fewer entries than this, a job ends before another thread could wake.
+_FEW_ENTRIES = 2**14
+_SECONDS_BETWEEN_LOOKS = 0.1
+_STOPPED = 2**62
+_THREADS = len(getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0))
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS, "jaxmap")
+
+
+def _room(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def _work(plan: np.ndarray, arrays: Arrays, handed_out: np.ndarray) -> None:
+    """Take grains of a job until none is left. Threads that share it share `handed_out`."""
+    addresses = [arrays[name].ctypes.data if name in arrays else 0 for name in OPERANDS]
+    job = np.concatenate([plan, addresses])
+    if not library.built().jaxmap_work(job.ctypes, handed_out.ctypes):
+        raise MemoryError("A kernel's scratch does not fit in memory.")
+
+
+def _pieces(batch: tuple[int, ...], most: int, splittable: int) -> Iterator[tuple[slice, ...]]:
+    """Blocks of about this many datasets, cut along one of the first `splittable` axes."""
+    axis = next((k for k in range(splittable) if math.prod(batch[k + 1 :]) <= most), splittable - 1)
+    step = max(most // math.prod(batch[axis + 1 :]), 1)
+    for corner in np.ndindex(batch[:axis]):
+        for first in range(0, batch[axis], step):
+            yield (*(slice(k, k + 1) for k in corner), slice(first, first + step))
+
+
+class _Job:
+    """A batch, of which several threads each take a share."""
+
+    def __init__(self, planner: Planner, arrays: Arrays, types: Mapping, batch: tuple) -> None:
+        self._planner, self._types, self._batch = planner, types, batch
+        self._handed_out, self._plans = np.zeros(1, np.int64), dict[tuple, np.ndarray]()
+        corner = (0,) * len(batch)
+        moved = {
+            name: x.size * types[name].dtype.itemsize
+            for name, x in arrays.items()
+            if not (
+                x.dtype == types[name].dtype
+                and x.flags.aligned
+                and x[(*corner, ...)].flags.c_contiguous
+            )
+        }
+        whole = planner(dict(types), batch)
+        splittable = len(batch) - (whole.shape.path_length > 1)
+        varies = {k for k in moved if math.prod(arrays[k].shape[:splittable]) > 1}
+        self._staged = [name for name in varies if moved[name] > _PIECE_BYTES]
+        self._arrays = arrays | {
+            name: np.array(arrays[name], types[name].dtype, order="C")
+            for name in moved.keys() - self._staged
+        }
+        if self._staged:
+            # Each piece repeats the work on a shared design, and must be large enough to repay it.
+            room = max(_PIECE_BYTES, 8 * math.prod(arrays["X"].shape[-2:]) * ("X" not in varies))
+            most = room * math.prod(batch) // sum(moved[name] for name in self._staged)
+            self._pieces = list(_pieces(batch, max(most, 1), splittable))
+            self._waiting, self.shares = iter(self._pieces), len(self._pieces)
+        else:
+            plan = planner(self._arrays, batch)
+            self._plans[()], self._units = plan.encoded(), plan.datasets
+            self.shares = math.ceil(plan.datasets / plan.grain)
+
+    @property
+    def progress(self) -> float:
+        """The share of the batch that has been handed out."""
+        if self._staged:
+            return 1 - operator.length_hint(self._waiting) / self.shares
+        return min(int(self._handed_out[0]) / self._units, 1)
+
+    def stop(self) -> None:
+        """Have each thread end once it has finished what it holds."""
+        self._handed_out[0] = _STOPPED
+
+    def take_part(self) -> None:
+        """Work until nothing is left to hand out."""
+        if not self._staged:
+            return _work(self._plans[()], self._arrays, self._handed_out)
+        buffers: Arrays = {}
+        while not self._handed_out[0] and (piece := next(self._waiting, None)):
+            arrays = {
+                name: x[
+                    tuple(
+                        part if size > 1 else slice(None)
+                        for part, size in zip(piece, x.shape, strict=False)
+                    )
+                ]
+                for name, x in self._arrays.items()
+            }
+            for name in self._staged:
+                source = arrays[name]
+                if name not in buffers or buffers[name].shape != source.shape:
+                    buffers[name] = _room(source.shape, self._types[name].dtype)
+                np.copyto(buffers[name], source, "unsafe")
+            arrays |= buffers
+            batch = np.broadcast_shapes(*(x.shape[: len(self._batch)] for x in arrays.values()))
+            if batch not in self._plans:
+                self._plans[batch] = self._planner(arrays, batch).encoded()
+            _work(self._plans[batch], arrays, np.zeros(1, np.int64))
+
+
+def run(
+    planner: Planner,
+    inputs: Mapping[str, ShapeDtypeStruct],
+    results: Mapping[str, ShapeDtypeStruct],
+    batch: tuple[int, ...],
+    *values: np.ndarray,
+) -> list[np.ndarray]:
+    """The results for these values of the inputs, which any earlier results follow."""
+    found = {name: _room(x.shape, x.dtype) for name, x in results.items()}
+    for room, earlier in zip(found.values(), values[len(inputs) :], strict=False):
+        room[...] = earlier
+    arrays = dict(zip(inputs, map(np.asarray, values), strict=False)) | found
+    job = _Job(planner, arrays, {**inputs, **results}, batch)
+    if sum(x.size for x in arrays.values()) < _FEW_ENTRIES:
+        job.take_part()
+        return list(found.values())
+    # This thread only waits, so Ctrl-C reaches it at once.
+    shares = [_pool().submit(job.take_part) for _ in range(min(_THREADS, job.shares))]
+    try:
+        if wait(shares, _SECONDS_BETWEEN_LOOKS).not_done:
+            with progress_bar(total := math.prod(batch)) as show:
+                while wait(shares, _SECONDS_BETWEEN_LOOKS).not_done:
+                    show(int(job.progress * total))
+    finally:
+        job.stop()
+    for share in shares:
+        share.result()
+    return list(found.values())

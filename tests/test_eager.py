@@ -1,0 +1,215 @@
+"""Outside `jit`: host arrays are read as they are and at once, and nothing waits for a compiler."""
+
+import os
+import pickle
+import signal
+import time
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmap as jm
+from jaxmap._eager.program import program
+from jaxmap._solvers.kernels import host
+
+rng = np.random.default_rng(0)
+FLAT, LEVEL = jm.Gaussian(scale=np.inf), {"fit_intercept": True}
+A, INDEX = np.float32(rng.normal(size=(5, 4, 3))), np.int32([[3, -9], [0, 7], [1, 1]])
+
+
+@pytest.fixture
+def compilations():
+    seen = []
+
+    def note(event, seconds, **details):
+        seen.extend([details.get("fun_name")] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(note)
+
+
+def looped(x):
+    def grow(row):
+        return lax.while_loop(lambda v: abs(v).sum() < 9, lambda v: 2 * v, row)
+
+    return jax.vmap(grow)(x), lax.scan(lambda c, row: (c + row, c * row), x[0], x, reverse=True)
+
+
+EXPRESSIONS = {
+    "gathers": lambda x, k: (x[k], x[:, k[2], 1:], x.at[k].get(mode="fill", fill_value=2)),
+    "batched gathers": lambda x, k: jax.vmap(lambda a, i: a[i], (2, 0))(x, k),
+    "scatters": lambda x, k: (x.at[k].add(x[0]), x.at[:, k[0]].set(1), x.at[k].add(1, mode="clip")),
+    "windows": lambda x, k: lax.dynamic_update_slice(
+        x, lax.dynamic_slice(x, k[:, 1], (2, 2, 1)), k[:, 0]
+    ),
+    "products": lambda x, _: (
+        jnp.einsum("abc,adc->cdab", x, x),
+        x[:, 0].T @ x[:, 1],
+        x.ravel() @ x.ravel(),
+    ),
+    "reductions": lambda x, _: (
+        x.sum((0, 2)),
+        x.max(1),
+        (x > 0).all(-1),
+        x.argmin(1),
+        x[:0].sum(0),
+    ),
+    "orders": lambda x, _: (jnp.argsort(x, 1), lax.cumsum(x, 1, reverse=True), lax.top_k(x, 2)),
+    "integers": lambda _, k: (lax.div(k, 2), lax.rem(k, 4), k // 2, k % 4, ~k & 5, k**2),
+    "shapes": lambda x, _: (jnp.pad(x, 1), jnp.split(x, [2]), x[::-2].T, jnp.stack([x, x], 2)),
+    "roundings": lambda x, _: (lax.reduce_precision(x, 8, 7), jnp.round(x), x.view(np.int32)),
+    "loops": lambda x, _: looped(x),
+    "branches": lambda x, k: lax.switch(k[0, 0], [jnp.sin, jnp.exp], x),
+}
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_the_interpreter_agrees_with_xla(name, compilations):
+    ours = jax.tree.leaves(program()(EXPRESSIONS[name])(A, INDEX))
+    assert len(compilations) == (name == "orders")  # `top_k` has no rule
+    theirs = jax.tree.leaves(jax.jit(EXPRESSIONS[name])(A, INDEX))
+    for found, expected in zip(ours, theirs, strict=True):
+        assert_allclose(found, expected, 1e-6, 1e-6, strict=True)
+
+
+def test_a_program_is_compiled_only_once_that_would_repay(compilations):
+    chain, ones = program()(lambda x: jnp.cumsum(jnp.exp(x) * x, -1)), np.ones((2, 10**6), "f4")
+    assert chain(ones[:, :9]).shape == (2, 9) and not compilations
+    assert chain(jax.device_put(ones)).shape == ones.shape and len(compilations) == 1
+
+
+JOBS = {
+    "tests": lambda X, y: jm.posterior(X, y, FLAT, **LEVEL).f_test(np.eye(3)[:2]).p_value,
+    "predictions": lambda X, y: jm.fit(X, y, jm.Laplace()).predict(X),
+    "counts": lambda X, y: jm.posterior(X, y > 0, FLAT, likelihood=jm.Poisson()).interval()[0],
+    "search": lambda X, y: jm.tune(X, y, jm.Laplace()).fit.score(X, y),
+    "windows": lambda X, y: jm.rolling(X, y, FLAT, 9).converged,
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_new_shape_compiles_nothing(job, compilations):
+    for datasets, n in [(7, 41), (9, 43)]:
+        compilations.clear()
+        X, y = rng.normal(size=(n, 3)), rng.normal(size=(datasets, n))
+        assert len(JOBS[job](X, y)) == datasets
+    assert not compilations
+
+
+def aligned_room(*shape):
+    room = np.empty(np.prod(shape) + 16, "f4")
+    return room[-room.ctypes.data % 64 // 4 :][: np.prod(shape)].reshape(shape)
+
+
+def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns():
+    X, y, found = aligned_room(100_000, 4), aligned_room(100_000), []
+    unit = jm.fit(np.eye(4, dtype="f4"), np.eye(4, dtype="f4")[0], FLAT)
+    for slope, rows in enumerate(rng.standard_normal((6, 100_000, 4), "f4")):
+        X[:], y[:] = rows, slope * rows[:, 0]
+        misfit = jm.neg_log_posterior_grad([slope, 0, 0, 0], X, y, FLAT)
+        found.append((jm.summarize(X, y), misfit, unit.predict(X), rows[:, 0]))
+    for slope, (summary, misfit, predicted, expected) in enumerate(found):
+        assert_allclose(summary.fit(FLAT).coef, [slope, 0, 0, 0], atol=1e-5)
+        assert_allclose(misfit, 0, atol=0.1)
+        assert_array_equal(predicted, expected)
+
+
+SECONDS, RISE = 1.7e9 + np.arange(60.0)[:, None], 0.5 * np.arange(60.0)
+LINES = {
+    "fit": lambda: jm.fit(SECONDS, RISE, FLAT, **LEVEL),
+    "integers": lambda: jm.fit(SECONDS.astype(int), np.float32(RISE), FLAT, **LEVEL),
+    "lasso": lambda: jm.path(SECONDS, RISE, jm.Laplace(), [1e6], **LEVEL),
+    "tune": lambda: jm.tune(SECONDS, RISE, jm.Gaussian(), **LEVEL).fit,
+    "window": lambda: jm.rolling(SECONDS, RISE, FLAT, 60, min_rows=60, **LEVEL),
+    "stream": lambda: next(iter(jm.fit_stream(SECONDS, RISE[None], FLAT, **LEVEL)))[1],
+    "batches": lambda: next(iter(jm.fit_batches([{"y": [RISE]}], FLAT, X=SECONDS, **LEVEL)))[1],
+    "summary": lambda: (
+        jm.summarize(SECONDS[:9], RISE[:9])
+        .merge(jm.summarize(SECONDS[9:], RISE[9:]))
+        .fit(FLAT, **LEVEL)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", LINES)
+def test_float64_is_fitted_as_it_was_given(name, tmp_path):
+    jm.save(tmp_path / "line", line := LINES[name]())
+    for copy in (line, jm.load(tmp_path / "line"), pickle.loads(pickle.dumps(line))):
+        predicted = copy.predict(SECONDS[-1:])
+        assert predicted.dtype == jax.tree.leaves(copy)[0].dtype == np.float32
+        assert_allclose(predicted.ravel()[-1], 29.5, 1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_year_and_its_square_have_right_tests_and_predictions():
+    year = 2020 + np.arange(0, 365, 8) / 365.25
+    design, y = np.c_[year, year**2], 5000 - 3000 * (year - 2020.5) ** 2 + rng.normal(size=46)
+    exact, cov = np.polyfit(year - 2020, y, 2, cov=True)
+    belief = jm.posterior(design[:9], y[:9], FLAT, **LEVEL).update(design[9:], y[9:])
+    assert belief.mean.dtype == np.float32
+    assert_allclose(belief.t_test([0, 1]).statistic, exact[0] / cov[0, 0] ** 0.5, 1e-4)
+    assert_allclose(belief.predictive(design)[0], np.polyval(exact, year - 2020), 1e-6)
+
+
+def test_a_summary_keeps_its_digits_as_a_pytree():
+    summary = jax.device_get(jm.summarize(SECONDS[:9], RISE[:9]))
+    assert_allclose(
+        summary.merge(jm.summarize(SECONDS[9:], RISE[9:])).fit(FLAT, **LEVEL).coef, 0.5, 1e-5
+    )
+
+
+def test_an_answer_beyond_float32_is_flagged():
+    with pytest.warns(jm.ConvergenceWarning), pytest.warns(jm.PrecisionWarning, match="too small"):
+        result = jm.fit(np.ones((2, 1)), np.outer([1, 1e50, 1e-50], [1, 1]), FLAT)
+    assert result.status.tolist() == [0, 2, 2]
+
+
+def test_arrays_are_read_where_they_lie_whatever_their_layout(tmp_path, compilations):
+    X, y = rng.standard_normal((2, 3000, 60, 3), "f4"), rng.integers(0, 99, (2, 3000, 60), "i2")
+    expected = jm.fit(X, np.float32(y), FLAT).coef
+    np.save(tmp_path / "y.npy", y.T)
+    shifted = np.frombuffer(b"0" + X.tobytes(), "f4", offset=1).reshape(X.shape)
+    layouts = [
+        (np.asfortranarray(X), np.load(tmp_path / "y.npy", mmap_mode="r").T),
+        (shifted, y),
+        (X[:, ::-1].copy()[:, ::-1], np.float32(y).repeat(2, -1)[..., ::2]),
+    ]
+    for arrays in layouts:
+        assert_allclose(jm.fit(*arrays, FLAT).coef, expected, 1e-4, 1e-4)
+    assert not compilations
+
+
+def test_no_copy_of_the_batch_is_made():
+    X, y = rng.normal(size=(200, 2)), rng.standard_normal((200, 50_000), "f4").T
+    tracemalloc.start()
+    result, peak = jm.fit(X, y, FLAT), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_allclose(result.coef[-1], np.linalg.lstsq(X, y[-1])[0], 1e-5)
+    assert peak < y.nbytes / 3 + os.cpu_count() * 2**20
+
+
+def test_ctrl_c_stops_a_kernel_and_spoils_no_later_call(monkeypatch):
+    jobs, take_part = [], host._Job.take_part
+
+    def interrupted(job):
+        if not jobs:
+            jobs.append(job)
+            signal.raise_signal(signal.SIGUSR1)
+        while not job._handed_out[0]:  # which only stopping the job can change
+            time.sleep(0.01)
+        take_part(job)
+
+    # A shell makes its background jobs ignore SIGINT, so another signal stands for it.
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    y = np.ones((10_000, 60), "f4")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(host._Job, "take_part", interrupted)
+        jm.fit(y[:60, :1], y, FLAT)
+    assert_allclose(jm.fit(y[:60, :1], y, FLAT).coef, 1, 1e-6)
