@@ -59,7 +59,10 @@ def test_a_grid_search_over_a_pipeline_finds_the_scale_that_keeps_the_signal():
 
 
 def test_an_invalid_parameter_raises():
-    with pytest.raises(ValueError, match="negative weight, scale"), pytest.warns(UserWarning):
+    with (
+        pytest.raises(ValueError, match="scale is -1, but must be 0 or more"),
+        pytest.warns(UserWarning),
+    ):
         LaplaceRegressor(-1.0).fit(X, Y)
 
 

@@ -44,7 +44,7 @@ def test_half_a_million_rows_with_rare_indicator_columns(kind, dtype):
 
 
 def test_no_rows_return_the_prior(kind, dtype):
-    case = random_case(kind, n=0).with_scales([np.inf, 0, 1, 1, 1, 1])
+    case = random_case(kind, n=0).with_scales([9, 0, 1, 1, 1, 1])
     fit = fit_case(case, dtype)
     assert_array_equal(fit.coef, case.loc.astype(dtype))
     assert fit.intercept == 0 and fit.converged

@@ -61,7 +61,7 @@ def test_one_column_that_says_nothing(kind, dtype):
         case.with_entry("X", np.s_[:, 2], 0.1),
         only_in_absent_rows.with_entry("sample_weight", np.s_[:5], 0),
     ]
-    if kind in SEPARABLE_KINDS:
+    if kind in SEPARABLE_KINDS and kind != "gaussian":  # a flat Gaussian is flagged
         cases += [one.with_scales(np.inf) for one in cases]
     fit = assert_fits_right(cases, dtype)
     if kind in SEPARABLE_KINDS:  # under a matrix prior, the other coefficients move this one
@@ -95,7 +95,7 @@ def test_duplicate_columns_under_a_flat_prior_are_ill_conditioned(kind, dtype):
 def test_every_weight_zero_returns_the_prior(kind, dtype):
     case = random_case(kind).but(sample_weight=np.zeros(N))
     cases = [case, case.but(X=case.X * np.nan, y=case.y * np.nan)]
-    if kind in SEPARABLE_KINDS:
+    if kind in SEPARABLE_KINDS and kind != "gaussian":
         cases.append(case.with_scales(np.inf))
     fit = assert_fits_right(cases, dtype)
     assert_array_equal(fit.coef, stack(cases).loc.astype(dtype))

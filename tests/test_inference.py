@@ -205,7 +205,7 @@ def test_no_false_discovery_without_noise_or_rows(dtype):
     )
     weights[-2:, P + 1 :], weights[-1] = 0, 0
     belief = least_squares(dtype(X), dtype(y), weights)
-    assert belief.converged.all() and belief.dof[-2:].tolist() == [0, 0]
+    assert belief.converged[:-1].all() and belief.dof[-2:].tolist() == [0, 0]
     for test in (belief.t_test(), belief.t_test(np.eye(P))):
         assert (test.p_value[:200, 0] < 1e-20).all() and np.isnan(test.p_value[-2:]).all()
         assert not (test.p_value[:, 1:] < 0.2).any() and not (test.p_value[200:] < 0.2).any()

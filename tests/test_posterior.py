@@ -151,7 +151,7 @@ def test_the_spread_is_infinite_where_nothing_bounds_it():
     empty_column = case.with_entry("X", (slice(-1), 0), 0).with_entry("sample_weight", -1, 0)
     twins = case.with_entry("X", (..., 0), case.X[:, 4])
     result, found = run([with_rows(case, 0), empty_column, twins])
-    assert_array_equal(result.status[:3], [0, 0, jm.Status.ILL_CONDITIONED])
+    assert_array_equal(result.status[:3], jm.Status.ILL_CONDITIONED)
 
     prior = member(found, 0)
     assert_array_equal(prior.mean, case.loc.astype(np.float32))
@@ -232,7 +232,7 @@ def test_wide_designs():
     case = wide_cases()["flat, pinned and shrunk"]
     result, found = run([case, case.with_scales(np.inf), with_rows(case, 0)])
     assert_draws_follow(result, found, 0, case.X[-NEW_ROWS:])
-    assert_array_equal(result.status[:3], [0, jm.Status.ILL_CONDITIONED, 0])
+    assert_array_equal(result.status[:3], [0, *[jm.Status.ILL_CONDITIONED] * 2])
     assert np.isinf(found.std[1]).all()
     assert_allclose(found.std[2], case.scale, rtol=1e-6)
 

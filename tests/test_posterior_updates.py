@@ -95,7 +95,7 @@ def test_statuses_through_updates():
     ]
     _, found, (status, std, log_evidence, mean) = stream(cases)
     # The first row settles the intercept and leaves every column untouched; P more settle the rest.
-    assert_array_equal(status[:, 0], [0] + [jm.Status.ILL_CONDITIONED] * (P - 1) + [0] * (N - P))
+    assert_array_equal(status[:, 0], [jm.Status.ILL_CONDITIONED] * P + [0] * (N - P))
     assert np.isinf(std[:P, 0]).all()
     assert np.isfinite(std[P:, 0]).all()
     assert np.isfinite(mean[:, :2]).all()

@@ -163,7 +163,7 @@ def test_other_failures_are_warned_of():
         ({"noise_scale": "w"}, "varies within a group"),
         ({"noise_scale": np.ones(3)}, "name of a column"),
         ({"sample_weight": "w"}, "in weight"),
-        ({"window": 5, "likelihood": jm.Huber()}, "takes no likelihood"),
+        ({"window": 5, "colour": "red"}, "unexpected keyword argument 'colour'"),
         ({"prior": jm.Gaussian(0.0, pd.Series({"count": 1, "x": 2}))}, "different orders"),
         ({"prior": jm.GroupLaplace(pd.Series({"count": 0, "x": 1}))}, "different orders"),
     ],

@@ -159,7 +159,7 @@ def test_a_lazy_cube_gives_the_same_from_one_shape(entry, monkeypatch):
         lazy = entry(X.chunk(time=5), y.chunk(lat=2, lon=3), prior, **LINE)
     assert all(x.chunks[:2] == ((2, 2, 1), (3, 3, 1)) for x in lazy.values())
     xr.testing.assert_allclose(lazy.compute(), wanted, rtol=1e-3, atol=1e-5)
-    assert shapes == [(2, 3, 24)] * 9
+    assert shapes == [(24,)] + [(2, 3, 24)] * 9  # one dataset gives the outline
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:The data type")
