@@ -26,8 +26,7 @@ def robust() -> Figure:
     axes = figure.subplots()
     axes.plot(years, y, ".", color="0.65", markersize=4, label="readings, some spoilt")
     for name, likelihood in {"least squares": None, "Huber": jm.Huber()}.items():
-        noise = jm.UnknownNoise()
-        fit = jm.fit(X, y, FLAT, likelihood=likelihood, noise_scale=noise, fit_intercept=True)
+        fit = jm.fit(X, y, FLAT, likelihood=likelihood, fit_intercept=True)
         axes.plot(years, fit.predict(X), label=f"{name}: {fit.coef[0]:.2f} ppm a year")
     axes.set(ylabel="CO₂ at Mauna Loa, ppm", title="Data of Keeling and Whorf, with faults added")
     axes.legend(loc="lower left")
