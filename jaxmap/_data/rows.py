@@ -1,4 +1,4 @@
-"""Mask, centre and weigh rows. Whatever stands in an absent row reaches no value or derivative."""
+"""Mask and centre rows. Whatever stands in an absent row reaches no value or derivative."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from jaxmap._linalg.products import row_dot
 
 
 def typical_row(values: Array, weights: Array | None) -> Array:
-    """About the weighted mean along the first axis, and exactly the value of a constant column."""
+    """A row near the weighted mean, which holds exactly the value of each constant column."""
     values = lax.stop_gradient(values)
     if weights is None:
         return values[0] + jnp.mean(values - values[:1], 0)
@@ -24,13 +24,13 @@ def typical_row(values: Array, weights: Array | None) -> Array:
 
 
 def finite_rows(X: Array) -> tuple[Array, Array]:
-    """X with zeros in the rows that are not finite, and which rows are."""
+    """Return X with zeros in the rows that are not finite, and a flag for each finite row."""
     finite = jnp.isfinite(X).all(1)
     return jnp.where(finite[:, None], X, 0), finite
 
 
 def present_rows(X: Array, weights: Array | None) -> tuple[Array, Array, Array]:
-    """X and the weights with zeros in absent rows, or in all if they are not valid; and that."""
+    """Return X and the weights, zeroed in absent rows or if invalid, and their validity."""
     weights = jnp.ones_like(X[:, 0]) if weights is None else weights
     usable = (weights > 0) & jnp.isfinite(weights) & jnp.isfinite(X).all(1)
     valid = jnp.all(usable | (weights == 0))
@@ -38,8 +38,19 @@ def present_rows(X: Array, weights: Array | None) -> tuple[Array, Array, Array]:
     return jnp.where(present[:, None], X, 0), jnp.where(present, weights, 0), valid
 
 
+def shifted(
+    values: Array, weights: Array | None, fit_intercept: bool
+) -> tuple[Array, Array | None]:
+    """Return X or y with zeros in absent rows, less any `typical_row`, and that row."""
+    shift = typical_row(values, weights) if fit_intercept else None
+    values = values if shift is None else values - shift[None]
+    if weights is not None:
+        values = jnp.where(weights.reshape(-1, *(1,) * (values.ndim - 1)) == 0, 0, values)
+    return values, shift
+
+
 def centre(values: Array, weights: Array, fit_intercept: bool) -> tuple[Array, Pair]:
-    """Rows of X or of y, less their weighted mean and times `√weight`; and that mean."""
+    """Return X or y less its weighted mean and times `√weight`, and that mean."""
     mean = Pair.of(jnp.zeros_like(values[0]))
     if fit_intercept:
         shift = typical_row(values, weights)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.control import fori_loop, while_loop
-from jaxmap._linalg import roots
+from jaxmap._linalg.factor import Factor, probe
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 
 # QR moves a unit column by a few roundings, so it cannot resolve singular values below this many.
@@ -23,15 +23,15 @@ _DAMPING_POWER = 1 / 3
 
 class _Tall(NamedTuple):
     design: Array
-    root: Array
+    factor: Factor
 
     def solve(self, f: Array, g: Array) -> tuple[Array, Array]:
-        v = roots.solve(self.root, row_dot(f, self.design) + g)
+        v = self.factor.solve(row_dot(f, self.design) + g)
         return f - dot(self.design, v), v
 
 
 def _tall(design: Array, root_ridge: Array) -> _Tall:
-    return _Tall(design, roots.from_rows(design, root_ridge))
+    return _Tall(design, Factor.of_rows(design, root_ridge))
 
 
 class _Wide(NamedTuple):
@@ -39,27 +39,27 @@ class _Wide(NamedTuple):
     singular, are integrated out into the n × n matrix `I + Y Yᵀ`."""
 
     kept: Array
-    spread: Array  # 1 / root for the rest, 0 for the kept
-    rest: Array  # Y = Z · spread
-    kernel_root: Array
+    scales: Array  # 1 / root for the rest, 0 for the kept
+    rest: Array  # Y = Z · scales
+    kernel: Factor
     inner: _Tall
 
     def solve(self, f: Array, g: Array) -> tuple[Array, Array]:
-        whitened_side = self.spread * g
-        side = roots.whiten(self.kernel_root, f - row_dot(whitened_side, self.rest.T))
+        whitened_side = self.scales * g
+        side = self.kernel.whiten(f - row_dot(whitened_side, self.rest.T))
         whitened, kept_v = self.inner.solve(side, g[self.kept])
-        u = roots.whiten_transposed(self.kernel_root, whitened)
-        return u, (self.spread * (whitened_side + row_dot(u, self.rest))).at[self.kept].set(kept_v)
+        u = self.kernel.whiten_transposed(whitened)
+        return u, (self.scales * (whitened_side + row_dot(u, self.rest))).at[self.kept].set(kept_v)
 
 
 def _wide(design: Array, root_ridge: Array) -> _Wide:
     n = len(design)
     kept = lax.top_k(-root_ridge, n + 1)[1]
-    spread = (1 / root_ridge).at[kept].set(0)
-    rest = design * spread[None]
-    kernel_root = roots.from_rows(rest.T)
-    inner = _tall(roots.whiten(kernel_root, design[:, kept]), root_ridge[kept])
-    return _Wide(kept, spread, rest, kernel_root, inner)
+    scales = (1 / root_ridge).at[kept].set(0)
+    rest = design * scales[None]
+    kernel = Factor.of_rows(rest.T)
+    inner = _tall(kernel.whiten(design[:, kept]), root_ridge[kept])
+    return _Wide(kept, scales, rest, kernel, inner)
 
 
 class _UnitSystem(NamedTuple):
@@ -70,7 +70,7 @@ class _UnitSystem(NamedTuple):
     factors: _Tall | _Wide
 
     def solve(self, f: Array, g: Array) -> tuple[Array, Array, Array]:
-        """`u`, `v` and the last correction to `v`.
+        """Return `u`, `v` and the last correction to `v`.
 
         R without Q squares the condition number in one pass. A second pass undoes that.
         """
@@ -85,7 +85,7 @@ class _UnitSystem(NamedTuple):
         return fori_loop(2, correct, (jnp.zeros_like(f), jnp.zeros_like(g), jnp.zeros_like(g)))
 
 
-class Factor(NamedTuple):
+class Augmented(NamedTuple):
     """A factorised system. If it is singular, a damped one stands in for it."""
 
     scaled: _UnitSystem
@@ -94,7 +94,7 @@ class Factor(NamedTuple):
     singular: Array
 
     def solve(self, f: Array, g: Array) -> tuple[Array, Array]:
-        """`(u, v)`, with v = 0 in the columns that are not free."""
+        """Return `(u, v)`, with v = 0 in the columns that are not free."""
         u, v, _ = self.scaled.solve(f, jnp.where(self.unit == 0, 0, self.unit * g))
         return u, self.unit * v
 
@@ -109,7 +109,7 @@ def floats(n: int, p: int) -> int:
     return 2 * (n + p) * (n if is_wide(n, p) else p)
 
 
-def factorise(design: Array, root_ridge: Array, free: Array) -> Factor:
+def factorise(design: Array, root_ridge: Array, free: Array) -> Augmented:
     """Factorise the system in the `free` columns."""
     length = jnp.hypot(norm(design, 0), root_ridge)
     free &= (length > 0) & jnp.isfinite(length)
@@ -126,7 +126,7 @@ def factorise(design: Array, root_ridge: Array, free: Array) -> Factor:
         def iterate(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
             return scaled.solve(no_rows, state[0] / norm(state[0]))[1:]
 
-        image, correction = fori_loop(2, iterate, (roots.probe(unit), unit))
+        image, correction = fori_loop(2, iterate, (probe(unit), unit))
         believed = norm(correction) < _LARGEST_CORRECTION * norm(image)
         resolved = norm(image) < (_RESOLVED_ROUNDINGS * roundoff(unit)) ** -2
         return scaled, norm(image), believed & resolved
@@ -136,19 +136,11 @@ def factorise(design: Array, root_ridge: Array, free: Array) -> Factor:
         damping = jnp.where(state[0] == 0, 0, roundoff(unit) ** _DAMPING_POWER).astype(unit.dtype)
         return state[0] + 1, attempt(damping)
 
+    unsolved = _UnitSystem(design, root_ridge, _blank(design)), no_rows[0], jnp.bool_(False)
     attempts, (scaled, inverse_norm, _) = while_loop(
-        lambda state: (state[0] < 2) & ~state[1][2],
-        again,
-        (
-            jnp.int32(0),
-            (
-                _UnitSystem(design, root_ridge, _blank(design)),
-                jnp.zeros((), unit.dtype),
-                jnp.bool_(False),
-            ),
-        ),
+        lambda state: (state[0] < 2) & ~state[1][2], again, (jnp.int32(0), unsolved)
     )
-    return Factor(scaled, unit, inverse_norm, attempts > 1)
+    return Augmented(scaled, unit, inverse_norm, attempts > 1)
 
 
 def _blank(design: Array) -> _Tall | _Wide:
@@ -158,6 +150,6 @@ def _blank(design: Array) -> _Tall | _Wide:
         return jnp.zeros(shape, design.dtype)
 
     if not is_wide(n, p):
-        return _Tall(design, zeros(p, p))
-    inner = _Tall(zeros(n, n + 1), zeros(n + 1, n + 1))
-    return _Wide(jnp.zeros(n + 1, jnp.int32), zeros(p), design, zeros(n, n), inner)
+        return _Tall(design, Factor(zeros(p, p)))
+    inner = _Tall(zeros(n, n + 1), Factor(zeros(n + 1, n + 1)))
+    return _Wide(jnp.zeros(n + 1, jnp.int32), zeros(p), design, Factor(zeros(n, n)), inner)

@@ -46,12 +46,6 @@ def row_dot_error(rows: Array) -> float:
     return roundoff(rows) * (4 + (n if n <= _LONGEST_PLAIN_SUM else _BLOCK_ROWS) / 10)
 
 
-def likely_share(rows: Array) -> float:
-    """The share of `row_dot_error` that independent roundings make."""
-    terms = len(rows) if len(rows) <= _LONGEST_PLAIN_SUM else _BLOCK_ROWS
-    return (2 + terms**0.5 / 4) * roundoff(rows) / row_dot_error(rows)
-
-
 def norm(x: Array, axis: int | None = None) -> Array:
     """The 2-norm, with no guard against overflow."""
     return jnp.sqrt(jnp.sum(x * x, axis))

@@ -1,29 +1,30 @@
-"""Bounds and a given sum, by an active-set method in JAX operations; and their derivatives.
+"""Bounds and a given sum, by an active-set method in JAX operations.
 
 A held coefficient rests on a bound or at its kink. Each step is Newton's on the free ones, within
 the plane of the sum, and ends where the first of them comes to rest. After a whole step, the held
 coefficient with the largest gradient is freed. So the free columns stay independent.
 """
 
-from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import fori_loop, linear_solve, select, while_loop
-from jaxmap._data.problem import Options, Solution, Target
-from jaxmap._data.rows import Block, centre
+from jaxmap._data.design import Design
+from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import ratio
-from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, status_of
+from jaxmap._solvers import least_squares
 from jaxmap._solvers.certify import optimality_of, solution
+from jaxmap._solvers.least_squares import LeastSquares
 
 # A gradient is off by this many roundings of its terms.
 _ROUNDINGS = 4
@@ -35,12 +36,10 @@ _DEPENDENT_ROUNDINGS = 64
 _FAINT_ROUNDINGS = 1000
 
 
-class _Quadratic(NamedTuple):
+class Quadratic(NamedTuple):
     """One dataset's objective, times σ². It is finite whatever the input."""
 
-    block: Block
-    y: Array
-    level: Array
+    data: LeastSquares
     loc: Array
     ridge: Array  # p × p
     slope: Array
@@ -48,15 +47,33 @@ class _Quadratic(NamedTuple):
     hessian: Array
     unit: Array
 
-    def descent(self, w: Array) -> Array:
-        rows = self.block.rows
-        return row_dot(self.y - dot(rows, w), rows) - dot(self.ridge, w - self.loc)
+    @staticmethod
+    def of(data: LeastSquares) -> "Quadratic":
+        """Add the prior's terms to the squared error."""
+        penalty, p = data.penalty, len(data.gram)
+        if penalty.cov is not None:
+            identity = jnp.eye(p, dtype=data.gram.dtype)
+            cov = jnp.where(data.valid, symmetrised(penalty.cov), identity)
+            penalty = penalty._replace(precision=linear_solve(dot, lapack.solve, cov, identity))
+        if (ridge := penalty.ridge(p)).ndim == 1:
+            ridge = jnp.diag(ridge)
+        else:
+            ridge = symmetrised(jnp.nan_to_num(ridge, posinf=0, neginf=0))
+        squares = lax.stop_gradient(jnp.diag(hessian := data.gram + ridge))
+        least = jnp.where(squares.any(), jnp.where(squares > 0, squares, jnp.inf).min(), 1)
+        unit = lax.rsqrt(jnp.where(squares > 0, squares, least))
+        box = penalty.other
+        assert isinstance(box, Box)
+        box = Box(jnp.broadcast_to(box.lower, p), jnp.broadcast_to(box.upper, p), box.total)
+        return Quadratic(data, data.response.loc, ridge, penalty.slope(p), box, hessian, unit)
+
+    def neg_gradient(self, w: Array) -> Array:
+        """Minus the gradient of the objective's smooth part."""
+        return self.data.neg_gradient(w) - dot(self.ridge, w - self.loc)
 
     def shortfall(self, w: Array) -> Array:
+        """What the coefficients lack of their given sum."""
         return jnp.zeros_like(w[0]) if self.box.total is None else self.box.total - w.sum()
-
-    def intercept(self, w: Array) -> Array:
-        return self.level - dot(self.block.mean.value, w)
 
     def system(self, free: Array) -> tuple[Array, Array]:
         """The matrix of the free coefficients and the sum's multiplier, and each one's unit."""
@@ -70,42 +87,27 @@ class _Quadratic(NamedTuple):
         floor = jnp.diag(jnp.where(units == 0, 1, floor))
         return matrix * units[:, None] * units[None] + floor, units
 
-    def newton(self, free: Array, descent: Array, shortfall: Array) -> tuple[Array, Array]:
-        """The step in the free coefficients, and the multiplier."""
+    def newton(self, free: Array, neg_gradient: Array, shortfall: Array) -> tuple[Array, Array]:
+        """Return the step in the free coefficients, and the sum's multiplier."""
         matrix, units = self.system(free)
-        side = units * jnp.append(descent, shortfall)
+        side = units * jnp.append(neg_gradient, shortfall)
         found = units * linear_solve(dot, lapack.solve, matrix, side)
         return found[:-1], found[-1]
 
+    def step_of(self, moved: "Quadratic", w: Array, answer: Array) -> Array:
+        """Take a Newton step from w for `moved`, with this Hessian and the answer's active set.
 
-def _quadratic(
-    fit_intercept: bool, design: tuple[Block, Array], penalty: Penalty, target: Target, valid: Array
-) -> _Quadratic:
-    (block, gram), p = design, len(design[1])
-    given = penalty._replace(spectrum=None), target.loc
-    penalty, loc = jax.tree.map(lambda x: jnp.where(valid, x, 1), given)
-    y, level = centre(
-        jnp.where(valid & (block.weights > 0), target.y, 0), block.weights, fit_intercept
-    )
-    if penalty.cov is not None:
-        identity = jnp.eye(p, dtype=gram.dtype)
-        cov = jnp.where(valid, symmetrised(penalty.cov), identity)
-        penalty = penalty._replace(precision=linear_solve(dot, lapack.solve, cov, identity))
-    ridge = penalty.ridge(p)
-    ridge = (
-        jnp.diag(ridge)
-        if ridge.ndim == 1
-        else symmetrised(jnp.nan_to_num(ridge, posinf=0, neginf=0))
-    )
-    squares = lax.stop_gradient(jnp.diag(gram + ridge))
-    least = jnp.where(squares.any(), jnp.where(squares > 0, squares, jnp.inf).min(), 1)
-    unit = lax.rsqrt(jnp.where(squares > 0, squares, least))
-    lower, upper, loc = (jnp.broadcast_to(x, p) for x in (*penalty.other[:2], loc))
-    box = Box(lower, upper, penalty.other.total)
-    return _Quadratic(block, y, level.value, loc, ridge, penalty.slope(p), box, gram + ridge, unit)
+        A coefficient that rests on a bound or a kink follows it.
+        """
+        low, high = answer == self.box.lower, answer == self.box.upper
+        free = ~(low | high | ((answer == self.loc) & (self.slope > 0)))
+        w = jnp.where(high, moved.box.upper, jnp.where(free, w, moved.loc))
+        w = jnp.where(low, moved.box.lower, w)
+        slopes = moved.slope * jnp.sign(lax.stop_gradient(answer - self.loc))
+        return w + self.newton(free, moved.neg_gradient(w) - slopes, moved.shortfall(w))[0]
 
 
-class _State(NamedTuple):
+class _ActiveSet(NamedTuple):
     w: Array
     free: Array
     signs: Array  # the side of its kink on which each free coefficient lies
@@ -115,7 +117,7 @@ class _State(NamedTuple):
     excess: Array  # how far each optimality condition fails, for columns of length 1
 
 
-def _feasible_start(q: _Quadratic, start: Array) -> Array:
+def _feasible_start(q: Quadratic, start: Array) -> Array:
     lower, upper, _ = q.box
     w = jnp.clip(start, lower, upper)
     missing = q.shortfall(w)
@@ -125,13 +127,13 @@ def _feasible_start(q: _Quadratic, start: Array) -> Array:
     return jnp.where(taken >= jnp.abs(end - w), end, w + jnp.sign(missing) * taken)
 
 
-def _slack(q: _Quadratic, w: Array) -> Array:
-    return _ROUNDINGS * roundoff(w) * (norm(q.y) + norm(w / q.unit) + norm(q.loc / q.unit))
+def _slack(q: Quadratic, w: Array) -> Array:
+    return _ROUNDINGS * roundoff(w) * (norm(q.data.y) + norm(w / q.unit) + norm(q.loc / q.unit))
 
 
-def _step(q: _Quadratic, state: _State) -> _State:
+def _step(q: Quadratic, state: _ActiveSet) -> _ActiveSet:
     (w, free, signs, *_), (lower, upper, total), index = state, q.box, jnp.arange(len(state.w))
-    step, multiplier = q.newton(free, q.descent(w) - q.slope * signs, q.shortfall(w))
+    step, multiplier = q.newton(free, q.neg_gradient(w) - q.slope * signs, q.shortfall(w))
     kinked = q.slope > 0
     floor = jnp.where(kinked & (signs > 0), jnp.maximum(lower, q.loc), lower)
     ceiling = jnp.where(kinked & (signs < 0), jnp.minimum(upper, q.loc), upper)
@@ -143,21 +145,23 @@ def _step(q: _Quadratic, state: _State) -> _State:
     stops = (index == jnp.argmin(shares)) & (share < 1)
     w = jnp.where(stops, end, jnp.where(free, jnp.clip(w + share * step, floor, ceiling), w))
 
-    descent = q.descent(w) - multiplier
-    up = jnp.where(w < upper, descent - jnp.where(w < q.loc, -q.slope, q.slope), -jnp.inf)
-    down = jnp.where(w > lower, jnp.where(w > q.loc, q.slope, -q.slope) - descent, -jnp.inf)
-    excess = jnp.where(free, jnp.abs(descent - q.slope * signs), jnp.maximum(up, down)) * q.unit
+    neg_gradient = q.neg_gradient(w) - multiplier
+    up = jnp.where(w < upper, neg_gradient - jnp.where(w < q.loc, -q.slope, q.slope), -jnp.inf)
+    down = jnp.where(w > lower, jnp.where(w > q.loc, q.slope, -q.slope) - neg_gradient, -jnp.inf)
+    excess = (
+        jnp.where(free, jnp.abs(neg_gradient - q.slope * signs), jnp.maximum(up, down)) * q.unit
+    )
     beyond = jnp.where(free, 0, excess - _slack(q, w) - jnp.where(free, excess, 0).max())
     enters = (index == jnp.argmax(beyond)) & (beyond > 0) & (share == 1)
     side = jnp.where(w == q.loc, jnp.sign(up - down), jnp.sign(w - q.loc))
     calm = jnp.where(jnp.any(enters | stops), 0, state.calm + 1)
     steps = state.steps + (calm == 0).astype(jnp.int32)
     free, signs = (free & ~stops) | enters, jnp.where(enters, side, signs)
-    return _State(w, free, signs, steps, calm, norm(step / q.unit), excess)
+    return _ActiveSet(w, free, signs, steps, calm, norm(step / q.unit), excess)
 
 
-def _error(q: _Quadratic, state: _State) -> Array:
-    """Of the coefficients, each times its column's length."""
+def _error(q: Quadratic, state: _ActiveSet) -> Array:
+    """The error of the coefficients, each times its column's length."""
     (matrix, units), slack, p = q.system(state.free), _slack(q, state.w), len(state.w)
     doubt, ridges = state.excess + slack, jnp.diag(q.ridge) * q.unit**2
     # A penalty too faint to show still chooses among the doubtful columns, so they count as free.
@@ -169,13 +173,13 @@ def _error(q: _Quadratic, state: _State) -> Array:
     gain = norm(jnp.where(loose[:, None] & (loose_units != 0)[None], inverse[:p], 0))
 
     def follow(_: int, ways: Array) -> Array:
-        slopes = dot(q.block.rows.T, dot(q.block.rows, ways)) + dot(q.ridge, ways)
+        slopes = dot(q.data.rows.T, dot(q.data.rows, ways)) + dot(q.ridge, ways)
         sides = jnp.concatenate([slopes, ways.sum(0)[None]]) * units[:, None]
         return ways - (units[:, None] * lapack.solve(matrix, sides))[:p]
 
     # Each column's curvature when the free ones follow it, from the rows, which keep its digits.
     ways = fori_loop(_REFINEMENTS, follow, jnp.diag(q.unit))
-    curvature = jnp.sum(dot(q.block.rows, ways) ** 2, 0) + jnp.sum(ways * dot(q.ridge, ways), 0)
+    curvature = jnp.sum(dot(q.data.rows, ways) ** 2, 0) + jnp.sum(ways * dot(q.ridge, ways), 0)
     reach = norm(ways / q.unit[:, None], 0)
     # Any value suits a column that depends on the free ones, unless it has a ridge, however weak.
     dependent = curvature <= (_DEPENDENT_ROUNDINGS * roundoff(slack) * reach) ** 2
@@ -189,24 +193,18 @@ def _error(q: _Quadratic, state: _State) -> Array:
     )
 
 
-def solve(
-    options: Options, design: tuple[Block, Array], arguments: tuple[Penalty, Target]
-) -> Solution:
-    """The `solve` of `fixed_point.stages`."""
-    (penalty, target), block, p = arguments, design[0], len(design[1])
-    valid = block.valid & penalty.valid() & target.valid() & penalty.other.is_feasible(p)
-    valid &= jnp.all(jnp.isfinite(target.y) | (block.weights == 0))
-    q = _quadratic(options.fit_intercept, design, penalty, target, valid)
-    start = (
-        q.loc if target.init is None else jnp.where(jnp.isfinite(target.init), target.init, q.loc)
-    )
+def _solve(design: Design, arguments: tuple[Penalty, Target]) -> Solution:
+    (penalty, target), p = arguments, len(design.squares)
+    assert isinstance(penalty.other, Box)
+    data = LeastSquares.of(design, *arguments, penalty.valid() & penalty.other.is_feasible(p))
+    q, valid = Quadratic.of(data), data.valid
     limit = 100 + 20 * p if target.max_steps is None else target.max_steps
-    w, none = _feasible_start(q, start), jnp.int32(0)
-    first = _State(
+    w, none = _feasible_start(q, data.start), jnp.int32(0)
+    first = _ActiveSet(
         w, jnp.zeros(p, bool), 0 * w, none, jnp.where(valid, none, _REFINEMENTS), 0 * w[0], 0 * w
     )
 
-    def advance(last: tuple[_State, Array]) -> tuple[_State, Array]:
+    def advance(last: tuple[_ActiveSet, Array]) -> tuple[_ActiveSet, Array]:
         state = _step(q, last[0])
         return select(state.steps > limit, last[0], state), state.steps > limit
 
@@ -214,8 +212,8 @@ def solve(
         lambda last: (last[0].calm < _REFINEMENTS) & ~last[1], advance, (first, jnp.bool_(False))
     )
     lengths = jnp.sqrt(jnp.diag(q.hessian))
-    size = jnp.maximum(norm(state.w * lengths), NEAR_ZERO * norm(q.y))
-    optimality = optimality_of(jnp.maximum(state.excess, 0), norm(q.y) + norm(state.w / q.unit))
+    size = jnp.maximum(norm(state.w * lengths), NEAR_ZERO * norm(data.y))
+    optimality = optimality_of(jnp.maximum(state.excess, 0), norm(data.y) + norm(state.w / q.unit))
     trusted = (
         ~stopped
         & ((_error(q, state) <= ACCEPTED_ERROR / 3 * size) | ~lengths.any())
@@ -225,31 +223,9 @@ def solve(
         trusted &= penalty.spectrum.inverse_error < ACCEPTED_ERROR / 100
     failure = jnp.where(stopped, Status.MAX_STEPS.value, Status.ILL_CONDITIONED.value)
     status = status_of(trusted & jnp.isfinite(state.w).all(), valid, failure)
-    return solution(state.w, q.intercept(state.w), status, state.steps, optimality)
+    return solution(state.w, data.response.intercept(state.w), status, state.steps, optimality)
 
 
-def newton_step(options: Options, designs: list, arguments: tuple) -> tuple[Array, Array]:
-    """The `step` of `fixed_point.derivative_stages`. Whatever rests on something follows it."""
-    penalties, targets, coef, valid = arguments
-    moving, standing = map(
-        partial(_quadratic, options.fit_intercept), designs, penalties, targets, (valid, valid)
-    )
-    coef = jnp.where(valid, coef, 1)
-    rests = [
-        coef == standing.box.lower,
-        coef == standing.box.upper,
-        (coef == standing.loc) & (standing.slope > 0),
-    ]
-    free = ~(rests[0] | rests[1] | rests[2])
-    signs = jnp.sign(lax.stop_gradient(coef - standing.loc))
-
-    def stepped(q: _Quadratic, w: Array) -> Array:
-        w = jnp.where(
-            rests[0], q.box.lower, jnp.where(rests[1], q.box.upper, jnp.where(free, w, q.loc))
-        )
-        return w + standing.newton(free, q.descent(w) - q.slope * signs, q.shortfall(w))[0]
-
-    if coef.dtype != options.dtype:  # the first step restores the digits that rounding took
-        coef = stepped(standing, coef)
-    coef = stepped(moving, coef)
-    return jnp.where(valid, coef, 0), jnp.where(valid, moving.intercept(coef), 0)
+def stages(problem: Problem, options: Options) -> list[Stage]:
+    """The pipeline for a `Bounded` prior."""
+    return least_squares.stages(_solve, problem, options)

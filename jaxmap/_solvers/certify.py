@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._data.moments import Moments, Response
-from jaxmap._data.problem import Solution, Target
+from jaxmap._data.design import Response
+from jaxmap._data.problem import Solution
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import norm
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, promised_error
@@ -29,33 +29,55 @@ def solution(
     return Solution(coef, intercept, status, steps, optimality)
 
 
-def allowed_error(moments: Moments, response: Response, coef: Array) -> Array:
-    """What the promise allows these coefficients, each scaled by its column's length."""
-    size = norm(coef * moments.lengths)
+def allowed_error(response: Response, coef: Array) -> Array:
+    """The error that the promise allows these coefficients, each times its column's length."""
+    size = norm(coef * response.design.lengths)
     return promised_error(coef) * jnp.maximum(size, NEAR_ZERO * response.length)
 
 
 def quick_solution(
-    moments: Moments,
     response: Response,
-    target: Target,
     coef: Array,
     violations: Array,
     trusted: Array,
     valid: Array,
     steps: Array | int = 1,
 ) -> Solution:
-    """The answer of a solver that works from moments, and hands on what it cannot trust."""
-    optimality = optimality_of(violations, response.size(moments, target.loc))
+    """The answer of a solver that works from a `Design`, and hands on what it cannot trust."""
+    design, target, residual = response.design, response.target, None
+    optimality, valid = optimality_of(violations, response.size), valid & response.valid
     trusted &= response.in_range & jnp.isfinite(coef).all() & target.accepts(optimality)
-    valid &= moments.valid & target.valid() & ~jnp.isnan(response.energy)
-    residual = None
     if target.tilt is not None:
         # A derivative is made of weighted residuals, and a heavy row's is a small difference.
-        residual = moments.design.weigh(response.residual(moments, blanked(coef, valid)))
-        moved = 4 * moments.rounding * (response.length + norm(coef * moments.lengths))
-        heaviest = jnp.sqrt(moments.design.row_weights.max())
+        residual = design.weigh(response.residual(blanked(coef, valid)))
+        moved = 4 * design.rounding * (response.length + norm(coef * design.lengths))
+        heaviest = jnp.sqrt(design.row_weights.max())
         trusted &= moved * heaviest <= ACCEPTED_ERROR / 3 * norm(residual)
     status = status_of(trusted, valid, UNFINISHED)
-    found = solution(coef, response.intercept(moments, coef), status, steps, optimality)
+    found = solution(coef, response.intercept(coef), status, steps, optimality)
     return found._replace(residual=residual)
+
+
+def whitened_solution(
+    response: Response,
+    scales: Array,
+    strength: Array | float,
+    whitened: Array,
+    solve_error: Array,
+    valid: Array,
+) -> Solution:
+    """The answer `loc + scales · whitened` of a ridge fit in the prior's units.
+
+    There the penalty is `strength · ‖whitened‖² / 2`, and the solve has this relative error.
+    """
+    design, coef = response.design, response.loc + scales * whitened
+    if design.gram is None:
+        correlations = design.correlate(response.y - design.predict(coef))
+    else:
+        correlations = response.correlations - design.multiply(coef)
+    lengths = scales * design.lengths
+    violations = (scales * correlations - strength * whitened) / jnp.sqrt(lengths**2 + strength)
+    # The longest whitened column converts the error to the data's units.
+    size = norm(whitened) * lengths.max() + norm(response.loc * design.lengths)
+    trusted = solve_error * size <= allowed_error(response, coef)
+    return quick_solution(response, coef, violations, trusted, valid)

@@ -1,19 +1,20 @@
 """Derivatives of a fit, from its optimality conditions and not from the steps that found it.
 
-On a fixed support with fixed signs, and for a ridge R or a covariance C = Σ / σ², those are
+One Newton step on the conditions has their solution's derivatives. Its stages take each argument
+twice: as it moves, for the conditions, and as it stands, for the step. A second derivative moves
+both. Bounds and other priors bring their own step. Otherwise, on a fixed support with fixed signs,
+and for a ridge R or a covariance C = Σ / σ², the conditions are
 
     u / w + X x + b = side.u        Xᵀu - R x - α = side.x        Σ u = side.b
     C α - x = side.alpha
 
 which are symmetric, and are solved as a ridge fit with a tilt. u is the weighted residual: as an
 unknown of its own, it keeps its digits when it is nearly zero. α spares a covariance its inverse.
-
-One Newton step on the conditions has their solution's derivatives. Its stages take each argument
-twice: as it moves, for the conditions, and as it stands, for the step. A second moves both.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,16 +23,16 @@ from jax import Array, lax
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import linear_solve
 from jaxmap._batching.stages import map_stages
-from jaxmap._data.moments import Design, centred
+from jaxmap._data.design import Design, design_stages
 from jaxmap._data.problem import Options, Problem, Solution, Target
-from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.products import dot
 from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import is_valid
-from jaxmap._solvers import bounded, cascade, fixed_point
+from jaxmap._solvers import bounded, cascade, fixed_point, least_squares
 from jaxmap._solvers.gaussian.normal_equations import penalise
+from jaxmap._solvers.least_squares import LeastSquares
 from jaxmap._solvers.reweighting import rules
 from jaxmap._solvers.routes import SOLVE
 
@@ -62,7 +63,7 @@ class _Terms(NamedTuple):
         return alpha if self.ridge is None else penalise(self.ridge, offset)  # type: ignore[return-value]
 
 
-def _model(design: Design, penalty: Penalty) -> _Terms:
+def _terms(design: Design, penalty: Penalty) -> _Terms:
     valid, p = penalty.valid(), design.X.shape[1]
     for matrix in jax.tree.leaves((penalty.cov, penalty.precision)):
         valid &= jnp.isfinite(matrix).all()
@@ -75,9 +76,9 @@ def _model(design: Design, penalty: Penalty) -> _Terms:
 
 
 class _Equations(NamedTuple):
-    """Those of one dataset: the model multiplies, and the given arrays solve."""
+    """One dataset's conditions: the terms multiply, and a fit of the given arrays solves."""
 
-    model: _Terms
+    terms: _Terms
     X: Array
     weights: Array | None
     penalty: Penalty  # Gaussian, and pinning the held coefficients
@@ -86,18 +87,18 @@ class _Equations(NamedTuple):
     valid: Array
 
     def restricted(self, z: Unknowns) -> Unknowns:
-        """With zeros for all that takes no part."""
+        """The unknowns with zeros for absent rows and held coefficients."""
         counted = (self.present, self.free, self.valid, None if z.alpha is None else self.valid)
         return jax.tree.map(lambda kept, x: jnp.where(kept, x, 0), Unknowns(*counted), z)
 
     def multiply(self, z: Unknowns) -> Unknowns:
-        model, (u, x, b, alpha) = self.model, self.restricted(z)
-        rows = model.unweigh(u) + model.design.predict(x)
-        columns = model.design.sum_rows(u) - model.prior_gradient(x, alpha)
-        spread = None if model.cov is None or alpha is None else dot(model.cov, alpha) - x
-        if model.design.shift is None:
-            return self.restricted(Unknowns(rows, columns, jnp.zeros_like(b), spread))
-        return self.restricted(Unknowns(rows + b, columns, u.sum(), spread))
+        terms, (u, x, b, alpha) = self.terms, self.restricted(z)
+        rows = terms.unweigh(u) + terms.design.predict(x)
+        columns = terms.design.sum_rows(u) - terms.prior_gradient(x, alpha)
+        implied = None if terms.cov is None or alpha is None else dot(terms.cov, alpha) - x
+        if terms.design.shift is None:
+            return self.restricted(Unknowns(rows, columns, jnp.zeros_like(b), implied))
+        return self.restricted(Unknowns(rows + b, columns, u.sum(), implied))
 
     def solve(self, side: Unknowns, options: Options) -> Unknowns:
         side = self.restricted(side)
@@ -107,11 +108,9 @@ class _Equations(NamedTuple):
         return self.restricted(Unknowns(found.residual, found.coef, found.intercept, found.alpha))
 
 
-def _newton_step(
-    options: Options, prepared: tuple[_Terms, _Terms, tuple], arguments: tuple
-) -> tuple[Array, Array]:
-    moving, standing, (X, weights, penalty) = prepared
-    ys, locs, coef, valid = arguments
+def _tilted_step(options: Options, both: list[_Terms], arguments: tuple) -> tuple[Array, Array]:
+    (moving, standing), (system, ys, locs, coef, valid) = both, arguments
+    X, weights, penalty = lax.stop_gradient(system)
     present = jnp.broadcast_to(valid if weights is None else valid & (weights > 0), len(X))
     y, standing_y = (jnp.where(present, y, 0) for y in ys)
     loc, standing_loc = (jnp.broadcast_to(jnp.where(valid, x, 0), coef.shape) for x in locs)
@@ -124,9 +123,9 @@ def _newton_step(
 
     # This first solve is dropped from the program unless X, the weights or a covariance move.
     zero, design = jnp.zeros_like(coef[0]), standing.design
-    no_spread = None if moving.cov is None else jnp.zeros_like(coef)
+    no_alpha = None if moving.cov is None else jnp.zeros_like(coef)
     target = standing_y - design.predict(standing_loc)
-    u, _, _, alpha = solve(equations, Unknowns(target, standing.slope * signs, zero, no_spread))
+    u, _, _, alpha = solve(equations, Unknowns(target, standing.slope * signs, zero, no_alpha))
 
     # The terms that cannot move are left out.
     coef = jnp.where(held, loc, coef)
@@ -141,49 +140,67 @@ def _newton_step(
     return jnp.where(valid, coef + step.x, 0), jnp.where(valid, intercept, 0)
 
 
-def _stages(moving: Problem, standing: Problem, result: Solution, options: Options) -> list[Stage]:
-    (n, p), shared = standing.X.shape[-2:], standing.shares_rows
+def _own_step(options: Options, both: list, answer: Array) -> tuple[Array, Array]:
+    """The step of a `bounded.Quadratic` or a `fixed_point.ProximalMap`."""
+    moving, standing = both
+    coef = answer = jnp.where(valid := standing.data.valid, answer, 1)
+    if coef.dtype != options.dtype:  # a first step restores the digits that rounding took
+        coef = standing.step_of(standing, coef, answer)
+    coef = standing.step_of(moving, coef, answer)
+    return jnp.where(valid, coef, 0), jnp.where(valid, moving.data.response.intercept(coef), 0)
 
-    def rows(_: None, pair: tuple[Array, Array]) -> tuple:
-        finite = [
-            finite_rows(X) if shared else (jnp.where(jnp.isfinite(X), X, 0), None) for X in pair
-        ]
-        return finite, pair[1]
 
-    def design(rows: tuple[Array, Array | None], weights: Array | None) -> Design:
-        if weights is not None:
-            weights = jnp.where((weights > 0) & jnp.isfinite(weights), weights, 0)
-        return centred(*rows, weights, options.fit_intercept)
+def _for_both(pipeline: Callable[[Problem], list[Stage]], both: tuple) -> list[Stage]:
+    """Run a pipeline on the moving and the standing problem, side by side."""
 
-    def designs(state: tuple, pair: tuple[Array | None, Array | None]) -> tuple:
-        return list(map(design, state[0], pair)), state[1], pair[1]
+    def paired(*stages: Stage) -> Stage:
+        def run(states: list | None, arguments: list) -> list:
+            together = zip(stages, states or (None, None), arguments, strict=True)
+            return [stage.run(state, own) for stage, state, own in together]
 
-    def models(state: tuple, pair: tuple[Penalty, Penalty]) -> tuple:
-        return *map(_model, state[0], pair), lax.stop_gradient((*state[1:], pair[1]))
+        return Stage(run, [stage.arguments for stage in stages], stages[0].floats)
 
-    targets = (moving.target, standing.target)
-    valid = is_valid(result.status)
-    ends = ([t.y for t in targets], [t.loc for t in targets], result.coef, valid)
-    has_matrix = not standing.penalty.scales
-    return [
-        Stage(rows, (moving.X, standing.X), 0),
-        Stage(designs, (moving.weights, standing.weights), n if shared else n * p),
-        Stage(models, (moving.penalty, standing.penalty), p * p if has_matrix else p),
-        Stage(partial(_newton_step, options), ends, 2 * (n + p)),
-    ]
+    return list(map(paired, *map(pipeline, both)))
+
+
+def _tilted_stages(
+    both: tuple[Problem, Problem], result: Solution, options: Options
+) -> list[Stage]:
+    n, p = both[1].X.shape[-2:]
+
+    def pipeline(problem: Problem) -> list[Stage]:
+        terms = Stage(_terms, problem.penalty, p if problem.penalty.scales else p * p)
+        return [*design_stages(problem, options, with_gram=False, cleared=True), terms]
+
+    ys, locs = [x.target.y for x in both], [x.target.loc for x in both]
+    rest = both[1].system, ys, locs, result.coef, is_valid(result.status)
+    return [*_for_both(pipeline, both), Stage(partial(_tilted_step, options), rest, 2 * (n + p))]
+
+
+def _own_stages(tree: tuple[tuple[Problem, Problem], Solution], options: Options) -> list[Stage]:
+    both, result = tree
+
+    def pose(design: Design, arguments: tuple[tuple[Penalty, Target], Array]) -> Any:
+        data = LeastSquares.of(design, *arguments[0], is_valid(arguments[1]))
+        is_bounded = isinstance(data.penalty.other, Box)
+        return bounded.Quadratic.of(data) if is_bounded else fixed_point.ProximalMap.of(data)
+
+    def pipeline(problem: Problem) -> list[Stage]:
+        *shared, last = least_squares.stages(pose, problem, options)
+        return [*shared, last._replace(arguments=(last.arguments, result.status))]
+
+    return [*_for_both(pipeline, both), Stage(partial(_own_step, options), result.coef, 0)]
 
 
 def _smooth(moving: Problem, standing: Problem, result: Solution, options: Options) -> dict:
     if moving.observation is not None:
         return rules.smooth(FIT, moving, standing, result, options)
+    both, rank = (moving, standing), moving.rank
     if moving.penalty.other is None:
-        stages = _stages(moving, standing, result, options)
-        coef, intercept = map_stages(stages, moving.rank, options.chunking)
+        coef, intercept = map_stages(_tilted_stages(both, result, options), rank, options.chunking)
     else:
-        step = (bounded if isinstance(moving.penalty.other, Box) else fixed_point).newton_step
-        pipeline, tree = partial(fixed_point.derivative_stages, step), (moving, standing, result)
         shapes = SOLVE.shapes(moving, options)[:2]
-        coef, intercept = cascade.map_widely(pipeline, options, tree, moving.rank, shapes)
+        coef, intercept = cascade.map_widely(_own_stages, options, (both, result), rank, shapes)
     return {"coef": coef, "intercept": intercept}
 
 

@@ -34,7 +34,7 @@ def _finish_lasso(problem: Problem, options: Options, previous: Solution | None)
 def _jax_solvers(problem: Problem, options: Options) -> list[Solver]:
     (n, p), penalty = problem.X.shape[-2:], problem.penalty
     if isinstance(penalty.other, Box):
-        return [staged(partial(fixed_point.stages, solve=bounded.solve), wide=True)]
+        return [staged(bounded.stages, wide=True)]
     if penalty.other is not None:
         return [staged(fixed_point.stages, wide=True)]
     if penalty.is_sparse:

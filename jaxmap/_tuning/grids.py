@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import absorbing_vmap, map_stages
-from jaxmap._data.moments import moment_stages
+from jaxmap._data.design import design_stages
 from jaxmap._data.problem import Options, Problem, Solution, Target, decomposed
 from jaxmap._linalg.digits import widened
 from jaxmap._linalg.products import roundoff
@@ -130,7 +130,7 @@ def default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
         )
     groups = penalty.other if isinstance(penalty.other, Grouping) else None
     stages = [
-        *moment_stages(problem, options, with_gram=False),
+        *design_stages(problem, options, with_gram=False),
         Stage(scale_columns, penalty, 2 * p),
         Stage(partial(_laplace_factors, options.positive, groups), target, n + 4 * p + GRID_POINTS),
     ]

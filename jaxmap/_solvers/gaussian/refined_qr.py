@@ -53,7 +53,7 @@ class Factorised(NamedTuple):
     """The equations' matrix, ready for solves."""
 
     prior: Shrinkage
-    factor: augmented.Factor
+    factor: augmented.Augmented
     basis: Array | None  # for a covariance, d = basis · v with v standard normal
 
     def correct(self, misfit: Point) -> Point:
@@ -98,16 +98,16 @@ def _misfit(standard: Standard, point: Point) -> Point:
     coarse += standard.tilt
     if prior.cov is not None and point.alpha is not None:
         p = len(point.alpha)
-        spread = _matrix_times(prior.cov, point.alpha)
+        implied = _matrix_times(prior.cov, point.alpha)
         g = (coarse - jnp.pad(point.alpha, (0, len(offset) - p))) + fine
-        return Point(f, g, (spread[0] - offset[:p]) + spread[1])
+        return Point(f, g, (implied[0] - offset[:p]) + implied[1])
     if prior.precision is not None:
         prior_gradient = _matrix_times(prior.precision, offset)
         return Point(f, (coarse - prior_gradient[0]) + (fine - prior_gradient[1]), None)
     return Point(f, (coarse - prior.root_ridge**2 * offset) + fine, None)
 
 
-class _State(NamedTuple):
+class _Refinement(NamedTuple):
     point: Point
     change: Array
     best: tuple[Array, Array]  # the smallest correction so far, and the x that it led to
@@ -126,15 +126,15 @@ def _solve(options: Options, system: Factorised, target: Target) -> Solution:
         features = norm(jnp.where(columns.seen & is_feature, x, 0))
         return jnp.maximum(features, _NEAR_ZERO * norm(standard.y.high)) + u * u
 
-    def refine(state: _State) -> _State:
+    def refine(state: _Refinement) -> _Refinement:
         step = system.correct(_misfit(standard, state.point))
         point = jax.tree.map(jnp.add, state.point, step)
         change = norm(jnp.where(columns.seen, step.x, 0)) / size(point.x)
         stalled = (state.steps >= _EXEMPT_STEPS) & ~(change < _STALLED * state.change)
         best = select(change < state.best[0], (change, point.x), state.best)
-        return _State(point, change, best, stalled, state.steps + 1)
+        return _Refinement(point, change, best, stalled, state.steps + 1)
 
-    def improving(state: _State) -> Array:
+    def improving(state: _Refinement) -> Array:
         # On a singular system, further steps would only gather noise in the null space.
         limit = jnp.where(factor.singular, _EXEMPT_STEPS, _MOST_STEPS)
         unsettled = (state.change > _SETTLED_ROUNDINGS * u) | (state.steps < 2)
@@ -144,7 +144,9 @@ def _solve(options: Options, system: Factorised, target: Target) -> Solution:
     first = Point(jnp.zeros_like(residual), start, alpha)
     unknown = jnp.full_like(standard.y_scale, jnp.inf)
     state = while_loop(
-        improving, refine, _State(first, unknown, (unknown, start), jnp.bool_(False), jnp.int32(0))
+        improving,
+        refine,
+        _Refinement(first, unknown, (unknown, start), jnp.bool_(False), jnp.int32(0)),
     )
     x = jnp.where(state.change <= _ACCEPTED_ERROR, state.point.x, state.best[1])
     x = rounded(x, options.dtype)
@@ -159,8 +161,8 @@ def _solve(options: Options, system: Factorised, target: Target) -> Solution:
     gradient = row_dot(columns.omega * standard.residual(x), columns.Z)
     offset = x - standard.centre
     if system.basis is not None and state.point.alpha is not None:
-        descent = gradient - jnp.pad(state.point.alpha, (0, len(x) - len(standard.loc)))
-        violations = factor.unit * dot(descent, system.basis)
+        neg_gradient = gradient - jnp.pad(state.point.alpha, (0, len(x) - len(standard.loc)))
+        violations = factor.unit * dot(neg_gradient, system.basis)
     else:
         prior_gradient = (
             prior.root_ridge**2 * offset

@@ -1,11 +1,11 @@
-"""A Laplace fit in terms of moments: minimise `½ vᵀA v - bᵀv + Σ l1 |v|`, A with unit diagonal."""
+"""A Laplace fit by its Gram matrix: minimise `½ vᵀA v - bᵀv + Σ l1 |v|`, A with unit diagonal."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._data.moments import Moments, Response, in_range, respond
+from jaxmap._data.design import Design, Response, in_range, respond
 from jaxmap._data.problem import Solution, Target
 from jaxmap._linalg.products import norm, roundoff, row_dot_error
 from jaxmap._model.accuracy import NEAR_ZERO, promised_gap
@@ -28,7 +28,7 @@ _TAIL_DEVIATIONS = 4
 class Hessian(NamedTuple):
     """The matrix A, applied on demand so that a shared Gram matrix stays shared."""
 
-    moments: Moments
+    design: Design
     ridge: Array
     unit: Array
     slope: Array  # σ² over the Laplace scale
@@ -38,28 +38,27 @@ class Hessian(NamedTuple):
 
     def multiply(self, v: Array) -> Array:
         """`A v`."""
-        return self.unit * (self.moments.multiply(self.unit * v) + self.ridge * self.unit * v)
+        return self.unit * (self.design.multiply(self.unit * v) + self.ridge * self.unit * v)
 
     def row(self, index: Array) -> Array:
         """One row of A, but for its diagonal entry."""
-        design, gram = self.moments.design, self.moments.gram
+        design, gram = self.design, self.design.gram
         if gram is None:
-            row = design.sum_rows(design.weigh(design.X.T[index] - self.moments.mean[index]))
+            row = design.sum_rows(design.weigh(design.X.T[index] - design.mean[index]))
         return (row if gram is None else gram[index]) * self.unit * self.unit[index]
 
 
-def scale_columns(moments: Moments, penalty: Penalty) -> Hessian:
+def scale_columns(design: Design, penalty: Penalty) -> Hessian:
     """Bring in the noise and the prior's scales."""
-    p = len(moments.squares)
+    p = len(design.squares)
     ridge, slope, pinned = penalty.ridge(p), penalty.slope(p), penalty.pinned(p)
-    diagonal = moments.squares + ridge
+    diagonal = design.squares + ridge
     # Zero may be a square that underflowed, which matters only to a penalty just as small.
     empty = diagonal == 0
     unit = jnp.where(empty, 0, lax.rsqrt(diagonal))
     ordinary = jnp.all(pinned | in_range(diagonal) | (empty & (slope > 0)))
     ordinary &= in_range(penalty.noise**2)
-    valid = moments.valid & penalty.valid()
-    return Hessian(moments, ridge, unit, slope, ~pinned & ~empty, ordinary, valid)
+    return Hessian(design, ridge, unit, slope, ~pinned & ~empty, ordinary, penalty.valid())
 
 
 def excess(neg_gradient: Array, l1: Array, positive: bool) -> Array:
@@ -67,20 +66,18 @@ def excess(neg_gradient: Array, l1: Array, positive: bool) -> Array:
     return (neg_gradient if positive else jnp.abs(neg_gradient)) - l1
 
 
-def _product_variance(moments: Moments) -> Array:
+def _product_variance(design: Design) -> Array:
     """The variance of a Gram entry's relative error, if its roundings are independent.
 
     Each term adds a tenth of a rounding to the worst error, and a sixteenth of its square to this.
     """
-    X = moments.design.X
-    return moments.rounding**2 * (10 / 16 * roundoff(X) / row_dot_error(X))
+    return design.rounding**2 * (10 / 16 * roundoff(design.X) / row_dot_error(design.X))
 
 
 class Lasso(NamedTuple):
     """One dataset's problem, with `coef = loc + size · unit · v`."""
 
     system: Hessian
-    target: Target
     response: Response
     size: Array
     correlations: Array  # b
@@ -88,12 +85,12 @@ class Lasso(NamedTuple):
     baseline: Array  # at most twice the objective at `loc`
     start: Array
     positive: bool
-    usable: Array  # False if moments cannot settle this dataset
+    usable: Array  # False if the Gram matrix cannot settle this dataset
     valid: Array
 
     def noise(self, v: Array) -> Array:
         """The rounding error in each entry of `b - A v`."""
-        return self.system.moments.rounding * (1 + norm(v)) / 2
+        return self.system.design.rounding * (1 + norm(v)) / 2
 
     def violations(self, v: Array, neg_gradient: Array) -> Array:
         """How far each optimality condition fails, where `neg_gradient = b - A v`."""
@@ -106,7 +103,7 @@ class Lasso(NamedTuple):
         complements elsewhere. A gradient g along a curvature c moves `g / c` and gains `g² / 2c`.
         `gain` is about the inverse's largest eigenvalue, or inf.
         """
-        rounding, noise, support = self.system.moments.rounding, self.noise(v), diagonal < 0
+        rounding, noise, support = self.system.design.rounding, self.noise(v), diagonal < 0
         trace, failing = jnp.maximum(-diagonal, 0).sum(), self.violations(v, neg_gradient)
         error = norm(jnp.where(support, failing, 0)) + noise
         # An inactive column is doubtful if the active ones' errors could hide its violation.
@@ -117,7 +114,7 @@ class Lasso(NamedTuple):
         gap = (trace * error**2 + jnp.sum(doubt * moves)) / 2
         # Each active gradient is off by the roundings of b and of A v, and by what the solve left.
         count = jnp.maximum(support.sum(dtype=v.dtype), 1)
-        variance = _product_variance(self.system.moments) * (1 + norm(v) ** 2)
+        variance = _product_variance(self.system.design) * (1 + norm(v) ** 2)
         variance += norm(jnp.where(support, failing, 0)) ** 2 / count
         gain = jnp.minimum(gain, trace)
         distance = jnp.sqrt(variance) * (jnp.sqrt(trace * gain) + _TAIL_DEVIATIONS * gain)
@@ -126,13 +123,13 @@ class Lasso(NamedTuple):
         sound = jnp.all(support | (v == 0)) & (rounding * trace < _LARGEST_DRIFT)
         sound &= (jnp.count_nonzero(doubt) <= 1) & (gap <= promised_gap(v) * self.baseline / 8)
         # The promise measures against the coefficients, which may be far smaller than their offset.
-        reference = norm(self.coef(v) * self.system.moments.lengths)
+        reference = norm(self.coef(v) * self.system.design.lengths)
         reference = jnp.maximum(reference, NEAR_ZERO * self.response.length)
         return sound & (distance * self.size <= reference)
 
     def coef(self, v: Array) -> Array:
         """The coefficients in the user's units."""
-        loc = self.target.loc
+        loc = self.response.loc
         return jnp.where(v == 0, loc, loc + self.size * self.system.unit * v)
 
     def finish(self, v: Array, diagonal: Array, gain: Array, steps: Array) -> Solution:
@@ -140,35 +137,31 @@ class Lasso(NamedTuple):
         coef, neg_gradient = self.coef(v), self.correlations - self.system.multiply(v)
         trusted = self.certifies(v, neg_gradient, diagonal, gain) | (self.size == 0)
         failing, trusted = self.size * self.violations(v, neg_gradient), trusted & self.usable
-        moments, response, target = self.system.moments, self.response, self.target
-        return quick_solution(moments, response, target, coef, failing, trusted, self.valid, steps)
+        return quick_solution(self.response, coef, failing, trusted, self.valid, steps)
 
 
 def pose(system: Hessian, target: Target, positive: bool) -> Lasso:
     """Bring in y and `loc`."""
-    moments, unit, loc = system.moments, system.unit, target.loc
-    response = respond(moments, target)
-    size = response.size(moments, loc)
+    design, unit, response = system.design, system.unit, respond(system.design, target)
+    loc, size, correlations = response.loc, response.size, response.correlations_at_loc()
     shrink = 1 / jnp.where(size > 0, size, 1)
-    correlations = response.correlations - moments.multiply_loc(loc)
-    baseline = response.energy - moments.design.total * response.level**2
+    baseline = response.sum_of_squares - design.total * response.level**2
     baseline -= jnp.sum(loc * (response.correlations + correlations))
     start = jnp.zeros_like(unit)
     if target.init is not None:
         start = (target.init - loc) / unit * shrink
         allowed = system.movable & jnp.isfinite(start**2) & ((start > 0) | (not positive))
         start = jnp.where(allowed & (size > 0), start, 0)
-    valid = system.valid & target.valid() & ~jnp.isnan(response.energy)
+    valid = system.valid & response.valid
     # An empty column with a correlation is one whose squares underflowed.
     hidden = jnp.any((unit == 0) & (jnp.abs(correlations) > system.slope))
     return Lasso(
         system,
-        target,
         response,
         size,
         unit * correlations * shrink,
         jnp.where(system.movable, unit * system.slope * shrink, jnp.inf),
-        baseline * shrink * shrink - moments.rounding,
+        baseline * shrink * shrink - design.rounding,
         start,
         positive,
         valid & system.in_range & response.in_range & ~hidden,

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import any_in_chunk, fori_loop, while_loop
 from jaxmap._batching.stages import map_stages
-from jaxmap._data.moments import moment_stages
+from jaxmap._data.design import design_stages
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg.products import roundoff
 from jaxmap._solvers.sparse.form import SMALLEST_PIVOT, Hessian, Lasso, excess, pose, scale_columns
@@ -76,9 +76,9 @@ def _step(lasso: Lasso, strengths: Array, state: tuple[_Progress, _Tableau]) -> 
     share = jnp.where(running & ~forcing, jnp.where(leaving, _LEAVING - best, 1), 0)
     point = jnp.where(active, point + share * (aim - point), point)
     moving = running & (best > 0)
-    moving &= leaving | (pivot > SMALLEST_PIVOT * lasso.system.moments.rounding)
-    if lasso.target.max_steps is not None:
-        moving &= forcing | (steps < lasso.target.max_steps)
+    moving &= leaving | (pivot > SMALLEST_PIVOT * lasso.system.design.rounding)
+    if (limit := lasso.response.target.max_steps) is not None:
+        moving &= forcing | (steps < limit)
     sign = jnp.where(leaving | forcing, signs[index], jnp.sign(value))
     weight, bound = jnp.where(moving, 1 / pivot, 0), jnp.where(moving, sign * lasso.l1[index], 0)
     chosen = (columns == index) & moving
@@ -114,7 +114,7 @@ def _capacity(n: int, p: int, places: int) -> int:
 
 
 def _pivot(lasso: Lasso, strengths: Array) -> tuple[Array, ...]:
-    (n, p), places, zeros = lasso.system.moments.design.X.shape, len(strengths), 0 * lasso.start
+    (n, p), places, zeros = lasso.system.design.X.shape, len(strengths), 0 * lasso.start
     capacity, none = _capacity(n, p, places), jnp.int32(0)
 
     def attempt(last: tuple[_Progress, Array]) -> tuple[_Progress, Array]:
@@ -158,7 +158,7 @@ def solve(problem: Problem, options: Options, _: None) -> Solution:
         problem = jax.tree.map(partial(jnp.squeeze, axis=problem.rank - 1), problem)
     floats = n + (8 + 3 * places + _capacity(n, p, places)) * p
     stages = [
-        *moment_stages(problem, options, with_gram=p <= _WIDEST_GRAM * n),
+        *design_stages(problem, options, with_gram=p <= _WIDEST_GRAM * n),
         Stage(scale_columns, problem.penalty, 2 * p),
         Stage(partial(_solve, options.positive), (problem.target, factors), floats),
     ]

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxmap._batching.control import fori_loop, select, while_loop
 from jaxmap._data.standard_form import Shrinkage, Standard
-from jaxmap._linalg import roots
+from jaxmap._linalg.factor import probe
 from jaxmap._linalg.products import dot, norm, row_dot
 from jaxmap._model.priors.separable import soft_threshold, violations
 from jaxmap._solvers.certify import optimality_of
@@ -36,7 +36,7 @@ def metric(prior: Shrinkage) -> Metric:
     def iterate(_: int, x: Array) -> Array:
         return unit * row_dot(dot(design, unit * x / (norm(x) + jnp.finfo(x.dtype).tiny)), design)
 
-    largest = norm(fori_loop(_POWER_STEPS, iterate, roots.probe(unit) * unit))
+    largest = norm(fori_loop(_POWER_STEPS, iterate, probe(unit) * unit))
     return Metric(unit, 1 / (_LIPSCHITZ_MARGIN * jnp.maximum(largest, 1)))
 
 

@@ -17,8 +17,9 @@ from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import while_loop
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
-from jaxmap._linalg import augmented, roots
+from jaxmap._linalg import augmented
 from jaxmap._linalg.digits import rounded
+from jaxmap._linalg.factor import probe
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, promised_gap
@@ -161,7 +162,7 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
 def _repeats(Z: Array, active: Array) -> Array:
     """The columns that are an active one again, or its negative, in light rows as in heavy ones."""
     rows = Z / power_of_two(jnp.abs(Z).max(1, keepdims=True))
-    keys = jnp.abs(row_dot(roots.probe(Z[:, 0]), rows))
+    keys = jnp.abs(row_dot(probe(Z[:, 0]), rows))
     order = jnp.argsort(keys)
     close = jnp.diff(keys[order]) <= _SETTLED_ROUNDINGS * roundoff(Z) * norm(rows, 0)[order][1:]
     found = jnp.pad(close & active[order][1:], (0, 1)) | jnp.pad(close & active[order][:-1], (1, 0))

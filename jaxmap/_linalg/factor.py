@@ -1,8 +1,6 @@
-"""Square roots of a positive definite matrix with unit diagonal, and solves with them.
+"""A factorised positive definite matrix, which is made once and serves any number of solves."""
 
-A root is one square array: the lower factor L of `A = L Lᵀ`, or, when small, its inverse, so
-that a batch of solves is a product and needs no library call.
-"""
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -59,51 +57,56 @@ def _inverse_cholesky(matrices: Array) -> Array:
 _inverse_cholesky.def_vmap(lambda _size, _batched, matrices: (_inverse_cholesky(matrices), True))
 
 
-def unit_diagonal(coupling: Array, unit: Array) -> Array:
-    """`unit · coupling · unit` off the diagonal and 1 on it."""
-    return jnp.where(jnp.eye(len(unit), dtype=bool), 1, coupling * unit[:, None] * unit[None])
-
-
-def from_gram(matrix: Array) -> Array:
-    """The root of `matrix`; not finite if that is not positive definite."""
-    return _inverse_cholesky(matrix) if _is_inverted(matrix) else lapack.cholesky(matrix)
-
-
-def from_rows(rows: Array, damping: Array | float = 1.0) -> Array:
-    """The root of `rowsᵀ rows + diag(damping²)`, without squaring the condition number."""
-    lower = lapack.damped_root(rows, damping)
-    if _is_inverted(lower):
-        return lapack.solve_lower(lower, jnp.eye(len(lower), dtype=lower.dtype))
-    return lower
-
-
-def whiten(root: Array, side: Array) -> Array:
-    """`L⁻¹ side`."""
-    return dot(root, side) if _is_inverted(root) else lapack.solve_lower(root, side)
-
-
-def whiten_transposed(root: Array, side: Array) -> Array:
-    """`L⁻ᵀ side`."""
-    return dot(root.T, side) if _is_inverted(root) else lapack.solve_lower_transposed(root, side)
-
-
-def solve(root: Array, side: Array) -> Array:
-    """`A⁻¹ side`."""
-    return whiten_transposed(root, whiten(root, side))
-
-
 def probe(like: Array) -> Array:
     """A fixed vector with no pattern that a design could share."""
     index = jnp.arange(1, like.shape[-1] + 1, dtype=like.dtype)
     return jnp.sin(index * jnp.sqrt(index) * _CHIRP)
 
 
-def inverse_norm(root: Array) -> Array:
-    """About `‖A⁻¹‖`, which measures the conditioning, as the diagonal is 1."""
-    p = len(root)
-    if _is_inverted(root):
-        # The trace of A⁻¹, less the least that A's other eigenvalues, of sum under p, can add.
-        return jnp.sum(root * root) - (p - 1) ** 2 / p
-    start = alike(probe(root), root)
-    image = fori_loop(_INVERSE_ITERATIONS, lambda _, x: solve(root, x / norm(x)), start)
-    return jnp.maximum(norm(image), jnp.min(jnp.abs(jnp.diag(root))) ** -2)
+class Factor(NamedTuple):
+    """`A = L Lᵀ`, for an A whose diagonal is about 1."""
+
+    root: Array  # L, or when small its inverse, so that a batch of solves is one product
+    matrix: Array | None = None  # A, if it was ever formed
+    by_lu: bool | None = None  # whether `solve` is `jnp.linalg.solve`, as `method="solve"` asks
+
+    @staticmethod
+    def of_gram(gram: Array, unit: Array, by_lu: bool) -> "Factor":
+        """Factorise `unit · gram · unit` with ones for its diagonal; NaN unless it is definite."""
+        matrix = jnp.where(jnp.eye(len(unit), dtype=bool), 1, gram * unit[:, None] * unit[None])
+        root = _inverse_cholesky(matrix) if _is_inverted(matrix) else lapack.cholesky(matrix)
+        return Factor(root, matrix, by_lu)
+
+    @staticmethod
+    def of_rows(rows: Array, damping: Array | float = 1.0) -> "Factor":
+        """Factorise `rowsᵀ rows + diag(damping²)` without squaring the condition number."""
+        lower = lapack.damped_root(rows, damping)
+        if _is_inverted(lower):
+            return Factor(lapack.solve_lower(lower, jnp.eye(len(lower), dtype=lower.dtype)))
+        return Factor(lower)
+
+    def whiten(self, side: Array) -> Array:
+        """`L⁻¹ side`."""
+        return (dot if _is_inverted(self.root) else lapack.solve_lower)(self.root, side)
+
+    def whiten_transposed(self, side: Array) -> Array:
+        """`L⁻ᵀ side`."""
+        if _is_inverted(self.root):
+            return dot(self.root.T, side)
+        return lapack.solve_lower_transposed(self.root, side)
+
+    def solve(self, side: Array) -> Array:
+        """`A⁻¹ side`."""
+        if self.by_lu:
+            return lapack.solve(self.matrix, side)
+        return self.whiten_transposed(self.whiten(side))
+
+    def inverse_norm(self) -> Array:
+        """About `‖A⁻¹‖`. Times the relative error of A's entries, it bounds that of a solve."""
+        root, p = self.root, len(self.root)
+        if _is_inverted(root):
+            # The trace of A⁻¹, less the least that A's other eigenvalues, of sum under p, can add.
+            return jnp.sum(root * root) - (p - 1) ** 2 / p
+        solve, start = Factor(root).solve, alike(probe(root), root)
+        image = fori_loop(_INVERSE_ITERATIONS, lambda _, x: solve(x / norm(x)), start)
+        return jnp.maximum(norm(image), jnp.min(jnp.abs(jnp.diag(root))) ** -2)
