@@ -14,7 +14,7 @@ from jaxmap._api.call import Call
 from jaxmap._api.fit import Fitting
 from jaxmap._solvers import cascade
 from jaxmap._solvers.routes import SOLVE
-from jaxmap._tuning.factors import spread_out
+from jaxmap._tuning.grids import spread_out
 
 method = "auto"  # the `route` fixture changes this
 # A prior and a shape for each of the kernels' solvers.

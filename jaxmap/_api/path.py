@@ -26,8 +26,13 @@ from jaxmap._model.results import Fit
 from jaxmap._model.status import is_valid
 from jaxmap._model.tuning_results import Path
 from jaxmap._solvers import cascade, correlated
-from jaxmap._tuning.factors import check_scalable, may_be_unpenalised, spread_out
-from jaxmap._tuning.grids import GRID_POINTS, default_grid
+from jaxmap._tuning.grids import (
+    GRID_POINTS,
+    check_scalable,
+    default_grid,
+    may_be_unpenalised,
+    spread_out,
+)
 
 
 @entry_point

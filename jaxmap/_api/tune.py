@@ -43,8 +43,8 @@ from jaxmap._model.tuning_results import Tuned
 from jaxmap._solvers import cascade
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.choice import Choice
-from jaxmap._tuning.factors import may_be_unpenalised
 from jaxmap._tuning.folds import as_labels, own_labels
+from jaxmap._tuning.grids import may_be_unpenalised
 from jaxmap._tuning.request import DEFAULT_FOLDS, Candidates, Settings, checked_settings
 from jaxmap._tuning.search import search
 

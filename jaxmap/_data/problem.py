@@ -99,6 +99,11 @@ class Problem(NamedTuple, Generic[E]):
         return self.X, self.weights, self.penalty
 
     @property
+    def without_design(self) -> "Problem[E]":
+        """The problem with None for X and the weights, which earlier stages have taken."""
+        return self._replace(X=None, weights=None)  # type: ignore[arg-type]
+
+    @property
     def shares_rows(self) -> bool:
         """Whether one X serves datasets with different weights."""
         return self.weights is not None and any(

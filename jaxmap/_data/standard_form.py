@@ -17,14 +17,14 @@ from jax import Array, lax
 from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import present_rows, typical_row
-from jaxmap._linalg.elementwise import reciprocal
+from jaxmap._linalg.elementwise import length, reciprocal
 from jaxmap._linalg.pairs import Pair, accurate_dot, split
 from jaxmap._linalg.products import norm, power_of_two
 from jaxmap._model.priors.penalty import Penalty
 
 
 class Columns(NamedTuple):
-    """The design and the weights."""
+    """The standard form's design and weights."""
 
     Z: Array
     exact: Pair  # Z, with what centring rounded away
@@ -37,6 +37,11 @@ class Columns(NamedTuple):
     valid: Array
 
     @property
+    def weights(self) -> Array:
+        """The weights over `weight_root²`."""
+        return self.row_scale**2 * self.omega
+
+    @property
     def weighted(self) -> Array:
         """`√ω Z`."""
         return jnp.sqrt(self.omega)[:, None] * self.Z
@@ -44,13 +49,6 @@ class Columns(NamedTuple):
     def correlate(self, residual: Array) -> Pair:
         """`Zᵀ ω residual`, to more than working precision."""
         return accurate_dot(self.omega * residual, self.exact)
-
-
-def _size(values: Array, axis: int | None = None) -> Array:
-    """A power of two near the 2-norm, found without overflow."""
-    values = lax.stop_gradient(values)
-    peak = power_of_two(jnp.max(jnp.abs(values), axis, keepdims=True))
-    return peak.squeeze(axis) * power_of_two(norm(values / peak, axis))
 
 
 def _standardise_columns(X: Array, weights: Array | None, fit_intercept: bool) -> Columns:
@@ -67,7 +65,7 @@ def _standardise_columns(X: Array, weights: Array | None, fit_intercept: bool) -
         X = jnp.pad(X, ((0, 0), (0, 1)), constant_values=1)
         lost = jnp.pad(lost, ((0, 0), (0, 1)))
     X, lost = X * row_scale[:, None], lost * row_scale[:, None]
-    unit = 1 / _size(X, 0)
+    unit = 1 / power_of_two(length(lax.stop_gradient(X), 0))
     Z = X * unit[None]
     coarse, fine = split(Z, 1.0)
     exact = Pair(coarse, fine + lost * unit[None])
@@ -75,7 +73,7 @@ def _standardise_columns(X: Array, weights: Array | None, fit_intercept: bool) -
 
 
 class Shrinkage(NamedTuple):
-    """The prior's spread, in the units of the columns."""
+    """The prior's terms, in the units of the columns."""
 
     columns: Columns
     root_ridge: Array
@@ -174,7 +172,7 @@ class Standard(NamedTuple):
 
     @property
     def column_units(self) -> Array:
-        """What gives the Hessian a unit diagonal; 0 for a coefficient that cannot move."""
+        """The factors that give the Hessian a unit diagonal; 0 where a coefficient cannot move."""
         prior = self.prior
         diagonal = norm(prior.columns.weighted, 0) ** 2 + prior.root_ridge**2
         if prior.precision is not None:
@@ -202,7 +200,7 @@ def standardise(prior: Shrinkage, target: Target) -> Standard:
     loc = jnp.broadcast_to(jnp.where(valid, target.loc, 0), p)
     shift = jnp.zeros((), y.dtype)
     if columns.shift is not None:
-        shift = typical_row(y, columns.row_scale**2 * columns.omega)
+        shift = typical_row(y, columns.weights)
     y, lost = (part * columns.row_scale for part in Pair.sum_of(y, -shift))
     centre = jnp.pad(loc, (0, q - p)) / columns.unit
     terms, tilt = [y, jnp.where(columns.seen, centre, 0)], jnp.zeros_like(centre)
@@ -211,7 +209,7 @@ def standardise(prior: Shrinkage, target: Target) -> Standard:
         if columns.shift is not None and target.intercept_tilt is not None:
             tilt = jnp.append(tilt - columns.shift * target.intercept_tilt, target.intercept_tilt)
         terms.append(tilt := tilt * columns.unit / columns.weight_root / columns.weight_root)
-    scale = _size(jnp.concatenate(terms))
+    scale = power_of_two(length(lax.stop_gradient(jnp.concatenate(terms)), 0))
     y_pair = Pair(y / scale, lost / scale)
     return Standard(prior, y_pair, shift, scale, loc, centre / scale, tilt / scale, valid)
 

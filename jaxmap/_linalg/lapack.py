@@ -38,7 +38,7 @@ def _looping(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def looping_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function(matrix, *sides)`, safe under `vmap`."""
+    """Make `function(matrix, *sides)` safe under `vmap`."""
     return partial(lax.platform_dependent, cpu=_looping(function), default=function)
 
 
@@ -63,6 +63,11 @@ solve_lower_transposed = looping_on_cpu(lambda lower, side: _triangular_solve(lo
 solve = looping_on_cpu(lambda matrix, side: jnp.linalg.solve(matrix, side))
 qr = looping_on_cpu(lambda matrix: tuple(jnp.linalg.qr(matrix)))
 eigh = looping_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+
+
+def log_determinant(lower: Array) -> Array:
+    """The log-determinant of `lower lowerᵀ`."""
+    return 2 * jnp.log(jnp.abs(jnp.diag(lower))).sum()
 
 
 def damped_root(rows: Array, damping: Array | float = 1.0) -> Array:

@@ -59,7 +59,7 @@ def _whitening(task: Task, problem: Problem, options: Options) -> list[Stage]:
         one = rest._replace(X=X, weights=whitening.weights)
         return _hand_on(task, options, one, response, whitening.shift)
 
-    rest = problem._replace(X=None, weights=None, correlation=None)  # type: ignore[arg-type]
+    rest = problem.without_design._replace(correlation=None)
     return [
         Stage(lambda _, X: X, problem.X, 0),
         Stage(whiten, (problem.weights, problem.correlation), n * p),
@@ -78,7 +78,7 @@ def _condensing(task: Task, problem: Problem, options: Options) -> list[Stage]:
 
     return [
         Stage(lambda _, X: condensed(X, options.fit_intercept), problem.X, 4 * n * p),
-        Stage(hand_on, problem._replace(X=None), 2 * (n + p)),  # type: ignore[arg-type]
+        Stage(hand_on, problem.without_design, 2 * (n + p)),
     ]
 
 

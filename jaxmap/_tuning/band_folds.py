@@ -8,11 +8,12 @@ those near its best so far.
 
 import itertools
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import alike, fori_loop, select
@@ -23,7 +24,7 @@ from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import UNFINISHED, Status, status_of
 from jaxmap._tuning import bands
-from jaxmap._tuning.bands import Bands
+from jaxmap._tuning.bands import Bands, mixed
 from jaxmap._tuning.choice import Choice
 from jaxmap._tuning.directions import project
 from jaxmap._tuning.folds import contiguous_labels
@@ -79,15 +80,12 @@ class _Fold(NamedTuple):
     sound: Array
 
     def parts(self, flat: Array, values: Array) -> tuple[Array, Array]:
-        """The two sets of rows, less what the flat directions fit on the first."""
+        """Return the two sets of rows, less what the flat directions fit on the first."""
         mask = self.training.reshape(-1, *(1,) * (values.ndim - 1))
         values = values - dot(
             flat, dot(self.flat_solver, row_dot(flat, jnp.where(mask, values, 0)))
         )
         return jnp.where(mask, values, 0), values.at[self.held_out].get(mode="fill", fill_value=0)
-
-
-_qr = lapack.looping_on_cpu(lambda rows: tuple(jnp.linalg.qr(rows)))
 
 
 def _flat_basis(groups: Bands) -> Array:
@@ -112,7 +110,7 @@ def _folds(settings: Settings, groups: Bands, labels: Array | None) -> tuple[Ban
             training, held_out, jnp.where(sound, solver, 0), (None, None), flat, flat, sound
         )
         reduced = [
-            _qr(rows) if len(rows) > rows.shape[1] else (None, rows)
+            lapack.qr(rows) if len(rows) > rows.shape[1] else (None, rows)
             for rows in bare.parts(flat, groups.columns)
         ]
         bases, (own, other) = zip(*reduced, strict=True)
@@ -126,11 +124,11 @@ def _folds(settings: Settings, groups: Bands, labels: Array | None) -> tuple[Ban
 
 def _search(
     settings: Settings,
-    dtype: Any,
+    dtype: DTypeLike | None,
     prepared: tuple[Bands, _Fold, Array],
     arguments: tuple[Penalty, Target],
 ) -> Choice:
-    """Products with a response are in `dtype`, and decompositions in the widest floats."""
+    """Try every mixture. Products with y are in `dtype`, and decompositions in the widest."""
     (groups, folds, tested), (penalty, target) = prepared, arguments
     response, flat = project(groups.design, target), _flat_basis(groups)
     wide = flat.dtype
@@ -139,28 +137,21 @@ def _search(
     def reduced(fold: _Fold) -> tuple[Array, Array, Array]:
         own, other = fold.parts(flat, response.residual)
         own = own if fold.bases[0] is None else row_dot(own, fold.bases[0])
-        if fold.bases[1] is None:
-            return own.astype(dtype), other.astype(dtype), jnp.zeros((), wide)
-        along = row_dot(other, fold.bases[1])
-        return (
-            own.astype(dtype),
-            along.astype(dtype),
-            jnp.sum((other - apply(fold.bases[1], along)) ** 2),
-        )
+        rest = jnp.zeros((), wide)
+        if (basis := fold.bases[1]) is not None:
+            along = row_dot(other, basis)
+            other, rest = along, jnp.sum((other - apply(basis, along)) ** 2)
+        return own.astype(dtype), other.astype(dtype), rest
 
     sides, targets, rests = lax.map(reduced, folds)
 
     def errors(mixture: Array, strengths: Array) -> Array:
         def add_fold(total: Array, fold: tuple[Array, ...]) -> tuple[Array, None]:
             kernels, cross, side, held_out = fold
-            values, vectors = lapack.eigh(jnp.tensordot(mixture, kernels, 1, precision="highest"))
-            reach = dot(jnp.tensordot(mixture, cross, 1, precision="highest"), vectors).astype(
-                dtype
-            )
-            along, values = (
-                row_dot(side, vectors.astype(dtype)),
-                jnp.maximum(values, 0).astype(dtype),
-            )
+            values, vectors = lapack.eigh(mixed(mixture, kernels))
+            reach = dot(mixed(mixture, cross), vectors).astype(dtype)
+            along = row_dot(side, vectors.astype(dtype))
+            values = jnp.maximum(values, 0).astype(dtype)
             shrunk = along[None] / (values[None] + (1 / strengths).astype(dtype)[:, None])
             predicted = lax.optimization_barrier(dot(shrunk, reach.T))
             return total + jnp.sum((held_out[None] - predicted) ** 2, 1).astype(wide), None
@@ -192,14 +183,11 @@ def _search(
             tested > 0, jnp.maximum(jnp.sqrt(mean_square), response.floor) * response.size, 1
         )
     valid = response.valid & penalty.valid() & ((tested > 0) | (groups.design.rows == 0))
-    sound = (
-        groups.design.sound
-        & ~groups.design.loses_column
-        & folds.sound.all()
-        & jnp.isfinite(squares)
+    sound = groups.design.sound & ~groups.design.loses_column & folds.sound.all()
+    status = status_of(sound & jnp.isfinite(squares), valid)
+    lost = (
+        squares * ACCEPTED_ERROR**2 < (_ROUNDINGS * roundoff(dtype)) ** 2 * response.sum_of_squares
     )
-    status = status_of(sound, valid)
-    lost = squares * ACCEPTED_ERROR**2 < (_ROUNDINGS * roundoff(dtype)) ** 2 * response.energy
     status = jnp.where(
         lost & (dtype != wide) & (status == Status.CONVERGED.value), UNFINISHED, status
     )
@@ -214,16 +202,10 @@ def stages(
     """The pipeline for `groups` and `"cv"`. If `quick`, it may leave datasets unfinished."""
     n, p = problem.X.shape[-2:]
     rank, own = min(n, p), (problem.penalty, problem.target)
+    shared = min(_COARSE[0] * settings.folds * n * rank, _CHUNK_FLOATS)
+    search = partial(_search, settings, options.dtype if quick else None)
     return [
         *bands.stages(settings.groups, problem, options),
-        Stage(
-            partial(_folds, settings),
-            problem.extra.labels,
-            min(_COARSE[0] * settings.folds * n * rank, _CHUNK_FLOATS),
-        ),
-        Stage(
-            partial(_search, settings, options.dtype if quick else None),
-            own,
-            n + 2 * settings.folds * rank,
-        ),
+        Stage(partial(_folds, settings), problem.extra.labels, shared),
+        Stage(search, own, n + 2 * settings.folds * rank),
     ]

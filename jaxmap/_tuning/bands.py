@@ -34,7 +34,7 @@ class Bands(NamedTuple):
 
     @property
     def largest_tau(self) -> Array:
-        """Beyond this, rounding would hide the noise."""
+        """The τ beyond which rounding would hide the noise."""
         return ACCEPTED_ERROR / roundoff(self.units) / jnp.maximum(self.design.rows, 1)
 
     def kernels(self, left: Array, right: Array) -> Array:
@@ -43,18 +43,22 @@ class Bands(NamedTuple):
         return jnp.stack([dot(left[:, own], right[:, own].T) for own in members])
 
     def scales(self, tau: Array, noise: Array, penalty: Penalty) -> Array:
-        """Each feature's. One that is flat, pinned or in an empty group keeps what it was given."""
-        given = jnp.broadcast_to(penalty.gaussian_scale, len(self.labels))  # type: ignore[arg-type]
+        """Each feature's scale. One that is flat, pinned or in an empty group keeps its own."""
+        given = jnp.broadcast_to(penalty.scales[0], len(self.labels))
         factor = (noise / self.design.gain * jnp.sqrt(tau) * self.units)[self.labels]
         return jnp.where(
             jnp.isposinf(given) | (self.units == 0)[self.labels], given, given * factor
         )
 
 
+def mixed(tau: Array, kernels: Array) -> Array:
+    """`Σ τ_g kernels_g`."""
+    return jnp.tensordot(tau, kernels, 1, precision="highest")
+
+
 def stages(groups: tuple[int, ...], problem: Problem, options: Options) -> list[Stage]:
     """The stages that take a problem to `Bands`."""
-    labels, scale = np.array(groups), problem.penalty.gaussian_scale
-    assert scale is not None
+    labels, scale = np.array(groups), problem.penalty.scales[0]
     scale = jnp.broadcast_to(scale, (*scale.shape[:-1], len(labels)))
 
     def split(design: Directions, _: None) -> Bands:

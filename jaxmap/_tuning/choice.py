@@ -1,13 +1,14 @@
 """What a search finds for one dataset, and how the best point of a grid is picked."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
-from jaxmap._model.status import UNFINISHED, Status, worst
+from jaxmap._model.status import UNFINISHED, Status, status_of, worst
 
 # A residual under this many roundings of y is mostly the arithmetic's own.
 _FLOOR_ROUNDINGS = 64
@@ -24,13 +25,21 @@ class Choice(NamedTuple):
     status: Array
     at_edge: Array
 
+    def qualified(
+        self, factor: Array, trusted: Array, at_edge: Array, finished: Array | bool = True
+    ) -> "Choice":
+        """This choice with its final factor, and with further reasons for a flag or `at_edge`."""
+        status = jnp.maximum(self.status, status_of(trusted))
+        status = jnp.maximum(status, status_of(jnp.bool_(finished), otherwise=Status.MAX_STEPS))
+        return self._replace(factor=factor, status=status, at_edge=self.at_edge | at_edge)
 
-def noise_floor(like: Any) -> float:
+
+def noise_floor(dtype: DTypeLike) -> float:
     """The least noise that can be tuned, as a share of y's RMS."""
-    return _FLOOR_ROUNDINGS * roundoff(like)
+    return _FLOOR_ROUNDINGS * roundoff(dtype)
 
 
-def negligible(floor: Array, dtype: Any) -> Array:
+def negligible(floor: Array, dtype: DTypeLike) -> Array:
     """The RMS error in a residual that no longer counts, given the noise floor in `dtype`.
 
     A float32 score is right to 1% however small it is. In float64 the floor is the limit.
@@ -38,12 +47,13 @@ def negligible(floor: Array, dtype: Any) -> Array:
     return floor * (1.0 if dtype == jnp.float64 else 1e-6)
 
 
-def pick(scales: Array, scores: Array, status: Array, own_grid: bool) -> tuple[Array, Array, Array]:
-    """The index of the best score, the search's status, and whether an end is as good.
+def pick(candidates: Choice, own_grid: bool = False) -> Choice:
+    """The best of the choices along a grid. It is `at_edge` if an end of the grid is as good.
 
     The library's own grid leaves out the points that failed, unless one of them seems the best.
     The caller's grid asks for the best of them all, so one failure is the search's.
     """
+    scales, _, scores, status, _ = candidates
     scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
     sound = status == Status.CONVERGED.value
     if own_grid:
@@ -51,7 +61,8 @@ def pick(scales: Array, scores: Array, status: Array, own_grid: bool) -> tuple[A
         better = scores < rival - ACCEPTED_ERROR / 2 * jnp.abs(rival)
         scores = jnp.where(sound | better | ~sound.any(), scores, jnp.inf)
     least = scores.min()
-    best = jnp.argmin(jnp.where(scores == least, scales, jnp.inf))
+    index = jnp.argmin(jnp.where(scores == least, scales, jnp.inf))
+    best = Choice(*(jnp.broadcast_to(x, scales.shape)[index] for x in candidates))
     counted = (scores < jnp.inf) | (scores == least)
     ends = (scales == jnp.where(counted, scales, jnp.inf).min()) | (
         scales == jnp.where(counted, scales, 0).max()
@@ -59,5 +70,5 @@ def pick(scales: Array, scores: Array, status: Array, own_grid: bool) -> tuple[A
     at_edge = jnp.any(ends & (scores <= least + _TIE_ROUNDINGS * roundoff(least) * jnp.abs(least)))
     overall = worst(status)
     if own_grid:
-        overall = jnp.where(overall == UNFINISHED, overall, status[best])
-    return best, overall, at_edge
+        overall = jnp.where(overall == UNFINISHED, overall, best.status)
+    return best._replace(status=overall, at_edge=at_edge | best.at_edge)

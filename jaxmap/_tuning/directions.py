@@ -2,21 +2,23 @@
 
 Write the coefficients as `loc + T v`, where v is flat in some entries and standard normal in the
 rest. With the intercept and the flat columns projected out, `√W X T = U diag(s) Vᵀ`. Along column
-j of U the weighted residual then has variance `σ² (1 + τ · spread_j)`, independently, where
-`spread = (s / s_max)²` and `τ = (f · s_max / σ)²` for a factor f. Elsewhere it has variance σ².
+j of U the weighted residual then has variance `σ² (1 + τ λ_j)`, independently, with eigenvalues
+`λ = (s / s_max)²`, and `τ = (f · s_max / σ)²` for a factor f. Elsewhere the variance is σ².
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import fori_loop, when
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import typical_row
 from jaxmap._data.standard_form import Columns, standard_stages
+from jaxmap._linalg import lapack
 from jaxmap._linalg.products import apply, dot, norm, power_of_two, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
@@ -32,13 +34,13 @@ _STRAIGHT = 100
 
 
 class Directions(NamedTuple):
-    """The design and the prior's shape."""
+    """The decomposition of one design, times the shape of its prior."""
 
     columns: Columns
     level: Array | None  # the intercept's column, of length 1
     basis: Array  # orthonormal or zero columns: the flat directions, then U
     flat: Array
-    spread: Array  # 0 in the flat directions and the unused ones
+    eigenvalues: Array  # λ; 0 in the flat directions and the unused ones
     gain: Array  # s_max
     freedom: Array  # the rows, less the intercept and the flat directions
     log_volume: Array  # the part of -2 log evidence that the weights and flat directions give
@@ -47,7 +49,7 @@ class Directions(NamedTuple):
     sound: Array
     penalised: Array  # `√W X T` after the projection, over s_max
     scale: Array | None  # T's diagonal, in the user's units, if that is all it has
-    dtype: Any  # the caller's
+    dtype: DTypeLike  # the caller's
 
     @property
     def rows(self) -> Array:
@@ -61,27 +63,31 @@ class Directions(NamedTuple):
 
     @property
     def weakest(self) -> Array:
-        """The least spread that is not 0."""
-        return jnp.where(self.spread > 0, self.spread, 1).min()
+        """The least eigenvalue that is not 0."""
+        return jnp.where(self.eigenvalues > 0, self.eigenvalues, 1).min()
 
     @property
     def whole_basis(self) -> Array:
-        """With the intercept's column."""
+        """The basis with the intercept's column appended."""
         return self.basis if self.level is None else jnp.column_stack([self.basis, self.level])
 
     @property
     def doubtful(self) -> Array:
         """The directions whose s has under three right digits."""
-        return self.singular_errors > ACCEPTED_ERROR / 10 * jnp.sqrt(self.spread)
+        return self.singular_errors > ACCEPTED_ERROR / 10 * jnp.sqrt(self.eigenvalues)
+
+    def coordinates(self, columns: Array) -> Array:
+        """These columns in the basis, with zeros in the flat directions."""
+        return jnp.where(self.flat[:, None], 0, row_dot(self.basis, columns))
 
     def error(self, tau: Array) -> Array:
-        """The relative error that those errors cause at this τ."""
-        errors = self.singular_errors * lax.rsqrt(self.spread + 1 / tau)
+        """The relative error that the singular values' errors cause at this τ."""
+        errors = self.singular_errors * lax.rsqrt(self.eigenvalues + 1 / tau)
         return jnp.where(self.singular_errors > 0, errors, 0).max()
 
 
 def project_out(basis: Array, matrix: Array) -> Array:
-    """What is orthogonal to these orthonormal columns."""
+    """The part of the matrix that is orthogonal to the basis, whose columns are orthonormal."""
     # The second pass removes what the first one's rounding left.
     return fori_loop(2, lambda _, rest: rest - dot(basis, row_dot(basis, rest)), matrix)
 
@@ -94,7 +100,7 @@ def _decompose(
     present = columns.row_scale > 0
     freedom = jnp.sum(present, dtype=dtype)
     log_weight_root = jnp.log(columns.weight_root)
-    relative_weights = jnp.where(present, columns.row_scale**2 * columns.omega, 1)
+    relative_weights = jnp.where(present, columns.weights, 1)
     log_volume = -jnp.log(relative_weights).sum() - 2 * freedom * log_weight_root
     if columns.shift is not None:
         length = jnp.where(present.any(), norm(Z[:, -1]), 1)
@@ -117,7 +123,7 @@ def _decompose(
         axes, flat = spectrum.whole_root, jnp.zeros(p, bool)
         if shape.precision is not None:
             axes, flat, sound = spectrum.axes, ~spectrum.kept, spectrum.clear
-            log_volume -= 2 * jnp.log(jnp.abs(jnp.diag(spectrum.null_root))).sum().astype(dtype)
+            log_volume -= lapack.log_determinant(spectrum.null_root).astype(dtype)
         axes = jnp.where(columns.seen[:p, None], axes.astype(dtype) / unit[:, None], 0)
         sizes = jnp.abs(axes).max(0)
         axes /= jnp.where(sizes > 0, sizes, 1)[None]
@@ -152,13 +158,11 @@ def _decompose(
         penalised, rounding(Z) * flat_condition * lengths
     )
     possible = jnp.arange(rank, dtype=dtype) < jnp.minimum(freedom, jnp.sum(shrunk, dtype=dtype))
-    kept, singular_errors = (
-        possible & (singular > _CLEAR_VALUE * singular_errors),
-        jnp.where(possible, singular_errors, 0),
-    )
+    kept = possible & (singular > _CLEAR_VALUE * singular_errors)
+    singular_errors = jnp.where(possible, singular_errors, 0)
     lost = shrunk & (lengths < _FAINTEST_COLUMN * jnp.where(kept, 0, singular_errors).max())
     top = jnp.where(kept[0], singular[0], 1)
-    spread = jnp.where(kept, (singular / top) ** 2, 0)
+    eigenvalues = jnp.where(kept, (singular / top) ** 2, 0)
     left = jnp.where(kept[None] & present[:, None], left, 0)
 
     def straighten(left: Array) -> Array:
@@ -176,7 +180,7 @@ def _decompose(
         level,
         flat_basis + jnp.roll(left, flats, 1),
         is_flat,
-        jnp.roll(spread, flats),
+        jnp.roll(eigenvalues, flats),
         top * largest * columns.weight_root,
         freedom,
         log_volume,
@@ -196,20 +200,20 @@ def _stretch(directions: Directions, scale: Array | None) -> Directions:
     """Apply a scale that is the same for all features, and so needs no decomposition of its own."""
     if scale is None:
         return directions
-    scale, spread = scale[0], directions.spread
+    scale, eigenvalues = scale[0], directions.eigenvalues
     ordinary = (scale > 0) & jnp.isfinite(scale)
-    freed = jnp.isposinf(scale) & (spread > 0)
-    log_squares = jnp.log(spread) + 2 * jnp.log(directions.gain)
+    freed = jnp.isposinf(scale) & (eigenvalues > 0)
+    log_squares = jnp.log(eigenvalues) + 2 * jnp.log(directions.gain)
     return directions._replace(
         flat=directions.flat | freed,
-        spread=jnp.where(ordinary, spread, 0),
+        eigenvalues=jnp.where(ordinary, eigenvalues, 0),
         gain=directions.gain * jnp.where(ordinary, scale, 1),
-        freedom=directions.freedom - jnp.sum(freed, dtype=spread.dtype),
+        freedom=directions.freedom - jnp.sum(freed, dtype=eigenvalues.dtype),
         log_volume=directions.log_volume + jnp.where(freed, log_squares, 0).sum(),
         singular_errors=jnp.where(ordinary, directions.singular_errors, 0),
         loses_column=directions.loses_column & (scale > 0),
         sound=directions.sound
-        & ~(jnp.isposinf(scale) & (directions.singular_errors**2 > spread).any()),
+        & ~(jnp.isposinf(scale) & (directions.singular_errors**2 > eigenvalues).any()),
     )
 
 
@@ -238,7 +242,7 @@ class Projected(NamedTuple):
 
     residual: Array
     along: Array  # its coordinates in the basis
-    energy: Array
+    sum_of_squares: Array
     size: Array
     floor: Array  # the least noise that the caller's floats let one see
     rounding: Array  # the length of the residual's own error
@@ -246,8 +250,10 @@ class Projected(NamedTuple):
 
     def error(self, directions: Directions, tau: Array) -> Array:
         """The length by which rounding may have moved the fit's residual, at each τ."""
-        spread = directions.spread[None]
-        gains = jnp.sqrt(spread) / (spread + 1 / tau[:, None])  # from `along` to the coefficients
+        eigenvalues = directions.eigenvalues[None]
+        gains = jnp.sqrt(eigenvalues) / (
+            eigenvalues + 1 / tau[:, None]
+        )  # from `along` to the coefficients
         moved = apply((gains * directions.singular_errors[None]) ** 2, self.along**2)
         return jnp.sqrt(moved + self.rounding**2)
 
@@ -263,7 +269,7 @@ def project(directions: Directions, target: Target) -> Projected:
     p = directions.penalised.shape[1]
     y, shift = target.y, jnp.zeros((), target.y.dtype)
     if level is not None:
-        shift = typical_row(y, columns.row_scale**2 * columns.omega)
+        shift = typical_row(y, columns.weights)
     y = jnp.where(columns.row_scale > 0, (y - shift) * columns.row_scale, 0)
     expected = dot(columns.Z[:, :p], target.loc / columns.unit[:p])
     peak = jnp.abs(y).max() + jnp.abs(expected).max()
@@ -271,14 +277,14 @@ def project(directions: Directions, target: Target) -> Projected:
     residual = (y - expected) * jnp.sqrt(columns.omega) * (1 / size)
     if level is not None:
         residual -= level * row_dot(residual, level)
-    energy = jnp.sum(residual * residual)
-    mean_square = (energy + norm(expected / size) ** 2) / jnp.maximum(directions.rows, 1)
+    sum_of_squares = jnp.sum(residual * residual)
+    mean_square = (sum_of_squares + norm(expected / size) ** 2) / jnp.maximum(directions.rows, 1)
     return Projected(
         residual,
         row_dot(residual, directions.basis),
-        energy,
+        sum_of_squares,
         size * columns.weight_root,
         noise_floor(directions.dtype) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1)),
         rounding(y) * jnp.sqrt(mean_square * directions.rows),
-        columns.valid & target.valid() & ~jnp.isnan(energy),
+        columns.valid & target.valid() & ~jnp.isnan(sum_of_squares),
     )

@@ -1,19 +1,27 @@
-"""Each dataset's default factors on the prior's scale, ascending in equal ratios."""
+"""Grids of factors on a prior's scale: each dataset's default, and a batch posed along one.
+
+The factors become a last batch axis, so the solvers and the derivatives are those of `fit`. A
+default grid ascends in equal ratios.
+"""
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import absorbing_vmap, map_stages
 from jaxmap._data.design import design_stages
-from jaxmap._data.problem import Options, Problem, Solution, Target, decomposed
+from jaxmap._data.problem import LaplacePath, Options, Problem, Solution, Target, decomposed
 from jaxmap._linalg.digits import widened
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
+from jaxmap._model.fields import arguments_of
+from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.bounded import Box
+from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers import cascade
@@ -39,11 +47,39 @@ LEAST_SATURATED_LOSS = 1e-3
 _START_MARGIN = 1e-4
 
 
+def check_scalable(prior: Prior) -> None:
+    """Raise unless the prior has a scale for factors to multiply."""
+    if not prior._criteria:
+        raise TypeError(
+            f"A {type(prior).__name__} prior has no scale to vary. Give jaxmap.fit a batch of them."
+        )
+
+
+def may_be_unpenalised(prior: Prior) -> bool:
+    """False if it is known now that no coefficient escapes a sparse prior's penalty."""
+    arguments = arguments_of(prior)
+    scale = arguments.get("laplace_scale", arguments.get("scale"))
+    if scale is None or isinstance(prior, Gaussian):
+        return False
+    return isinstance(scale.value, Array) or bool(np.isinf(scale.value).any())
+
+
+def spread_out(problem: Problem, scales: Array | None) -> Problem:
+    """The problem with one more batch axis, along which the factors run."""
+    if scales is None:
+        return problem
+    rank = problem.rank
+    problem = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, rank), problem)
+    scale = problem.penalty.laplace_scale
+    path = None if scale is None else lax.stop_gradient(LaplacePath(scale, scales))
+    return problem._replace(penalty=problem.penalty.widened(scales), path=path)
+
+
 def gaussian_taus(design: Directions) -> Array:
     """The default grid, as values of τ. It does not depend on y, so many responses share it."""
     # A direction that the rounding of the inputs alone could have made is not waited for.
-    made = design.singular_errors * (roundoff(design.dtype) / rounding(design.spread))
-    weakest = jnp.where(design.spread > made**2, design.spread, 1).min()
+    made = design.singular_errors * (roundoff(design.dtype) / rounding(design.eigenvalues))
+    weakest = jnp.where(design.eigenvalues > made**2, design.eigenvalues, 1).min()
     last = 1 / (jnp.where(design.saturated, LEAST_SATURATED_LOSS, _LEAST_LOSS) * weakest)
     # Stop well before the decomposition's own rounding passes for a weak direction.
     limits = (ACCEPTED_ERROR / 10 / design.singular_errors) ** 2
@@ -60,27 +96,29 @@ def _laplace_factors(
     positive: bool, groups: Grouping | None, system: Hessian, target: Target
 ) -> Array:
     lasso = pose(system, target, positive)
-    descent = lasso.correlations
+    correlations = lasso.correlations
     if target.init is not None:
-        descent -= system.multiply(lasso.start)
+        correlations -= system.multiply(lasso.start)
     penalised = (lasso.l1 > 0) & system.movable
-    descent = jnp.where(penalised, descent, 0)
+    correlations = jnp.where(penalised, correlations, 0)
     # If nothing can ever leave `loc`, the size of the correlations still sets the units.
-    descent = jnp.where(positive & (descent > 0).any(), descent, jnp.abs(descent))
+    correlations = jnp.where(
+        positive & (correlations > 0).any(), correlations, jnp.abs(correlations)
+    )
     # The margin keeps the first point at `loc` however a solver rounds its correlations.
     margin = 2 * lasso.noise(lasso.start)
-    ratios = jnp.where(penalised, (descent + margin) / lasso.l1, 0)
+    ratios = jnp.where(penalised, (correlations + margin) / lasso.l1, 0)
     first = 1 / (ratios if groups is None else groups.lengths(ratios)).max()
     return _usable(first) * jnp.asarray(np.geomspace(1, _LAPLACE_SPAN, GRID_POINTS), first.dtype)
 
 
 def _usable(factor: Array) -> Array:
-    """1 where the data give no factor, so that the fits alone judge whether the input is valid."""
+    """The factor, or 1 where the data give none, so that the fits alone judge the input."""
     return jnp.where((factor > 0) & jnp.isfinite(factor), factor, 1)
 
 
 def _only_flat(penalty: Penalty) -> Penalty:
-    """With every coefficient pinned that has a Laplace penalty."""
+    """The penalty with every coefficient pinned that has a Laplace factor."""
     scale = penalty.laplace_scale
     assert scale is not None
     return penalty._replace(laplace_scale=jnp.where(jnp.isposinf(scale), scale, 0))
@@ -102,15 +140,19 @@ def _under_likelihood(maybe_flat: bool, problem: Problem, options: Options) -> A
         if not penalty.is_sparse and data.likelihood._link == "log":
             linear = data.likelihood._start(data.rows.y) - data.offset
         weighted = data.working(linear, data.weights(linear, damping=1.0))
-        found = absorbing_vmap(partial(default_grid, maybe_flat, options=options))(weighted)
-        return found * (1 - _START_MARGIN)
+        return grid_of_one(maybe_flat, weighted, options) * (1 - _START_MARGIN)
 
     stages = widened(working.stages([problem], start, grid), options.platform, problem.X.dtype)
     return map_stages(stages, problem.rank, options.chunking)
 
 
+def grid_of_one(maybe_flat: bool, problem: Problem, options: Options) -> Array:
+    """The default grid of one dataset, inside a stage. Its chunk still shares what it can."""
+    return absorbing_vmap(partial(default_grid, maybe_flat, options=options))(problem)
+
+
 def default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
-    """`(..., GRID_POINTS)`, of length 1 along the batch axes that share it, once lowered."""
+    """The `(..., GRID_POINTS)` factors, with length 1 along the batch axes that share them."""
     if isinstance(problem.penalty.other, Box):  # the grid is that of the prior inside
         problem = problem._replace(penalty=problem.penalty._replace(other=None))
     if problem.observation is not None:

@@ -26,7 +26,7 @@ from jaxmap._tuning.singular import rounding
 
 
 class _Table(NamedTuple):
-    """What does not involve y, with a first axis of factors."""
+    """The terms of the held-out errors that do not involve y, with a first axis of factors."""
 
     design: Directions
     scales: Array
@@ -58,7 +58,7 @@ def _tabulate(design: Directions, arguments: tuple[Penalty, Array | None]) -> _T
     else:
         taus = (scales * design.gain / penalty.noise) ** 2
     used = design.basis.any(0) & ~design.flat
-    signal = jnp.where(design.spread[None] > 0, taus[:, None] * design.spread[None], 0)
+    signal = jnp.where(design.eigenvalues[None] > 0, taus[:, None] * design.eigenvalues[None], 0)
     left = jnp.where(used[None], 1 / (1 + signal), 0)
     squares = design.basis**2
     refined = left.dtype == jnp.float64
@@ -99,9 +99,9 @@ def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
     # If flat coefficients fit every row, a refit cannot predict the one that it lacks.
     trusted &= (design.freedom > 0) | (design.rows == 0)
     status = status_of(trusted & design.sound, table.valid & response.valid)
-    best, status, at_edge = pick(table.scales, mean_squares, status, own_grid=False)
-    noise = jnp.maximum(rms[best], response.floor) * response.size
-    return Choice(table.scales[best], noise, (rms[best] * response.size) ** 2, status, at_edge)
+    noises = jnp.maximum(rms, response.floor) * response.size
+    best = pick(Choice(table.scales, noises, mean_squares, status, jnp.bool_(False)))
+    return best._replace(score=best.score * response.size * response.size)
 
 
 def stages(settings: Settings, problem: Problem, options: Options) -> list[Stage]:

@@ -4,7 +4,6 @@ A chunk's paths are scored as soon as they are fitted, so those of the batch nev
 """
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -14,21 +13,18 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import while_loop
-from jaxmap._batching.stages import absorbing_vmap
-from jaxmap._data.problem import Observation, Options, Problem, Solution, Target
-from jaxmap._data.rows import finite_rows, typical_row
+from jaxmap._data.problem import Options, Problem, Solution
+from jaxmap._data.rows import finite_rows, shifted, typical_row
 from jaxmap._linalg.elementwise import length
 from jaxmap._linalg.products import dot, power_of_two, roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
-from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, worst
 from jaxmap._solvers import cascade
 from jaxmap._solvers.reweighting import working
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.choice import Choice, noise_floor, pick
-from jaxmap._tuning.factors import spread_out
 from jaxmap._tuning.folds import own_labels
-from jaxmap._tuning.grids import GRID_POINTS, default_grid
+from jaxmap._tuning.grids import GRID_POINTS, grid_of_one, spread_out
 from jaxmap._tuning.request import Settings
 
 # With the noise unknown, BIC runs to -inf as the support grows to fit every row. Supports beyond
@@ -38,18 +34,24 @@ _LARGEST_SUPPORT = 0.5
 _FIT_ROUNDINGS = 128
 
 
-class _Dataset(NamedTuple):
-    """One dataset, centred so that predictions do not cancel, and ready to be scored."""
+class _Path(NamedTuple):
+    """One dataset, centred so that predictions do not cancel, and the factors to fit it at."""
 
     problem: Problem
-    solve: Callable[[Problem], Solution]
+    options: Options
+    turn: int | None
     weights: Array
     scales: Array
     size: Array  # about that of the weighted y: squares are summed in this unit
     floor: Array
 
+    def solve(self, weights: Array | None) -> Solution:
+        """Fit the dataset with these weights, at each factor."""
+        problem = spread_out(self.problem._replace(weights=weights), self.scales)
+        return cascade.run(SOLVE, self.options, problem, self.turn)
+
     def squared_errors(self, fits: Solution, weights: Array) -> Array:
-        """At each factor, the weighted sums of the squared residuals, and of their errors.
+        """Stack, for each factor, the weighted sums of the squared residuals, and of their errors.
 
         Under a likelihood, deviances take the place of squared residuals.
         """
@@ -85,36 +87,25 @@ class _Dataset(NamedTuple):
         )
 
 
-def _prepare(settings: Settings, options: Options, turn: int | None, problem: Problem) -> _Dataset:
-    y = problem.target.y
-    weights = jnp.ones(len(y), y.dtype) if problem.weights is None else problem.weights
-    present, shift = weights != 0, jnp.zeros((), y.dtype)
-    if options.fit_intercept and problem.observation is None:
-        shift = typical_row(y, problem.weights)
-        y = y - shift
-    y = jnp.where(present, y, 0)
-    weighted = jnp.abs(y) * jnp.sqrt(weights)
-    size = power_of_two(jnp.where(weighted.any(), weighted.max(), jnp.abs(shift)))
-    size = size if problem.observation is None else jnp.ones_like(size)
-    mean_square = jnp.sum((weighted / size) ** 2) / jnp.maximum(present.sum(dtype=y.dtype), 1)
+def _prepare(settings: Settings, options: Options, turn: int | None, problem: Problem) -> _Path:
+    centres, scales = options.fit_intercept and problem.observation is None, problem.extra.scales
+    y, shift = shifted(problem.target.y, problem.weights, centres)
+    weights = jnp.ones_like(y) if problem.weights is None else problem.weights
+    weighted, size = jnp.abs(y) * jnp.sqrt(weights), jnp.ones_like(y[0])
+    if problem.observation is None:
+        level = size if shift is None else jnp.abs(shift)
+        size = power_of_two(jnp.where(weighted.any(), weighted.max(), level))
+    rows = jnp.maximum(jnp.sum(weights != 0, dtype=y.dtype), 1)
+    mean_square = jnp.sum((weighted / size) ** 2) / rows
     floor = noise_floor(options.dtype) * jnp.sqrt(jnp.where(mean_square > 0, mean_square, 1))
-    problem = problem._replace(target=problem.target._replace(y=y))
-    scales, problem = problem.extra, problem._replace(extra=None)
+    problem = problem._replace(target=problem.target._replace(y=y), extra=None)
     if scales is None:
-        scales = absorbing_vmap(partial(default_grid, settings.maybe_flat, options=options))(
-            problem
-        )
-
-    def solve(problem: Problem) -> Solution:
-        return cascade.run(SOLVE, options, spread_out(problem, scales), turn)
-
-    return _Dataset(problem, solve, weights, scales, size, floor)
+        scales = grid_of_one(settings.maybe_flat, problem, options)
+    return _Path(problem, options, turn, weights, scales, size, floor)
 
 
-def _cross_validate(
-    settings: Settings, data: _Dataset, labels: Array | None
-) -> tuple[Array, Array]:
-    """The mean squared held-out error and the status, at each factor."""
+def _cross_validate(settings: Settings, data: _Path, labels: Array | None) -> tuple[Array, Array]:
+    """Return the mean squared held-out error and the status, at each factor."""
     present = data.weights != 0
     if labels is None:
         likelihood = data.problem.observation and data.problem.observation.likelihood
@@ -126,8 +117,7 @@ def _cross_validate(
     def next_fold(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         waiting, errors, status, _ = state
         held_out = waiting & (labels == jnp.where(waiting, labels, never).min())
-        training = data.problem._replace(weights=jnp.where(held_out, 0, data.weights))
-        fits = data.solve(training)
+        fits = data.solve(jnp.where(held_out, 0, data.weights))
         errors += data.squared_errors(fits, jnp.where(held_out, data.weights, 0))
         waiting &= ~held_out
         return waiting, errors, worst(jnp.stack([status, fits.status])), waiting.any()
@@ -143,10 +133,10 @@ def _cross_validate(
     return errors / jnp.maximum(tested.sum(dtype=errors.dtype), 1), status
 
 
-def _information(settings: Settings, data: _Dataset) -> tuple[Array, Array, Array]:
-    """BIC, the mean squared residual and the status, at each factor."""
+def _information(settings: Settings, data: _Path) -> tuple[Array, Array, Array]:
+    """Return BIC, the mean squared residual and the status, at each factor."""
     problem, present = data.problem, data.weights > 0
-    fits = data.solve(problem)
+    fits = data.solve(problem.weights)
     errors = data.squared_errors(fits, data.weights)
     status, errors = data.judged(fits.status, errors), errors[0]
     rows = present.sum(dtype=errors.dtype)
@@ -165,35 +155,27 @@ def _information(settings: Settings, data: _Dataset) -> tuple[Array, Array, Arra
 
 
 def _search(
-    settings: Settings,
-    options: Options,
-    turn: int | None,
-    rows: tuple[Array, Array | None],
-    arguments: tuple[Penalty, Target, Array | None, Array | None, Observation | None],
+    settings: Settings, options: Options, turn: int | None, design: tuple, rest: Problem
 ) -> Choice:
-    penalty, target, scales, labels, observation = arguments
-    data = _prepare(
-        settings,
-        options,
-        turn,
-        Problem(*rows, penalty, target, extra=scales, observation=observation),
-    )
+    data = _prepare(settings, options, turn, rest._replace(X=design[0], weights=design[1]))
     if settings.criterion == "bic":
         scores, mean_squares, status = _information(settings, data)
     else:
-        mean_squares, status = _cross_validate(settings, data, labels)
+        mean_squares, status = _cross_validate(settings, data, rest.extra.labels)
         scores = mean_squares
-    best, status, at_edge = pick(data.scales, scores, status, own_grid=scales is None)
-    noise = jnp.maximum(jnp.sqrt(mean_squares[best]), data.floor) * data.size
-    score = scores[best] if settings.criterion == "bic" else scores[best] * data.size * data.size
-    return Choice(data.scales[best], noise, score, status, at_edge)
+    noises = jnp.maximum(jnp.sqrt(mean_squares), data.floor) * data.size
+    candidates = Choice(data.scales, noises, scores, status, jnp.bool_(False))
+    best = pick(candidates, own_grid=rest.extra.scales is None)
+    if settings.criterion == "bic":
+        return best
+    return best._replace(score=best.score * data.size * data.size)
 
 
 def stages(
     settings: Settings, problem: Problem, options: Options, turn: int | None = None
 ) -> list[Stage]:
     """The pipeline for `"cv"` and `"bic"`. On a `turn`, it may leave datasets unfinished."""
-    (n, p), (scales, labels) = problem.X.shape[-2:], problem.extra
+    (n, p), scales = problem.X.shape[-2:], problem.extra.scales
     points = GRID_POINTS if scales is None else scales.shape[-1]
 
     def centre(X: Array, weights: Array | None) -> tuple[Array, Array | None]:
@@ -203,9 +185,5 @@ def stages(
         Stage(lambda _, X: X, problem.X, 0),
         # Each chunk factorises a shared design once for each fold, so it counts as shared work.
         Stage(centre, problem.weights, 2 * n * p),
-        Stage(
-            partial(_search, settings, options, turn),
-            (problem.penalty, problem.target, scales, labels, problem.observation),
-            points * (n + p),
-        ),
+        Stage(partial(_search, settings, options, turn), problem.without_design, points * (n + p)),
     ]

@@ -9,8 +9,8 @@ from jaxmap._model import combinations
 from jaxmap._model.arrays import group_labels, is_concrete, whole_number
 from jaxmap._model.model import Model
 from jaxmap._model.priors.gaussian import Gaussian
-from jaxmap._tuning.factors import check_scalable
 from jaxmap._tuning.folds import as_labels
+from jaxmap._tuning.grids import check_scalable
 
 DEFAULT_FOLDS = 5
 

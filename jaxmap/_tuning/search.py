@@ -25,22 +25,17 @@ def _run(solver: Solver, problem: Problem, options: Options, previous: Choice | 
 def _solvers(settings: Settings, problem: Problem, options: Options) -> list[Solver]:
     if settings.groups and settings.criterion == "evidence":
         return [staged(partial(band_evidence.stages, settings), wide=True)]
+    can_widen = problem.X.dtype == np.float32 and options.platform.has_float64
     if settings.groups:
-        turns = (
-            [True, False]
-            if problem.X.dtype == np.float32 and options.platform.has_float64
-            else [False]
-        )
-        return [
-            staged(partial(band_folds.stages, settings, quick=quick), wide=True) for quick in turns
-        ]
+        first, last = (partial(band_folds.stages, settings, quick=x) for x in (True, False))
+        return [*[staged(first, wide=True)] * can_widen, staged(last, wide=True)]
     module = {"evidence": evidence, "loo": leave_one_out}.get(settings.criterion, refitting)
     quick = careful = partial((relevance if settings.per_feature else module).stages, settings)
     if problem.observation is not None:
         return [partial(_run, staged(careful, wide=True))]
     if module is refitting:
         quick = partial(refitting.stages, settings, turn=0)
-    elif problem.X.dtype == np.float64 or not options.platform.has_float64:
+    elif not can_widen:
         return [partial(_run, staged(careful))]
 
     def hand_on_doubts(problem: Problem, options: Options, _: None) -> Choice:
@@ -58,7 +53,7 @@ def _shapes(settings: Settings, problem: Problem, _: Options) -> Choice:
 
 
 def _unwhitened(settings: Settings, choice: Choice, left_out: LeftOut) -> Choice:
-    """A score that is a log density gains the Jacobian of the whitening."""
+    """Add the Jacobian of the whitening to a score that is a log density."""
     share = {"evidence": 0.5, "bic": 1.0}.get(settings.criterion, 0.0)
     return choice._replace(score=choice.score - share * left_out.log_weights)
 

@@ -46,7 +46,7 @@ def orthonormalised(columns: Array) -> Array:
 
 
 def _tall_svd(matrix: Array) -> tuple[Array, Array, Array]:
-    """U, the descending singular values and V, by the quicker `eigh` where that loses nothing."""
+    """Return U, the descending singular values and V, by `eigh` where that loses nothing."""
 
     def by_svd(_: object) -> tuple[Array, Array, Array]:
         # With the longest columns first, the short ones keep their own digits.
@@ -62,7 +62,7 @@ def _tall_svd(matrix: Array) -> tuple[Array, Array, Array]:
 
 
 def left_singular(matrix: Array, column_errors: Array) -> tuple[Array, Array, Array]:
-    """U, the descending singular values, and the error in each."""
+    """Return U, the descending singular values, and the error in each."""
     n, p = matrix.shape
     if p > n:
         left, singular, _ = svd(matrix)
@@ -76,8 +76,5 @@ def left_singular(matrix: Array, column_errors: Array) -> tuple[Array, Array, Ar
     harmless = jnp.where(stronger, 1 - singular[None] / singular[:, None], 0)
     misfit = norm(misfit - dot(left, harmless * row_dot(left, misfit)), 0)
     singular_errors = jnp.maximum(2 * misfit, norm(column_errors[:, None] * right, 0))
-    return (
-        left,
-        singular,
-        jnp.maximum(singular_errors, roundoff(matrix) ** _DEEPEST_POWER * singular[0]),
-    )
+    least = roundoff(matrix) ** _DEEPEST_POWER * singular[0]
+    return left, singular, jnp.maximum(singular_errors, least)
