@@ -35,13 +35,13 @@ class Whitening(NamedTuple):
     shift: Array | None  # what was taken off each row of X, for the intercept to make up
 
     def apply(self, rows: Array) -> Array:
-        """To X or y, which must be finite."""
+        """Whiten X or y, which must be finite."""
         last = jnp.concatenate([rows[:1], rows[:-1]]) if self.last is None else rows[self.last]
         own, carry = (x.reshape(-1, *(1,) * (rows.ndim - 1)) for x in (self.own, self.carry))
         return own * rows + carry * (rows - last)
 
     def response(self, y: Array, rounding: float) -> tuple[Array, LeftOut]:
-        """The new y, from data with this relative error. An invalid one stays so."""
+        """Whiten a y that has this relative error. An invalid y stays invalid."""
         usable = jnp.isfinite(y) & (self.weights != 0)
         valid = jnp.all(usable | (self.weights == 0))
         y, zero = jnp.where(usable, y, 0), jnp.zeros((), y.dtype)
@@ -61,7 +61,7 @@ class Autocorrelation(Correlation):
 
     @staticmethod
     def of(given: Any) -> Correlation | None:
-        """What the option `autocorrelation` stands for."""
+        """The correlation that the option `autocorrelation` stands for."""
         if given is None or isinstance(given, Correlation):
             return given
         if isinstance(given, str) and given != "estimate":
@@ -86,7 +86,7 @@ class Autocorrelation(Correlation):
 def _whitened(
     X: Array, weights: Array | None, rho: Array, fit_intercept: bool
 ) -> tuple[Array, Whitening]:
-    """The new X, and what makes the new y."""
+    """Return the whitened X, and the `Whitening` to apply to y."""
     (X, given, valid), index = present_rows(X, weights), jnp.arange(len(X), dtype=jnp.int32)
     valid &= jnp.abs(rho) < 1
     rho, present, last = jnp.where(valid, rho, 0), given > 0, None

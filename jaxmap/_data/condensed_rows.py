@@ -39,7 +39,7 @@ class Condensed(NamedTuple):
     shift: Array | None  # as in `Whitening`
 
     def weights(self, rho: Array) -> Array:
-        """NaN unless ρ is valid."""
+        """The rows' weights at this ρ, which are NaN unless it is valid."""
         (pairs, p), kappa = self.bases[0].shape, _kappa(rho)
         rest = jnp.concatenate(
             [jnp.full(p, kappa), jnp.full(p, 1 / kappa), jnp.ones_like(rho)[None]]
@@ -48,7 +48,7 @@ class Condensed(NamedTuple):
         return jnp.concatenate([(pairs / kappa)[None], ends, rest / (self.lift or 1) ** 2])
 
     def response(self, y: Array, rho: Array, rounding: float) -> tuple[Array, LeftOut]:
-        """The new y, from data with this relative error, to which projecting adds its own."""
+        """Condense a y that has this relative error, to which projecting adds its own."""
         unit, root = power_of_two(jnp.abs(y).max()), jnp.sqrt(_kappa(rho))
         mean, groups = _groups(y := y / unit)
         inside = [row_dot(group, basis) for group, basis in zip(groups, self.bases, strict=True)]
@@ -68,7 +68,7 @@ class Condensed(NamedTuple):
 
 
 def condensed(X: Array, fit_intercept: bool) -> Condensed:
-    """One design's. It is not finite unless X is."""
+    """Condense one design. The result is not finite unless X is."""
     lift = shift = None
     if fit_intercept:
         # A projected row has 0 in the intercept's column, where a solver takes it to have 1. Made
@@ -86,7 +86,7 @@ def _kappa(rho: Array) -> Array:
 
 
 def _groups(rows: Array) -> tuple[Array, list[Array]]:
-    """The mean half sum; the half differences, and the half sums about that mean."""
+    """Return the mean half sum, then the half differences and the half sums about that mean."""
     halves = (rows - rows[:1]) / 2
     sums = halves[1:] + halves[:-1]
     mean = sums.mean(0)

@@ -24,7 +24,7 @@ _SMALLEST_PIVOT = 1 / 16
 
 
 class EquivalentRows(NamedTuple):
-    """A dataset to fit without an intercept, and how far to believe it."""
+    """A dataset to fit without an intercept, and the relative error of the sums behind it."""
 
     X: Array  # (..., p + 2, p)
     y: Array  # (..., p + 2); NaN if the input was invalid
@@ -36,7 +36,7 @@ def _diagonal(matrix: Array) -> Array:
 
 
 def _factorise(sums: Sums) -> tuple[Array, Array, Pair]:
-    """R and z with `RᵀR = xx` and `Rᵀz = xy`, and `yy - zᵀz`, by pivoted Cholesky.
+    """Return R and z with `RᵀR = xx` and `Rᵀz = xy`, and `yy - zᵀz`, by pivoted Cholesky.
 
     Row k is the one whose pivot is in column k. Only the finished rows are rounded to one float.
     """
@@ -71,20 +71,14 @@ def _factorise(sums: Sums) -> tuple[Array, Array, Pair]:
         )
 
     xx, xy = sums.xx, sums.xy[..., 0]
-    first = (
-        xx,
-        xy,
-        jnp.zeros_like(xx.high),
-        jnp.zeros_like(xy.high),
-        sums.yy[..., 0],
-        jnp.ones_like(squares, bool),
-    )
+    root, side = jnp.zeros_like(xx.high), jnp.zeros_like(xy.high)
+    first = xx, xy, root, side, sums.yy[..., 0], jnp.ones_like(squares, bool)
     return lax.fori_loop(0, squares.shape[-1], eliminate, first)[2:5]
 
 
 @program()
 def equivalent_rows(sums: Sums, fit_intercept: bool) -> EquivalentRows:
-    """With an intercept the row of means is zero, since the intercept fits it exactly."""
+    """Turn sums into rows. The row of means is zero if an intercept would fit it exactly."""
     x, y, total = sums.x, sums.y, sums.total.high
     root, side, rest = _factorise(sums)
     # A constant column has no row, and no stand-in for one.
@@ -102,17 +96,15 @@ def equivalent_rows(sums: Sums, fit_intercept: bool) -> EquivalentRows:
     return EquivalentRows(design, response, jnp.where(faint, 1, sums.rounding))
 
 
-def is_steady(rows: EquivalentRows, coef: Array, spreads: Array) -> Array:
+def is_steady(rows: EquivalentRows, coef: Array, standard_errors: Array) -> Array:
     """Whether rounding in the sums and the rows leaves these coefficients within the promise.
 
-    `spreads` are the roots of the diagonal of A⁻¹, the Hessian's inverse on the active set.
+    The standard errors are at σ = 1: the roots of the diagonal of the active Hessian's inverse.
     """
     X, y = lax.broadcast_to_rank(rows.X, coef.ndim + 1), lax.broadcast_to_rank(rows.y, coef.ndim)
     lengths, y_length, p = length(X, -2), length(y, -1), coef.shape[-1]
-    size, gain = (
-        length(lengths * coef, -1),
-        length(jnp.where(lengths > 0, lengths * spreads, 0), -1),
-    )
+    size = length(lengths * coef, -1)
+    gain = length(jnp.where(lengths > 0, lengths * standard_errors, 0), -1)
     residual = (y - jnp.einsum("...np,...p->...n", X, coef, precision="highest"))[..., : p + 1]
     # An error e in the gradient, for columns of length 1, moves the answer by at most gain² ‖e‖.
     of_sums = lax.broadcast_to_rank(rows.rounding[..., 0], size.ndim) * (y_length + size)
@@ -122,7 +114,7 @@ def is_steady(rows: EquivalentRows, coef: Array, spreads: Array) -> Array:
 
 
 def intercept(sums: Sums, result: Fit) -> Array:
-    """The best one for a fit of the rows."""
+    """The best intercept for a fit of the equivalent rows."""
     # The NaN of an invalid dataset must not reach the gradient of a shared X.
     valid = is_valid(result.status)
     coef = jnp.where(valid[..., None], result.coef, 0)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxmap._batching.chunks import Chunking, Stage
 from jaxmap._batching.platform import Platform
@@ -19,16 +20,16 @@ from jaxmap._model.priors.penalty import Penalty
 
 
 class LeftOut(NamedTuple):
-    """What correlated rows have more than the independent ones that stand for them."""
+    """The terms of the evidence that are lost when independent rows replace correlated ones."""
 
-    rows: Array
-    log_weights: Array  # of the determinant of their precision
-    y_length: Array  # as whitening magnifies it, if nothing cancels: so it does to y's rounding
+    rows: Array  # how many fewer the independent rows are
+    log_weights: Array  # the log-determinant of the precision that their weights do not hold
+    y_length: Array  # the norm of the whitened y if nothing cancelled, which bounds its rounding
     rounding: Array  # the relative error that the data come with
 
 
 class Target(NamedTuple):
-    """What changes the answer but no factorisation, and where to start and stop."""
+    """The arguments that no factorisation depends on: y, `loc`, and where to start and stop."""
 
     y: Array
     loc: Array
@@ -48,19 +49,19 @@ class Target(NamedTuple):
         return valid if self.tol is None else valid & (self.tol >= 0)
 
     def accepts(self, optimality: Array) -> Array:
-        """Whether this is within `tol`, if there is one."""
+        """Whether a solution's optimality is within `tol`, if there is one."""
         return jnp.bool_(True) if self.tol is None else optimality <= self.tol
 
 
 class LaplacePath(NamedTuple):
-    """Says that along the last batch axis only the Laplace scale varies, as `scale · factors`."""
+    """A last batch axis along which only the Laplace scale varies, as `scale · factors`."""
 
     scale: Array
     factors: Array
 
 
 class Observation(NamedTuple):
-    """How y arises, where the noise is not Gaussian. `Penalty.noise` is then only a factor."""
+    """A likelihood other than the Gaussian, under which `Penalty.noise` is only a factor."""
 
     likelihood: Likelihood
     offset: Array | None
@@ -90,12 +91,12 @@ class Problem(NamedTuple, Generic[E]):
 
     @property
     def design(self) -> tuple[Array, Array | None]:
-        """All that the Gram matrix depends on."""
+        """The arrays that the Gram matrix depends on."""
         return self.X, self.weights
 
     @property
     def system(self) -> tuple[Array, Array | None, Penalty]:
-        """All that a factorisation depends on."""
+        """The arrays that a factorisation depends on."""
         return self.X, self.weights, self.penalty
 
     @property
@@ -120,7 +121,7 @@ class Options(NamedTuple):
     method: str = "auto"
     # These are filled in when a program is lowered.
     platform: Platform = Platform("other")
-    dtype: Any = np.float32  # the caller's, which a widened pipeline can no longer see
+    dtype: DTypeLike = np.float32  # the caller's, which a widened pipeline can no longer see
 
 
 class Solution(NamedTuple):
@@ -137,7 +138,7 @@ class Solution(NamedTuple):
 
 
 def decomposed(penalty: Penalty, options: Options) -> Penalty:
-    """With the spectrum of the prior's matrix, found once for all the datasets that share it."""
+    """The penalty with the spectrum of its matrix, found once for the datasets that share it."""
     name = "precision" if penalty.cov is None else "cov"
     if (matrix := getattr(penalty, name)) is None or penalty.spectrum is not None:
         return penalty

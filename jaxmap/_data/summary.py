@@ -27,7 +27,7 @@ _NARROW = 8
 
 
 class Means(NamedTuple):
-    """Where the columns of X, or the one of y, lie: their mean is `anchor + offset`."""
+    """The means of the columns of X, or of y, as `anchor + offset`, and the columns' sizes."""
 
     anchor: Array
     offset: Pair
@@ -36,7 +36,7 @@ class Means(NamedTuple):
 
     @property
     def unit(self) -> Array:
-        """What the column is divided by in the sums of products, so that none can overflow."""
+        """The divisor of each column in the sums of products, so that none can overflow."""
         return jnp.where(self.size > 0, self.size, 1)
 
     def _rounded(self) -> "Means":
@@ -46,7 +46,7 @@ class Means(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """All that a linear model needs of some rows."""
+    """The sufficient statistics of some rows for a linear model."""
 
     total: Pair  # (..., 1), the sum of the weights
     x: Means
@@ -75,7 +75,7 @@ def _size(values: Array) -> Array:
 
 
 class _Slices(NamedTuple):
-    """`(..., columns, rows)` of norm under 2, as `first + second + third`.
+    """Columns of norm under 2, shaped `(..., columns, rows)`, as `first + second + third`.
 
     The first two are whole multiples of grids so coarse that, by Cauchy-Schwarz, no partial sum of
     their products rounds (Ozaki's splitting).
@@ -180,7 +180,7 @@ class _Joined(NamedTuple):
 def _join(a: Means, b: Means, share: Pair, reach: Array) -> _Joined:
     distance = Pair.sum_of(b.anchor, -a.anchor) + (b.offset - a.offset)
     offset = a.offset + distance * share
-    # An anchor that follows the mean keeps the offset's error relative to the spread.
+    # An anchor that follows the mean keeps the offset's error relative to the column's norm.
     anchor = lax.stop_gradient(a.anchor + offset.high)
     offset -= Pair.sum_of(anchor, -a.anchor)
     jump = distance * Pair.of(reach)

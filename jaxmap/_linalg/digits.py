@@ -14,18 +14,18 @@ from jaxmap._linalg.pairs import Pair
 
 
 def rounded(x: Array, dtype: DTypeLike) -> Array:
-    """`x` with no more digits than `dtype` has. XLA might drop a cast there and back."""
+    """Round `x` to the digits of `dtype`. XLA might drop a cast there and back."""
     return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
 
 
 def widest(tree: Any, platform: Platform) -> Any:
-    """Every float in the widest type that the platform has."""
+    """Cast every float to the widest type that the platform has."""
     widen = platform.has_float64
     return jax.tree.map(lambda x: x.astype("f8") if widen and x.dtype == "f4" else x, tree)
 
 
 def narrowed(tree: Any, dtype: DTypeLike) -> Any:
-    """Every float in this type. A `Pair` keeps twice its digits."""
+    """Cast every float to this type. A `Pair` keeps twice its digits."""
 
     def narrow(x: Any) -> Any:
         if isinstance(x, Pair) and x.high.dtype != dtype:

@@ -43,6 +43,6 @@ def times(value: Array, factor: Array) -> Array:
 
 
 def over(value: Array, factor: Array) -> Array:
-    """As `times`, but dividing."""
+    """`value / factor`, with the guards of `times`."""
     allowed = (factor > 0) & jnp.isfinite(factor)
     return times(value, jnp.where(allowed, 1 / jnp.where(allowed, factor, 1), jnp.nan))

@@ -14,14 +14,6 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 
-def broadcast_unbatched(size: int, batched: list[bool], args: tuple[Array, ...]) -> list[Array]:
-    """Give every argument of a `custom_vmap` rule the batch axis."""
-    return [
-        a if b else jnp.broadcast_to(a, (size, *a.shape))
-        for a, b in zip(args, batched, strict=True)
-    ]
-
-
 def _looping(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make `vmap` of `function(matrix, *sides)` a loop, unless the matrix is shared."""
     wrapped = custom_vmap(function)
@@ -29,7 +21,10 @@ def _looping(function: Callable[..., Any]) -> Callable[..., Any]:
     @wrapped.def_vmap
     def rule(size: int, batched: list[bool], *args: Array) -> tuple[Any, Any]:
         if batched[0]:
-            out = lax.map(lambda one: wrapped(*one), broadcast_unbatched(size, batched, args))
+            whole = [
+                a if b else lax.broadcast(a, (size,)) for a, b in zip(args, batched, strict=True)
+            ]
+            out = lax.map(lambda one: wrapped(*one), whole)
         else:
             out = _looping(jax.vmap(function, [0 if b else None for b in batched]))(*args)
         return out, jax.tree.map(lambda _: True, out)

@@ -37,7 +37,7 @@ class Pair:
 
     @staticmethod
     def of(x: Array) -> "Pair":
-        """A float, exactly."""
+        """The pair that equals a float."""
         return Pair(x, jnp.zeros_like(x))
 
     @staticmethod
@@ -100,7 +100,7 @@ def outer(left: Pair, right: Pair) -> Pair:
 
 
 def split(x: Array, size: Array | float) -> Pair:
-    """A coarse part of `x` with half the digits, and the rest.
+    """Split `x` into a coarse part with half the digits, and the rest.
 
     `size`, a power of two near the norm of the vectors in `x`, sets the coarse part's grid.
     """

@@ -41,7 +41,7 @@ class Spectrum(NamedTuple):
 
     @property
     def root(self) -> Array:
-        """`root rootᵀ` is M on its range."""
+        """A matrix R for which `R Rᵀ` is M on its range."""
         return self._root(jnp.where(self.kept, self.values, 0))
 
     @property
@@ -51,7 +51,7 @@ class Spectrum(NamedTuple):
 
     @property
     def whole_root(self) -> Array:
-        """A root with all of those, for an answer on the matrix as it was given."""
+        """A root with every `positive` eigenvalue, for an answer on M as it was given."""
         return self._root(self.positive)
 
     @property
@@ -61,7 +61,7 @@ class Spectrum(NamedTuple):
 
     @property
     def error_root(self) -> Array:
-        """A root of what `whole_root` may miss."""
+        """A root of the part of M that `whole_root` may miss."""
         return self._root(jnp.maximum(-self.values, 0) + self._noise / 2)
 
     @property

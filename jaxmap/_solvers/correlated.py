@@ -37,7 +37,7 @@ def task_for(task: Task) -> Task:
 
 
 def _hand_on(task: Task, options: Options, one: Problem, response: tuple, shift: Any) -> Any:
-    """The answers for the given rows, from those for the rows that stand for them."""
+    """Solve the task on the independent rows, and convert its answers to the correlated ones."""
     target = one.target._replace(y=response[0], left_out=response[1])
     found = differentiable(task, options, one._replace(target=target, correlation=None))
     if task.unwhitened is not None:

@@ -1,4 +1,4 @@
-"""What a search finds for one dataset, and how the best point of a grid is picked."""
+"""The result of a search for one dataset, and the rule that picks the best point of a grid."""
 
 from typing import NamedTuple
 

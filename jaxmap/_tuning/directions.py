@@ -264,7 +264,7 @@ class Projected(NamedTuple):
 
 
 def project(directions: Directions, target: Target) -> Projected:
-    """Bring in y and `loc`."""
+    """Project the residual of one y at `loc` onto the directions."""
     columns, level = directions.columns, directions.level
     p = directions.penalised.shape[1]
     y, shift = target.y, jnp.zeros((), target.y.dtype)

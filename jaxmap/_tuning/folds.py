@@ -26,14 +26,14 @@ def as_labels(folds: Any) -> Any:
 
 
 def contiguous_labels(present: Array, folds: int) -> Array:
-    """Runs of the rows that are present, with any longer runs first."""
+    """Label runs of the rows that are present, with any longer runs first."""
     place = jnp.cumsum(present, dtype=jnp.int32) - 1
     run, longer = jnp.divmod(place[-1] + 1, folds)
     return jnp.maximum(place // (run + 1), (place - longer) // jnp.maximum(run, 1))
 
 
 def _stratified_labels(present: Array, classes: Array, folds: int) -> Array:
-    """Runs within each of two classes, as scikit-learn's `StratifiedKFold` makes them."""
+    """Label runs within each of two classes, as scikit-learn's `StratifiedKFold` makes them."""
     first = present & (classes == classes[jnp.argmax(present)])
     second = present & ~first
 

@@ -1,4 +1,4 @@
-"""What a call of `tune` asks for, beside its `Problem`."""
+"""The settings of a call of `tune`, and their checks."""
 
 from typing import Any, NamedTuple
 

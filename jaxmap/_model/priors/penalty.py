@@ -1,4 +1,4 @@
-"""The noise and a prior's spread, in the terms that solvers and derivatives ask for.
+"""The noise and a prior's scales or matrix, in the terms that solvers and derivatives ask for.
 
 Times σ², the prior's part of the objective is `½ dᵀ ridge d + Σ slope |d|`, with `d = coef - loc`.
 """
@@ -22,7 +22,10 @@ class Structure(Protocol):
 
 
 class Penalty(NamedTuple):
-    """A factor that the prior lacks is None. Methods that take p are for one dataset."""
+    """The noise and the prior's factors, or None for those that it lacks.
+
+    The methods that take p are for one dataset.
+    """
 
     noise: Array
     gaussian_scale: Array | None = None
@@ -84,7 +87,7 @@ class Penalty(NamedTuple):
         return Penalty(self.noise, jnp.where(held, 0, scale).astype(signs.dtype))
 
     def in_units_of(self, sigma: Array) -> "Penalty":
-        """One dataset's, for the prior with its spread multiplied by σ."""
+        """One dataset's penalty, for the prior with its scale multiplied by σ."""
         slopes = None if self.laplace_scale is None else self.laplace_scale / sigma
         return self._replace(noise=self.noise / sigma, laplace_scale=slopes)
 
@@ -102,7 +105,7 @@ class Penalty(NamedTuple):
         return step if self.other is None else self.other.unbounded_part(step)
 
     def widened(self, factors: Array) -> "Penalty":
-        """One with the same fit as the prior has with these factors on its scale."""
+        """A penalty with the same fit as the prior has with these factors on its scale."""
         if self.laplace_scale is None:
             # Less noise does as well as a wider prior, and leaves the prior's arrays shared.
             return self._replace(noise=over(self.noise, factors))

@@ -38,7 +38,7 @@ _LAST_STEP, _ROUGH_FACTOR = {4: 1e-3, 8: 1e-6}, 1e-2
 _RUNAWAY_STEP = 0.1
 # A fit's predictor is off by up to this many roundings of its terms, by the bytes of its floats.
 _ROUNDINGS = {4: 8, 8: 512}
-# The loss may bend this much more than the weighted fit did, for a step to be taken unexamined.
+# A step is taken unexamined if the loss's curvature is at most this many times the weighted fit's.
 _OVERSHOOT = 1.1
 _MOST_HALVINGS = 60
 # The damping falls by the first factor after a whole step, and rises by the second after a part.
@@ -51,7 +51,7 @@ _NOISE_GAINS = 0.1, 10.0
 _NOISE_LEAP = 0.02
 
 
-class _State(NamedTuple):
+class _Iterate(NamedTuple):
     coef: Array
     intercept: Array
     status: Array
@@ -64,33 +64,33 @@ class _State(NamedTuple):
 
 
 class _Newton(NamedTuple):
-    """The method for one dataset."""
+    """Newton's method for one dataset."""
 
     fit: Task
     options: Options
     data: Dataset
     sizes: Array  # the mean size of the entries of each column
 
-    def solve(self, problem: Problem, state: _State) -> Solution:
+    def solve(self, problem: Problem, state: _Iterate) -> Solution:
         """The weighted fit, which the kernels skip for a dataset that is finished."""
         waiting = jnp.minimum(state.status, Status.CONVERGED.value)
         so_far = Solution(state.coef, state.intercept, waiting, 0 * state.steps, state.move)
         return cascade.run(self.fit, self.options, problem, previous=so_far)
 
     def rounding(self, coef: Array, intercept: Array) -> Array:
-        """That of a typical row's predictor."""
+        """The rounding error of a typical row's predictor."""
         terms = dot(self.sizes, jnp.abs(coef)) + jnp.abs(intercept)
         return _ROUNDINGS[coef.dtype.itemsize] * roundoff(coef) * terms
 
     def noise_for(self, linear: Array, coef: Array, intercept: Array) -> Array:
-        """σ by the residuals. If most rows are fitted exactly, it is their rounding."""
+        """Estimate σ from the residuals. If most rows are fitted exactly, it is their rounding."""
         heaviest = jnp.sqrt(self.data.rows.weights.max())
         floor = self.rounding(coef, intercept) * heaviest / _LAST_STEP[4]
-        noise = jnp.maximum(self.data.robust_noise(linear, self.options.platform), floor)
+        noise = jnp.maximum(self.data.robust_noise(linear), floor)
         return jnp.where(noise > 0, noise, float(jnp.finfo(self.options.dtype).tiny) ** 0.25)
 
-    def start(self, state: _State) -> _State:
-        """The fit to a predictor that suits each y, unless no coefficients or `init` do better."""
+    def start(self, state: _Iterate) -> _Iterate:
+        """Start from the fit to a predictor that suits each y, unless 0 or `init` is better."""
         data, likelihood = self.data, self.data.likelihood
         linear = jnp.where(data.present, likelihood._start(data.rows.y) - data.offset, 0)
         weights = data.weights(linear)
@@ -98,9 +98,8 @@ class _Newton(NamedTuple):
 
         def with_level(coef: Array) -> tuple[Array, Array]:
             rest = linear - data.linear(coef, jnp.zeros_like(coef[0]))
-            return coef, ratio(dot(weights, rest), weights.sum()) * float(
-                self.options.fit_intercept
-            )
+            level = ratio(dot(weights, rest), weights.sum())
+            return coef, level if self.options.fit_intercept else jnp.zeros_like(level)
 
         def badness(point: tuple[Array, Array]) -> Array:
             return likelihood._loss(data.rows, data.linear(*point) + data.offset).sum()
@@ -116,18 +115,14 @@ class _Newton(NamedTuple):
         noise = data.rows.noise
         if data.observation.unknown is not None:
             noise = self.noise_for(data.linear(*point), *point)
-        waiting = (
-            UNFINISHED
-            if data.target.max_steps is None
-            else jnp.where(data.target.max_steps > 0, UNFINISHED, Status.MAX_STEPS.value)
-        )
+        waiting = jnp.where(self.most_steps > 0, UNFINISHED, Status.MAX_STEPS.value)
         status = status_of(jnp.bool_(False), data.valid & is_valid(found.status), waiting)
         return state._replace(
             coef=point[0], intercept=point[1], status=status, steps=0 * state.steps, noise=noise
         )
 
-    def advance(self, state: _State, linear: Array) -> tuple[_State, Array]:
-        """One step, and the predictor without the offset after it."""
+    def advance(self, state: _Iterate, linear: Array) -> tuple[_Iterate, Array]:
+        """Take one step, and return the state and the new predictor without the offset."""
         data, unknown = self.data.at(state.noise), self.data.observation.unknown is not None
         weights = data.weights(linear, state.damping)
         found = self.solve(data.working(linear, weights, state.coef), state)
@@ -139,8 +134,8 @@ class _Newton(NamedTuple):
         move, rounding = jnp.max(jnp.abs(change) / resolution), self.rounding(*found[:2]) / finest
         tolerance = self.tolerance()
         short = move <= jnp.maximum(tolerance, rounding)
-        bend = dot(weights, change * change)
-        share = _share(data, linear, change, bend, short | (state.status != UNFINISHED))
+        assumed = dot(weights, change * change)  # the curvature along the step
+        share = _share(data, linear, change, assumed, short | (state.status != UNFINISHED))
         coef, intercept = select(
             share == 1, found[:2], jax.tree.map(lambda x, d: x + share * d, state[:2], step)
         )
@@ -153,7 +148,7 @@ class _Newton(NamedTuple):
         if data.likelihood._smooth:
             # A step that the least curvature has shortened says little of the error.
             curvature = data.likelihood._curvature(data.rows, linear + data.offset)
-            done &= (move <= rounding) | (2 * dot(curvature, change * change) >= bend)
+            done &= (move <= rounding) | (2 * dot(curvature, change * change) >= assumed)
         else:
             done &= state.damping <= _LAST_DAMPING
         noise, earlier = state.noise, state.earlier
@@ -164,32 +159,30 @@ class _Newton(NamedTuple):
             noise = jnp.where(done, noise, _next_noise(noise, gap, earlier))
             earlier = jnp.where(share == 1, state.noise, jnp.nan), gap
 
-        steps, limit = state.steps + 1, data.target.max_steps
-        status = jnp.where(
-            steps < (_MOST_STEPS if limit is None else limit),
-            UNFINISHED,
-            status_of(
-                jnp.bool_(False), otherwise=jnp.where(sound, Status.MAX_STEPS.value, found.status)
-            ),
-        )
+        steps, failure = state.steps + 1, jnp.where(sound, Status.MAX_STEPS.value, found.status)
+        status = jnp.where(steps < self.most_steps, UNFINISHED, failure)
         accurate = (rounding <= ACCEPTED_ERROR) & data.target.accepts(move)
         status = jnp.where(done, jnp.where(sound, status_of(accurate), found.status), status)
         damping = jnp.minimum(state.damping * jnp.where(share == 1, _EASING, _TIGHTENING), 1)
         damping = jnp.maximum(damping, roundoff(damping) ** 0.5)
-        moved = _State(coef, intercept, status, steps, move, step, damping, noise, earlier)
+        moved = _Iterate(coef, intercept, status, steps, move, step, damping, noise, earlier)
         lost = state._replace(status=jnp.full_like(status, Status.ILL_CONDITIONED.value))
-        return select(
-            state.status == UNFINISHED, select(jnp.isfinite(move), moved, lost), state
-        ), linear
+        moved = select(jnp.isfinite(move), moved, lost)
+        return select(state.status == UNFINISHED, moved, state), linear
+
+    @property
+    def most_steps(self) -> Array | int:
+        """The limit on the number of steps."""
+        return _MOST_STEPS if self.data.target.max_steps is None else self.data.target.max_steps
 
     def tolerance(self) -> Array | float:
-        """The longest last step."""
+        """The longest step that may be the last."""
         if self.data.target.tol is not None:
             return jnp.minimum(self.data.target.tol, _RUNAWAY_STEP)
         own = _LAST_STEP[jnp.dtype(self.options.dtype).itemsize]
         return own if self.data.likelihood._smooth else own * _ROUGH_FACTOR
 
-    def runs_away(self, state: _State) -> Array:
+    def runs_away(self, state: _Iterate) -> Array:
         """Whether the last step shows a direction in which the posterior rises for ever."""
         data = self.data
         change = data.linear(
@@ -201,41 +194,41 @@ class _Newton(NamedTuple):
         return (reach >= _RUNAWAY_STEP) & jnp.all(still | downhill)
 
 
-def _share(data: Dataset, linear: Array, change: Array, bend: Array, whole: Array) -> Array:
+def _share(data: Dataset, linear: Array, change: Array, assumed: Array, whole: Array) -> Array:
     """The largest of 1, ½, ¼, ... at which the objective has fallen."""
     gradient = data.gradient(linear)
 
-    def bent(share: Array) -> Array:
-        return dot(data.gradient(linear + share * change) - gradient, change) / bend
+    def curvature_ratio(share: Array) -> Array:
+        return dot(data.gradient(linear + share * change) - gradient, change) / assumed
 
     def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         share, value, waiting = state
-        midway = bent(share / 2)
+        midway = curvature_ratio(share / 2)
         # The slope only rises, so its values at the end of each half bound the objective's change.
         waiting &= ~(value + midway <= 2)
         share = jnp.where(waiting, share / 2, share)
         return share, midway, waiting & ~(midway <= 1) & (share > 0.5**_MOST_HALVINGS)
 
-    one = jnp.ones_like(bend)
-    value = bent(one)
+    one = jnp.ones_like(assumed)
+    value = curvature_ratio(one)
     first = one, value, ~whole & ~(value <= _OVERSHOOT)
     return while_loop(lambda state: any_in_chunk(state[2]), halve, first)[0]
 
 
 def _next_noise(noise: Array, gap: Array, earlier: tuple[Array, Array]) -> Array:
-    """The secant method, which is exact once the outliers and the middle rows stay the same."""
+    """The next σ by the secant method, exact once the outliers and the middle rows are fixed."""
     gain = (noise - earlier[0]) / (earlier[1] - gap)
     gain = jnp.where(gain > 0, jnp.clip(gain, *_NOISE_GAINS), 1)
     reach = jnp.maximum(jnp.abs(gap), _NOISE_LEAP * noise)
     return noise + jnp.clip(gain * gap, -reach, reach)
 
 
-def _round(fit: Task, options: Options, data: Dataset, state: _State) -> _State:
+def _round(fit: Task, options: Options, data: Dataset, state: _Iterate) -> _Iterate:
     present = data.present.astype(data.X.dtype)
     newton = _Newton(fit, options, data, row_dot(ratio(present, present.sum()), jnp.abs(data.X)))
     state = when(state.steps < 0, newton.start, alike(state, data))
 
-    def goes_on(last: tuple[_State, Array, Array]) -> Array:
+    def goes_on(last: tuple[_Iterate, Array, Array]) -> Array:
         return any_in_chunk(last[0].status == UNFINISHED) & (last[2] < _STEPS_PER_ROUND)
 
     first = state, data.linear(state.coef, state.intercept), jnp.int32(0)
@@ -249,20 +242,11 @@ def solve(fit: Task, problem: Problem, options: Options, previous: Solution | No
     batch, p = batch_shape(problem, problem.rank), problem.X.shape[-1]
     zero = widest(jnp.zeros(batch, problem.X.dtype), options.platform)
     coef, none = jnp.zeros((*batch, p), zero.dtype), jnp.full(batch, UNFINISHED, jnp.int32)
-    first = _State(
-        coef,
-        zero,
-        none,
-        none,
-        zero + jnp.inf,
-        (coef, zero),
-        zero + 1,
-        zero + 1,
-        (zero + jnp.nan, zero),
-    )
+    step, one, earlier = (coef, zero), zero + 1, (zero + jnp.nan, zero)
+    first = _Iterate(coef, zero, none, none, zero + jnp.inf, step, one, one, earlier)
     first = first if previous is None else first._replace(status=previous.status)
 
-    def one_round(state: _State) -> _State:
+    def one_round(state: _Iterate) -> _Iterate:
         stages = working.stages([problem], state, partial(_round, fit, options))
         stages = widened(stages, options.platform, zero.dtype)
         return map_stages(

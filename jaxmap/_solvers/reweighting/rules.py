@@ -38,13 +38,13 @@ def _point(answer: Solution) -> Point:
 
 
 def _step(fit: Task, options: Options, data: Dataset, weights: Array, point: Point) -> Point:
-    """Where a Newton step ends, and the σ that goes with that."""
+    """The point where a Newton step ends, with the σ of its residuals."""
     data = data.at(point.noise)
     problem = data.working(data.linear(*point[:2]), weights, point.coef)
     found = _point(cascade.differentiable(fit, options, problem)._replace(noise=data.rows.noise))
     if data.observation.unknown is None:
         return found
-    return found._replace(noise=data.robust_noise(data.linear(*found[:2]), options.platform))
+    return found._replace(noise=data.robust_noise(data.linear(*found[:2])))
 
 
 def _weights(data: Dataset, point: Point) -> Array:
@@ -66,9 +66,8 @@ def _moved(
     rates = jax.jvp(at_noise, (point.noise,), (jnp.ones_like(point.noise),))[1]
     # At its floor, σ has no equation to follow.
     follows = jnp.abs(moved.noise - point.noise) < point.noise / 8
-    change = jnp.where(follows, moved.noise - point.noise, 0) / jnp.where(
-        follows, 1 - rates.noise, 1
-    )
+    change = jnp.where(follows, moved.noise - point.noise, 0)
+    change /= jnp.where(follows, 1 - rates.noise, 1)
     return jax.tree.map(lambda value, rate: value + rate * change, moved, rates)
 
 
@@ -108,7 +107,7 @@ def _approximate(fit: Task, options: Options, data: Dataset, answer: Solution) -
 
 
 def approximation(fit: Task, options: Options, problem: Problem, answer: Solution) -> Approximation:
-    """For a batch, differentiably."""
+    """The Gaussian approximation at each answer of a batch, with its derivatives."""
 
     def pipeline(tree: tuple, options: Options) -> list:
         return working.stages(tree[:1], tree[1], partial(_approximate, fit, options))

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.platform import Platform
 from jaxmap._data.problem import Observation, Problem, Target
 from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.elementwise import ratio, square_root
@@ -26,7 +25,7 @@ _ROW_ARRAYS = 8
 
 
 class Dataset(NamedTuple):
-    """Finite whatever the input: absent rows are zeros, as are all if any is invalid."""
+    """One dataset under a likelihood. Absent rows are zeros, as are all if any is invalid."""
 
     X: Array
     rows: Observed
@@ -52,17 +51,17 @@ class Dataset(NamedTuple):
         return jnp.where(self.present, apply(self.X, coef) + intercept, 0)
 
     def at(self, noise: Array) -> "Dataset":
-        """With this for σ, if that is unknown."""
+        """The dataset at this σ, if σ is unknown."""
         if self.observation.unknown is None:
             return self
         return self._replace(rows=self.rows._replace(noise=noise))
 
     def gradient(self, linear: Array) -> Array:
-        """Of each row's loss."""
+        """The derivative of each row's loss in its predictor."""
         return self.likelihood._gradient(self.rows, linear + self.offset)
 
     def weights(self, linear: Array, damping: Array | float = 0.0) -> Array:
-        """Those of the weighted fit: each row's curvature, unless that is next to none."""
+        """The weighted fit's weights: each row's curvature, unless that is next to none."""
         predictor = linear + self.offset
         least = self.likelihood._least_curvature(self.rows, predictor, damping)
         return jnp.maximum(self.likelihood._curvature(self.rows, predictor), least)
@@ -75,16 +74,16 @@ class Dataset(NamedTuple):
         y = linear - ratio(self.gradient(linear), weights)
         return Problem(self.X, weights, penalty, Target(y, self.target.loc, init))
 
-    def robust_noise(self, linear: Array, platform: Platform) -> Array:
-        """σ by the median size of the weighted residuals, pooled with what was expected of it."""
+    def robust_noise(self, linear: Array) -> Array:
+        """Estimate σ from the median size of the weighted residuals, pooled with its prior."""
         sizes = square_root(self.rows.weights) * jnp.abs(self.rows.y - self.offset - linear)
         count, prior = self.present.sum(dtype=sizes.dtype), self.observation.unknown
         assert prior is not None
-        own = _median(sizes, self.present, platform) / _GAUSSIAN_MEDIAN
+        own = _median(sizes, self.present) / _GAUSSIAN_MEDIAN
         return jnp.where(prior.dof > 0, prior._scale_after(count * own * own, count), own)
 
 
-def _median(values: Array, present: Array, platform: Platform) -> Array:
+def _median(values: Array, present: Array) -> Array:
     still, count = jnp.where(present, lax.stop_gradient(values), jnp.inf), present.sum()
     middles = jnp.sort(still)[jnp.stack([(count - 1) // 2, count // 2])]
     # Picking the middle values out again gives them their derivatives.
@@ -94,7 +93,7 @@ def _median(values: Array, present: Array, platform: Platform) -> Array:
 
 
 def dataset(rows: tuple[Array, Array], rest: Problem) -> Dataset:
-    """From `finite_rows`, and the rest of one dataset's problem."""
+    """Check and mask one dataset, given the `finite_rows` of its X and the rest of its problem."""
     (X, finite), observation, y = rows, rest.observation, rest.target.y
     assert observation is not None
     likelihood, offset, noise, unknown = observation

@@ -49,7 +49,7 @@ class Hessian(NamedTuple):
 
 
 def scale_columns(design: Design, penalty: Penalty) -> Hessian:
-    """Bring in the noise and the prior's scales."""
+    """Add the ridge to the Gram matrix, and scale the columns to give it a unit diagonal."""
     p = len(design.squares)
     ridge, slope, pinned = penalty.ridge(p), penalty.slope(p), penalty.pinned(p)
     diagonal = design.squares + ridge
@@ -62,7 +62,7 @@ def scale_columns(design: Design, penalty: Penalty) -> Hessian:
 
 
 def excess(neg_gradient: Array, l1: Array, positive: bool) -> Array:
-    """By how much each correlation exceeds what would keep its coefficient at `loc`."""
+    """The amount by which each correlation exceeds what would keep its coefficient at `loc`."""
     return (neg_gradient if positive else jnp.abs(neg_gradient)) - l1
 
 
@@ -141,7 +141,7 @@ class Lasso(NamedTuple):
 
 
 def pose(system: Hessian, target: Target, positive: bool) -> Lasso:
-    """Bring in y and `loc`."""
+    """Complete one dataset's problem with y and `loc`."""
     design, unit, response = system.design, system.unit, respond(system.design, target)
     loc, size, correlations = response.loc, response.size, response.correlations_at_loc()
     shrink = 1 / jnp.where(size > 0, size, 1)

@@ -37,7 +37,7 @@ _LEAVING, _FORCED = 4.0, 8.0
 
 
 class _Progress(NamedTuple):
-    """What outlasts a tableau."""
+    """The part of the loop's state that outlasts a tableau."""
 
     point: Array
     steps: Array

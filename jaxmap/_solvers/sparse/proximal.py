@@ -41,13 +41,13 @@ def metric(prior: Shrinkage) -> Metric:
 
 
 def optimality(standard: Standard, offset: Array, neg_gradient: Array) -> Array:
-    """At `centre + offset`, where `neg_gradient` is minus the smooth part's gradient."""
+    """The optimality measure at `centre + offset`, from minus the smooth part's gradient."""
     failing = violations(offset, neg_gradient, standard.l1, standard.prior.one_sided)
     return optimality_of(standard.column_units * failing, standard.size)
 
 
 def descend(
-    standard: Standard, scaling: Metric, start: Array, tol: Array, max_steps: Array
+    standard: Standard, scaling: Metric, start: Array, tol: Array | float, max_steps: Array
 ) -> tuple[Array, Array]:
     """Step from `start` until the optimality measure is within `tol`; return x and the steps."""
     prior, unit = standard.prior, scaling.unit

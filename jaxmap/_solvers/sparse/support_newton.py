@@ -47,7 +47,7 @@ _UNRESOLVED = _DAMPING_ROUNDINGS**2
 _STEP_SHARES = (1.0, 0.5, 0.2, 0.05, 0.01)
 
 
-class _State(NamedTuple):
+class _ActiveSet(NamedTuple):
     x: Array
     signs: Array  # of x - centre, and of the column that is entering
     barred: Array  # columns that entered on rounding alone, since the last real progress
@@ -67,13 +67,13 @@ def _evaluate(standard: Standard, x: Array) -> tuple[Array, Pair]:
 
 
 def _gain(standard: Standard, gradient: Array, move: Array) -> Array:
-    """By how much a move that changes no sign lowers the objective."""
+    """The fall in the objective from a move that changes no sign."""
     prior = standard.prior
     fitted, ridge = standard.length(dot(prior.columns.Z, move)), norm(prior.root_ridge * move)
     return dot(gradient, move) - (fitted**2 + ridge**2) / 2
 
 
-def _line_search(standard: Standard, state: _State, gradient: Array, newton: Array) -> tuple:
+def _line_search(standard: Standard, state: _ActiveSet, gradient: Array, newton: Array) -> tuple:
     """The best point along the Newton step, and whether no coefficient was in its way."""
     offset = state.x - standard.centre
     crossing = jnp.where(state.signs * newton < 0, jnp.abs(offset / newton), jnp.inf)
@@ -104,12 +104,12 @@ def _damped(standard: Standard, kinked: Array, free: Array) -> Array:
 
 
 def _has_faint_slope(standard: Standard, length: Array) -> Array:
-    """Whether one is too weak to show even in a gradient with extra digits."""
+    """Whether an L1 penalty is too weak to show even in a gradient with extra digits."""
     l1 = standard.l1
     return jnp.any(standard.prior.movable & (l1 > 0) & (l1 < roundoff(l1) ** 1.5 * length))
 
 
-def _round(standard: Standard, length: Array, state: _State) -> _State:
+def _round(standard: Standard, length: Array, state: _ActiveSet) -> _ActiveSet:
     prior, l1, u = standard.prior, standard.l1, roundoff(state.x)
     design = prior.columns.weighted
     kinked = (l1 > 0) | prior.one_sided
@@ -156,7 +156,9 @@ def _round(standard: Standard, length: Array, state: _State) -> _State:
     dependent = factor.inverse_norm > u**-1.5
     singular = factor.singular | (dependent & _has_faint_slope(standard, length))
     evaluated = _evaluate(standard, x)
-    return _State(x, signs, barred, *evaluated, decrement, singular, idle, done, state.steps + 1)
+    return _ActiveSet(
+        x, signs, barred, *evaluated, decrement, singular, idle, done, state.steps + 1
+    )
 
 
 def _repeats(Z: Array, active: Array) -> Array:
@@ -170,12 +172,12 @@ def _repeats(Z: Array, active: Array) -> Array:
 
 
 def _has_faint_ridge(prior: Shrinkage) -> Array:
-    """Whether one is too weak to show in the objective. It still breaks ties."""
+    """Whether a ridge penalty is too weak to show in the objective. It still breaks ties."""
     root = prior.root_ridge
     return jnp.any(prior.movable & (root > 0) & (root < roundoff(root) ** 0.25))
 
 
-def _hides_a_choice(standard: Standard, state: _State, length: Array) -> Array:
+def _hides_a_choice(standard: Standard, state: _ActiveSet, length: Array) -> Array:
     """Whether a faint slope might prefer a column that is left out."""
     movable, u = standard.prior.movable, roundoff(state.x)
     used = movable & (state.x != standard.centre)
@@ -184,8 +186,8 @@ def _hides_a_choice(standard: Standard, state: _State, length: Array) -> Array:
     return _has_faint_slope(standard, length) & pays & jnp.any(movable & ~used & level)
 
 
-def _pins_coefficients(standard: Standard, state: _State, length: Array) -> Array:
-    """Whether they are within the promise. With twice the digits, the objective's test says so."""
+def _pins_coefficients(standard: Standard, state: _ActiveSet, length: Array) -> Array:
+    """Whether the coefficients are within the promise. In float64 the objective usually tells."""
     prior, l1, u = standard.prior, standard.l1, roundoff(state.x)
     offset, size = state.x - standard.centre, norm(jnp.where(prior.columns.seen, state.x, 0))
     signs = jnp.sign(jnp.where(offset != 0, offset, state.neg_gradient.value))
@@ -225,36 +227,20 @@ def _solve(
     budget = jnp.int32(_MOST_PROXIMAL_STEPS + 100 + q + 20 * min(n, q))
     if target.max_steps is not None:
         budget = target.max_steps - taken
-    tol = jnp.asarray(
-        _HANDOVER if target.tol is None else jnp.maximum(target.tol, _HANDOVER), length.dtype
-    )
-    x, steps = proximal.descend(
-        standard,
-        metric,
-        _start(standard, baseline, target.init),
-        tol,
-        jnp.minimum(budget - budget // 4, _MOST_PROXIMAL_STEPS),
-    )
+    tol = _HANDOVER if target.tol is None else jnp.maximum(target.tol, _HANDOVER)
+    start = _start(standard, baseline, target.init)
+    limit = jnp.minimum(budget - budget // 4, _MOST_PROXIMAL_STEPS)
+    x, steps = proximal.descend(standard, metric, start, tol, limit)
 
-    def optimality(state: _State) -> Array:
+    def optimality(state: _ActiveSet) -> Array:
         return proximal.optimality(standard, state.x - standard.centre, state.neg_gradient.value)
 
-    def within_tol(state: _State) -> Array:
+    def within_tol(state: _ActiveSet) -> Array:
         return jnp.bool_(False) if target.tol is None else optimality(state) <= target.tol
 
-    kinked, no = (standard.l1 > 0) | prior.one_sided, jnp.bool_(False)
-    signs = jnp.where(kinked, jnp.sign(x - standard.centre), 0)
-    first = _State(
-        x,
-        signs,
-        jnp.zeros_like(kinked),
-        *_evaluate(standard, x),
-        length,
-        no,
-        jnp.int32(0),
-        no,
-        steps,
-    )
+    kinked, no, idle = (standard.l1 > 0) | prior.one_sided, jnp.bool_(False), jnp.int32(0)
+    signs, barred = jnp.where(kinked, jnp.sign(x - standard.centre), 0), jnp.zeros_like(kinked)
+    first = _ActiveSet(x, signs, barred, *_evaluate(standard, x), length, no, idle, no, steps)
     state = while_loop(
         lambda state: ~state.done & (state.steps < budget) & ~within_tol(state),
         lambda state: _round(standard, length, state),
