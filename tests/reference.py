@@ -272,5 +272,8 @@ def assert_right_where_promised(case, fit):
 
 
 def assert_honest(case, fit):
-    """Every answer is finite, and none that says it converged is wrong."""
+    """Every answer is finite, and none that says it converged is wrong.
+
+    Flags alone would pass this, so the caller must also check the statuses.
+    """
     _assert_members(case, fit, lambda member: False)

@@ -57,6 +57,7 @@ def test_none_is_silently_wrong_and_hardly_any_is_flagged_needlessly(kind, n, p)
     cases = [awkward_case(kind, seed, n, p).astype(np.float32) for seed in range(160)]
     fit = fit_case(stack(cases), np.float32)
     assert_honest(stack(cases), fit)
+    assert np.count_nonzero(fit.status) <= 2
     promised = np.array([is_promised(case) for case in cases])
     assert np.mean(fit.converged[promised]) > 0.99
 
@@ -64,8 +65,11 @@ def test_none_is_silently_wrong_and_hardly_any_is_flagged_needlessly(kind, n, p)
 @pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
 def test_a_near_copy_under_almost_no_penalty_is_not_left_out_in_silence():
     """The signal lies in the difference of two columns, which the Gram matrix cannot see."""
-    cases = []
-    for seed, gap in enumerate(np.geomspace(1e-8, 1e-3, 160)):
+    cases, gaps = [], np.geomspace(1e-8, 1e-3, 160)
+    for seed, gap in enumerate(gaps):
         case = random_case("laplace", seed, n=30, p=12).with_scales(1e9)
         cases.append(case.with_entry("X", np.s_[:, 1], case.X[:, 0] + gap * case.X[:, 1]))
-    assert_honest(stack(cases), fit_case(stack(cases), np.float32))
+    fit = fit_case(stack(cases), np.float32)
+    assert_honest(stack(cases), fit)
+    # Across a narrower gap, float32 cannot hold the coefficients that must cancel.
+    assert fit.converged[gaps > 1e-4].all()

@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 from calls import by_dtype, fit_case, standard_batch
 from cases import BATCH, N, P, conditioned_case, random_case, stack
-from reference import assert_honest, assert_right, assert_right_where_promised, is_promised
+from reference import assert_right, assert_right_where_promised, is_promised
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning"),
-    pytest.mark.usefixtures("route"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
+both_routes = pytest.mark.usefixtures("route")
 SHAPES = {"tall": (N, P), "many columns": (80, 24), "wide": (12, 30)}
 
 
@@ -22,18 +20,21 @@ def sweep(kind, conditions, shape, residual=0.1):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@both_routes
 def test_gaussian_fits_keep_the_promise(shape, dtype):
     case = sweep("gaussian", np.geomspace(1, 1e7, 64), SHAPES[shape])
     assert sum(is_promised(case.member(index)) for index in range(64)) >= 24
     assert_right_where_promised(case, fit_case(case, dtype))
 
 
+@both_routes
 def test_large_gram_matrices_keep_the_promise(dtype):
     case = sweep("gaussian", np.geomspace(1, 1e7, 24), (120, 75))
     assert_right_where_promised(case, fit_case(case, dtype))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@both_routes
 def test_large_residuals_are_never_silently_wrong(shape, dtype):
     for residual in (30, 1e4):
         case = sweep("gaussian", np.geomspace(10, 1e7, 64), SHAPES[shape], residual)
@@ -41,6 +42,7 @@ def test_large_residuals_are_never_silently_wrong(shape, dtype):
 
 
 @pytest.mark.parametrize("shape", ["tall", "wide"])
+@both_routes
 def test_a_shared_design_keeps_the_promise(shape, dtype):
     for condition in np.geomspace(1, 1e7, 15):
         case = conditioned_case("gaussian", condition, 0, *SHAPES[shape])
@@ -49,21 +51,21 @@ def test_a_shared_design_keeps_the_promise(shape, dtype):
         assert_right_where_promised(case, fit_case(case, dtype))
 
 
-@pytest.mark.parametrize(
-    ("method", "check"), [("qr", assert_right_where_promised), ("solve", assert_honest)]
-)
-def test_named_methods_are_never_silently_wrong(method, check):
+@pytest.mark.parametrize("method", ["qr", "solve"])
+def test_named_methods_keep_the_promise(method):
     case = sweep("gaussian", np.geomspace(1, 1e7, 64), SHAPES["tall"])
-    check(case, fit_case(case, np.float32, method=method))
+    assert_right_where_promised(case, fit_case(case, np.float32, method=method))
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_laplace_fits_are_honest_under_almost_no_penalty(shape, dtype):
+@both_routes
+def test_laplace_fits_are_right_under_almost_no_penalty(shape, dtype):
     case = sweep("laplace", np.geomspace(1, by_dtype(dtype, 1e5, 1e6), BATCH), SHAPES[shape])
-    assert_honest(case, fit_case(case, dtype))
+    assert_right(case, fit_case(case, dtype))
 
 
 @pytest.mark.parametrize("kind", ["laplace", "positive", "elastic"])
+@both_routes
 def test_sparse_fits_are_right_on_nearly_parallel_columns(kind, dtype):
     for gap in (1e-1, 1e-2, 1e-4, 1e-6):
         cases = [random_case(kind, seed, correlation=1 - gap) for seed in range(4)]
