@@ -148,8 +148,10 @@ def design_stages(
 def checked(X: Array, weights: Array | None, fit_intercept: bool) -> Design:
     """A design centred for its own weights, whose `valid` is exact. If invalid, it is all zeros."""
     X, present, valid = present_rows(X, weights)
-    weights = None if weights is None else present
-    return _measured(*shifted(X, weights, fit_intercept), weights, True)._replace(valid=valid)
+    shift = typical_row(X, present) if fit_intercept else None
+    design = _measured(X if shift is None else X - shift[None], shift, present, with_gram=False)
+    rows = design.rows
+    return design._replace(gram=row_dot(rows, rows), valid=valid)
 
 
 class Response(NamedTuple):
