@@ -16,7 +16,7 @@ Record = dict[str, Any]
 
 PACKAGES = {"jaxmap", "jax", "jaxlib", "optax", "numpy", "scipy", "scikit-learn", "spams-bin"}
 PACKAGES |= {"torch", "celer", "skglm", "himalaya", "jaxopt", "glum", "nilearn", "statsmodels"}
-PACKAGES |= {"polars", "polars-ols", "xarray"}
+PACKAGES |= {"polars", "polars-ds", "xarray"}
 
 
 def command_line(description: str | None) -> argparse.ArgumentParser:

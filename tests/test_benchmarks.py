@@ -219,6 +219,18 @@ def test_a_fresh_call_counts_conversion_gets_numpy_arrays_and_is_checked():
     assert "fresh process" in second.note
 
 
+def test_the_next_call_has_another_size_and_the_first_calls_process():
+    seen = set()
+
+    def slow_for_a_second_size(y, by):
+        seen.add(len(y))
+        time.sleep(0.2 * (len(seen) - 1))
+        return y * by
+
+    (own,) = measure(tripling(ours=Solver("jaxmap", slow_for_a_second_size)), Options(True)).results
+    assert own.fresh_seconds < 0.2 < own.next_seconds
+
+
 @pytest.mark.parametrize("name", ["gauss-masked", "lasso-shared"])
 def test_the_speed_suites_solvers_can_be_sent_to_a_fresh_process(name):
     job = speed.JOBS[name](tiny=True)

@@ -1,4 +1,4 @@
-"""Time the whole wait: a solver's first call, from the job's own arrays, in a new process."""
+"""Time the whole wait in a new process: a first call from NumPy arrays, then another size."""
 
 import os
 import pickle
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import jax
 
-from benchmarks.harness.job import Arrays, Solver
+from benchmarks.harness.job import Arrays, Resize, Solver
 from benchmarks.harness.timing import timed
 
 
@@ -20,9 +20,12 @@ class FirstCall(NamedTuple):
     answer: Any
     seconds: float
     peak_bytes: int | None
+    next_seconds: float | None
 
 
-def first_call(solver: Solver, each: Arrays, shared: Arrays, setting: Any) -> FirstCall:
+def first_call(
+    solver: Solver, each: Arrays, shared: Arrays, setting: Any, resize: Resize | None
+) -> FirstCall:
     """Imports are left out of the time. Converting, starting JAX and compiling are counted."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -32,7 +35,7 @@ def first_call(solver: Solver, each: Arrays, shared: Arrays, setting: Any) -> Fi
     with tempfile.TemporaryDirectory() as folder:
         message = Path(folder, "message")
         with message.open("wb") as file:
-            cloudpickle.dump((solver, each, shared, setting), file)
+            cloudpickle.dump((solver, each, shared, setting, resize), file)
         command = [sys.executable, "-c", f"import {__name__} as m; m.reply({str(message)!r})"]
         run_to_end(command, environment)
         return pickle.loads(message.read_bytes())
@@ -41,12 +44,16 @@ def first_call(solver: Solver, each: Arrays, shared: Arrays, setting: Any) -> Fi
 def reply(message: str) -> None:
     """In the new process, replace the message with the first call that it asks for."""
     with open(message, "rb") as file:
-        solver, *arguments = pickle.load(file)
+        solver, each, shared, setting, resize = pickle.load(file)
     with solver.at_its_best():
-        call = timed(lambda: solver.bind(*arguments)())
-    # A solver that reports its own first call ran elsewhere, and its memory is not seen here.
-    peak = peak_bytes() if call.first_seconds is None else None
-    found = FirstCall(solver.answer(call.result), call.first_seconds or call.seconds, peak)
+        call = timed(lambda: solver.bind(each, shared, setting)())
+        # A solver that reports its own first call ran elsewhere, and its memory is not seen here.
+        peak = peak_bytes() if call.first_seconds is None else None
+        answer, later = solver.answer(call.result), None
+        if resize:
+            resized = resize(each, shared)
+            later = timed(lambda: solver.bind(*resized, setting)()).seconds
+    found = FirstCall(answer, call.first_seconds or call.seconds, peak, later)
     Path(message).write_bytes(cloudpickle.dumps(found))
 
 

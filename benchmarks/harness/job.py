@@ -17,6 +17,11 @@ from benchmarks.harness.checks import Check
 from benchmarks.harness.timing import Call
 
 Arrays = Mapping[str, Any]
+Resize = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
+
+
+def one_dataset_fewer(each: Arrays, shared: Arrays) -> tuple[Arrays, Arrays]:
+    return {name: array[:-1] for name, array in each.items()}, shared
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,7 @@ class Job:
     shared: Arrays = field(default_factory=dict)
     copies: int = 1  # how many repeats of `each` the accelerator has room for
     fresh: bool = True  # false where the solvers cannot be sent to another process
+    resize: Resize = one_dataset_fewer  # from `each` and `shared`, those of the next call
 
     def __post_init__(self) -> None:
         lengths = {name: len(array) for name, array in self.each.items()}

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.harness.checks import Verdict
 from benchmarks.harness.fresh import first_call
-from benchmarks.harness.job import Job, Solver
+from benchmarks.harness.job import Job, Solver, one_dataset_fewer
 from benchmarks.harness.timing import Call, shortest, timed
 
 # A solver with a `sample` runs the whole batch if that takes no longer than this,
@@ -48,6 +48,7 @@ class Result:
     share_timed: float = 1.0
     warm_seconds: float | None = None
     fresh_seconds: float | None = None
+    next_seconds: float | None = None
     peak_bytes: int | None = None
 
 
@@ -116,12 +117,17 @@ def _measure(job: Job, solver: Solver, options: Options, result: Result) -> list
         seconds = seconds if seconds > LONG_SECONDS else warm(call)
 
     if options.fresh and job.fresh and not solver.baseline and time.monotonic() < options.deadline:
-        first = first_call(solver, job.first(trial.datasets), job.shared, setting)
+        # Only what compiles waits again for another size.
+        may_compile = solver is job.ours or solver.on_device
+        has_another = share == 1 and (job.datasets > 1 or job.resize is not one_dataset_fewer)
+        resize = job.resize if may_compile and has_another else None
+        first = first_call(solver, job.first(trial.datasets), job.shared, setting, resize)
         if not (verdict := _judge(job, first.answer, trial.datasets)).right:
             result.note = f"{verdict.note}, in a fresh process"
             return []
         # The datasets that were left out would have found everything compiled.
         result.fresh_seconds = first.seconds + seconds * (1 / share - 1)
+        result.next_seconds = first.next_seconds
         result.peak_bytes = first.peak_bytes if share == 1 else None
 
     if solver.on_device and (copies := min(job.copies, int(FILLED_SECONDS / seconds))) > 1:

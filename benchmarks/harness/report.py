@@ -5,11 +5,23 @@ from collections.abc import Iterator
 from benchmarks.harness.measure import Measurement, Result
 from benchmarks.records import markdown_table
 
-HEADER = ("job", "solver", "warm", "ratio", "fresh", "ratio", "memory", "timed on", "answer")
+HEADER = (
+    "job",
+    "solver",
+    "warm",
+    "ratio",
+    "fresh",
+    "ratio",
+    "next",
+    "memory",
+    "timed on",
+    "answer",
+)
 LEGEND = (
     "Warm is the shortest of repeated calls, on each library's own arrays. Fresh is the first call "
-    "in a new process, from NumPy arrays, and memory is that process's peak. A ratio is the peer's "
-    "time over jaxmap's. Times are scaled to the whole batch from the share that was timed."
+    "in a new process, from NumPy arrays, and memory is that process's peak. Next is its second "
+    "call, on arrays of another size. A ratio is the peer's time over jaxmap's. Times are scaled "
+    "to the whole batch from the share that was timed."
 )
 
 
@@ -29,6 +41,7 @@ def _rows(measurement: Measurement) -> Iterator[list[str]]:
             _ratio(result.warm_seconds, own.warm_seconds) if peer else "",
             _milliseconds(result.fresh_seconds),
             _ratio(result.fresh_seconds, own.fresh_seconds) if peer else "",
+            _milliseconds(result.next_seconds),
             f"{result.peak_bytes / 2**30:.2f} GiB" if result.peak_bytes else "",
             f"{_figure(100 * result.share_timed)}%" if result.share_timed != 1 else "",
             _answer(result, own).replace("|", "\\|"),

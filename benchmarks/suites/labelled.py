@@ -1,12 +1,12 @@
-"""Cubes, groups and rolling windows, beside xarray, polars-ols and statsmodels."""
+"""Cubes, groups and rolling windows, beside xarray and polars-ds."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 import xarray as xr
-from statsmodels.regression.rolling import RollingOLS
 
 import jaxmap as jm
 import jaxmap.tables
@@ -15,7 +15,6 @@ from benchmarks.fits import FLAT
 from benchmarks.harness import Job, Solver, matches
 
 FEATURES = ["a", "b", "c", "d"]
-TARGET: Any = pl.col("y")  # polars-ols adds `least_squares` to expressions
 WINDOW = 250
 
 
@@ -66,23 +65,26 @@ def _with_jaxmap(table: pl.DataFrame, **options: Any) -> np.ndarray:
     return fits[FEATURES].to_numpy()
 
 
-def _coefficients(table: pl.DataFrame) -> np.ndarray:
-    return table.unnest("coefficients").select(FEATURES).to_numpy()
+def _coefficients(lists: pl.Series) -> np.ndarray:
+    """polars-ds gives a list for each fit, which ends with the intercept."""
+    return np.stack([lists.list.get(k, null_on_oob=True) for k in range(len(FEATURES))], 1)
 
 
 def groups(shuffled: bool, tiny: bool) -> Job:
     count = 10 if tiny else 100_000
     table = _table(10 + np.random.default_rng(0).lognormal(3.2, 1, count).astype(int), shuffled)
 
-    def polars_ols(table: pl.DataFrame) -> np.ndarray:
-        fits = TARGET.least_squares.ols(*FEATURES, add_intercept=True, mode="coefficients")
-        return _coefficients(table.group_by("key").agg(fits).sort("key"))
+    def polars_ds(table: pl.DataFrame) -> np.ndarray:
+        from polars_ds import lin_reg
+
+        fits = table.group_by("key").agg(coef=lin_reg(*FEATURES, target="y", add_bias=True))
+        return _coefficients(fits.sort("key")["coef"])
 
     return Job(
         f"{count:,} uneven groups, {len(table):,} rows",
         shared={"table": table},
         ours=Solver("jaxmap", partial(_with_jaxmap, by="key")),
-        peers=[Solver("polars-ols", polars_ols, needs="polars_ols")],
+        peers=[Solver("polars-ds", polars_ds, needs="polars_ds")],
         check=matches(lambda k: _least_squares(table.filter(key=k))),
     )
 
@@ -91,14 +93,13 @@ def windows(series: int, length: int, tiny: bool) -> Job:
     series, length = (min(series, 3), 2 * WINDOW) if tiny else (series, length)
     table, by = _table(np.full(series, length), shuffled=series > 1), "key" if series > 1 else None
 
-    def polars_ols(table: pl.DataFrame) -> np.ndarray:
-        options = {"window_size": WINDOW, "min_periods": WINDOW, "add_intercept": True}
-        fits = TARGET.least_squares.rolling_ols(*FEATURES, mode="coefficients", **options)
-        return _coefficients(table.select(fits.over(by) if by else fits))
+    def polars_ds(table: pl.DataFrame) -> np.ndarray:
+        from polars_ds import rolling_lin_reg
 
-    def statsmodels(table: pl.DataFrame) -> np.ndarray:
-        model = RollingOLS(table["y"].to_numpy(), _design(table), WINDOW)
-        return model.fit(params_only=True).params[:, :-1]
+        fits = rolling_lin_reg(*FEATURES, target="y", window_size=WINDOW, add_bias=True)
+        return _coefficients(
+            table.select(fits.over(by) if by else fits).to_series().struct["coeffs"]
+        )
 
     def exact(k: int) -> np.ndarray:
         rows = table.head(k + 1).filter(key=table["key"][k]).tail(WINDOW)
@@ -107,13 +108,31 @@ def windows(series: int, length: int, tiny: bool) -> Job:
     return Job(
         f"windows of {WINDOW} in {series:,} × {length:,} rows",
         each={"table": table},
-        ours=Solver("jaxmap", partial(_with_jaxmap, by=by, window=WINDOW, min_rows=WINDOW)),
-        peers=[
-            Solver("polars-ols", polars_ols, needs="polars_ols"),
-            *([] if by else [Solver("statsmodels", statsmodels, "RollingOLS", sample=100_000)]),
-        ],
+        ours=Solver("jaxmap", partial(_with_jaxmap, by=by, window=WINDOW)),
+        peers=[Solver("polars-ds", polars_ds, needs="polars_ds")],
         check=matches(exact),
     )
+
+
+def errors_of_windows(tiny: bool) -> Job:
+    """Rolling slopes with their standard errors, beside the slopes alone."""
+    job = windows(100, 1660, tiny)
+    options: dict[str, Any] = {"by": "key", "window": WINDOW, "fit_intercept": True}
+    errors, table = [f"{name}_std" for name in FEATURES], job.each["table"]
+
+    def with_errors(table: pl.DataFrame) -> np.ndarray:
+        return jm.tables.posterior(table, "y", FEATURES, FLAT, **options)[errors].to_numpy()
+
+    def exact(k: int) -> np.ndarray:
+        rows = table.head(k + 1).filter(key=table["key"][k]).tail(WINDOW)
+        if len(rows) < WINDOW:
+            return np.full(len(FEATURES), np.nan)
+        X = _design(rows)
+        variance = np.linalg.lstsq(X, rows["y"].to_numpy())[1] / (WINDOW - X.shape[1])
+        return np.sqrt(variance * np.diag(np.linalg.inv(X.T @ X)))[:-1]
+
+    fit = replace(job.ours, method="`tables.fit`", baseline=True)
+    return replace(job, ours=Solver("jaxmap", with_errors), peers=[fit], check=matches(exact))
 
 
 JOBS = {
@@ -122,4 +141,5 @@ JOBS = {
     "shuffled-groups": partial(groups, True),
     "one-series": partial(windows, 1, 1_000_000),
     "interleaved-series": partial(windows, 1000, 2500),
+    "errors-of-windows": errors_of_windows,
 }

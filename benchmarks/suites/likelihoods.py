@@ -1,4 +1,4 @@
-"""Count, robust and binary fits, beside loops over other libraries and plain JAX."""
+"""Count, robust and binary fits, beside edgeR, glmnet, other libraries and plain JAX."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,13 +14,19 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxmap as jm
 from benchmarks.fits import FLAT
-from benchmarks.harness import Job, Solver, matches, ours
+from benchmarks.harness import Job, Solver, matches, ours, r_solver
 
 TOLERANCE = 1e-2
 # The plain loops stop once no coefficient of the batch moves by this much.
 PLAIN_STEP, PLAIN_LIMIT = 1e-4, 50
 HUBER_THRESHOLD, PIXEL_NOISE = 1.345, 0.3
-IN_FLOAT64 = dict.fromkeys(("X", "y", "offset", "alpha"), np.float64)
+IN_FLOAT64 = dict.fromkeys(("X", "y"), np.float64)
+EDGER = "glmFit(y, X, dispersion = alpha, offset = offset, prior.count = 0)$coefficients"
+GLMNET = """
+    t(sapply(seq_len(nrow(y)), function(k) as.vector(
+        glmnet(X[k, , ], y[k, ], "binomial", lambda = {} / ncol(y),
+               intercept = FALSE, standardize = FALSE)$beta)))
+"""
 
 
 def plain_newton(weigh: Callable, X: Array, start: Array, *data: Array) -> Array:
@@ -70,7 +76,7 @@ def genes(tiny: bool) -> Job:
         shared={"X": np.float32(X), "offset": np.float32(offset)},
         ours=ours(with_jaxmap),
         peers=[
-            Solver("statsmodels", glm, convert=IN_FLOAT64, loop=True),
+            r_solver("edgeR", EDGER, "glmFit"),
             Solver("jax", plain, "Newton's method", on_device=True),
         ],
         check=matches(lambda k: glm(X, y[k], offset, alpha[k]), TOLERANCE),
@@ -111,8 +117,7 @@ def pixels(noise: float | None, tiny: bool) -> Job:
         shared={"X": np.float32(X)},
         ours=ours(with_jaxmap),
         peers=[
-            *([] if noise else [Solver("statsmodels", rlm, convert=IN_FLOAT64, loop=True)]),
-            Solver("jax", plain, "reweighting", sample=None if noise else 10_000, on_device=True),
+            Solver("jax", plain, "reweighting", sample=None if noise else 10_000, on_device=True)
         ],
         check=matches(exact, TOLERANCE),
     )
@@ -160,6 +165,7 @@ def trials(tiny: bool) -> Job:
         ours=ours(lambda X, y: jm.fit(X, y, prior, likelihood=jm.Bernoulli())),
         peers=[
             *(looped("sklearn", partial(sklearn, solver=name), name) for name in solvers),
+            r_solver("glmnet", GLMNET.format(strength), sample=64),
             looped("skglm", skglm, needs="skglm"),
             looped("glum", glum, needs="glum"),
         ],

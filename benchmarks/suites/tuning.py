@@ -1,4 +1,4 @@
-"""Searches for a prior's scale beside scikit-learn, and a lasso path beside glmnet."""
+"""Searches for a prior's scale and a lasso path, beside glmnet, scikit-learn and NumPy."""
 
 from dataclasses import replace
 from functools import partial
@@ -21,6 +21,12 @@ RIDGE_SCALES = np.geomspace(0.01, 10, 20)
 LASSO_POINTS, FOLDS, PATH_POINTS = 30, 5, 50
 # The references are searches too, in float64 at a tight tolerance, and so are slow.
 SAMPLE = 8
+CV_GLMNET = f"""
+    folds <- rep(1:{FOLDS}, each = ncol(y) / {FOLDS})
+    sapply(seq_len(nrow(y)), function(k) min(
+        cv.glmnet(X[k, , ], y[k, ], lambda = alphas[k, ], foldid = folds, thresh = 1e-10,
+                  intercept = FALSE, standardize = FALSE)$cvm))
+"""
 
 
 def _draw(workload: Workload, tiny: bool) -> tuple[str, np.ndarray, np.ndarray]:
@@ -67,12 +73,25 @@ def evidence(tiny: bool) -> Job:
         model = BayesianRidge(fit_intercept=False, **options).fit(X, y)
         return np.r_[model.lambda_**-0.5, model.alpha_**-0.5, model.coef_]
 
+    def numpy(X: np.ndarray, y: np.ndarray, setting: int) -> np.ndarray:
+        """MacKay's updates for all the datasets at once, after one decomposition of X."""
+        left, values, right = np.linalg.svd(X, full_matrices=False)
+        along, ridge = y @ left, np.ones((len(y), 1), X.dtype)
+        outside = np.sum((y - along @ left.T) ** 2, 1, keepdims=True)
+        for _ in range(setting):
+            kept = values**2 / (values**2 + ridge)
+            dof, coef = kept.sum(1, keepdims=True), kept * along / values
+            misfit = outside + np.sum(((1 - kept) * along) ** 2, 1, keepdims=True)
+            noise, prior = misfit / (len(X) - dof), np.sum(coef**2, 1, keepdims=True) / dof
+            ridge = noise / prior
+        return np.c_[prior**0.5, noise**0.5, coef @ right]
+
     return Job(
         title,
         each={"y": y},
         shared={"X": X},
         ours=ours(lambda X, y: jm.tune(X, y, jm.Gaussian()), read),
-        peers=[Solver("sklearn", sklearn, "BayesianRidge", loop=True, sample=SAMPLE)],
+        peers=[Solver("numpy", numpy, "{} updates", settings=(2, 3, 4, 6, 10, 20))],
         check=matches(lambda k: sklearn(X.astype(float), y[k], tol=1e-10), 1e-4, sample=SAMPLE),
     )
 
@@ -100,7 +119,10 @@ def cross_validation(tiny: bool) -> Job:
         title,
         each={"X": X, "y": y, "alphas": alphas},
         ours=ours(with_jaxmap, _score),
-        peers=[Solver("sklearn", sklearn, "LassoCV", loop=True, sample=SAMPLE)],
+        peers=[
+            Solver("sklearn", sklearn, "LassoCV", loop=True, sample=SAMPLE),
+            r_solver("glmnet", CV_GLMNET, "cv.glmnet", sample=SAMPLE),
+        ],
         check=matches(exact, sample=SAMPLE),
     )
 

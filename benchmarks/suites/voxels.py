@@ -1,4 +1,4 @@
-"""A general linear model and one t test for every voxel, beside nilearn."""
+"""A general linear model with a t and an F test for every voxel, beside nilearn and limma."""
 
 from functools import partial
 
@@ -8,16 +8,27 @@ from scipy.signal import lfilter
 
 import jaxmap as jm
 from benchmarks.fits import FLAT
-from benchmarks.harness import Job, Solver, matches, ours
+from benchmarks.harness import Job, Solver, matches, ours, r_solver
 
-ROWS, COLUMNS = 300, 20
-CONTRAST = np.eye(COLUMNS)[0]
+# The t test is of the first column, and the F test of this many.
+TESTED = 3
 # Estimates of ρ differ. nilearn rounds its own to a hundredth, and that alone moves t by 0.15.
 TOLERANCES = {"ols": 1e-3, "ar1": 0.2}
+# limma's ordinary statistics, since the job has no pooling.
+LIMMA = f"""
+    fit <- lmFit(y, X)
+    tested <- 1:{TESTED}
+    b <- fit$coefficients[, tested] / fit$sigma
+    t <- b[, 1] / fit$stdev.unscaled[, 1]
+    f <- rowMeans(b %*% solve(fit$cov.coefficients[tested, tested]) * b)
+    dof <- fit$df.residual
+    p <- cbind(2 * pt(-abs(t), dof), pf(f, length(tested), dof, lower.tail = FALSE))
+    cbind(t, f)
+"""
 
 
-def t_statistic(X: np.ndarray, y: np.ndarray, model: str) -> float:
-    """By least squares, after whitening with the residuals' autocorrelation under "ar1"."""
+def statistics(X: np.ndarray, y: np.ndarray, model: str) -> tuple[float, float]:
+    """t and F by least squares, after whitening with the residuals' autocorrelation under "ar1"."""
     table = np.c_[X, y].astype(np.float64)
     if model == "ar1":
         residual = y - X @ np.linalg.lstsq(table[:, :-1], y)[0]
@@ -25,50 +36,60 @@ def t_statistic(X: np.ndarray, y: np.ndarray, model: str) -> float:
         table = np.vstack([np.sqrt(1 - rho**2) * table[0], table[1:] - rho * table[:-1]])
     X, y = table[:, :-1], table[:, -1]
     coef, (misfit,), *_ = np.linalg.lstsq(X, y)
-    variance = CONTRAST @ np.linalg.solve(X.T @ X, CONTRAST) * misfit / (ROWS - COLUMNS)
-    return CONTRAST @ coef / np.sqrt(variance)
+    cov = np.linalg.inv(X.T @ X)[:TESTED, :TESTED] * misfit / (len(X) - len(coef))
+    return coef[0] / np.sqrt(cov[0, 0]), coef[:TESTED] @ np.linalg.solve(
+        cov, coef[:TESTED]
+    ) / TESTED
 
 
-def t_tests(model: str, tiny: bool) -> Job:
+def tests(
+    model: str, tiny: bool, shape: tuple[int, int, int] = (100_000, 300, 20), absent: float = 0
+) -> Job:
     """The design has a column of ones, and the signals are near 1,000 with autocorrelated noise."""
-    rng, voxels = np.random.default_rng(0), 100 if tiny else 100_000
-    X = np.c_[lfilter([1], [1, -0.8], rng.normal(size=(ROWS, COLUMNS - 1)), axis=0), np.ones(ROWS)]
-    noise = lfilter([10], [1, -0.3], rng.standard_normal((voxels, ROWS), np.float32))
-    y = 1000 + 0.5 * rng.normal(size=(voxels, COLUMNS)) @ X.T + noise
-    X, y = X.astype(np.float32), y.astype(np.float32)
+    rng, (voxels, n, p) = np.random.default_rng(0), (100 if tiny else shape[0], *shape[1:])
+    X = np.c_[lfilter([1], [1, -0.8], rng.normal(size=(n, p - 1)), axis=0), np.ones(n)]
+    noise = lfilter([10], [1, -0.3], rng.standard_normal((voxels, n), np.float32))
+    y = 1000 + 0.5 * rng.normal(size=(voxels, p)) @ X.T + noise
+    X, y, contrasts = X.astype(np.float32), y.astype(np.float32), np.eye(TESTED, p)
+    seen = rng.random(y.shape, np.float32) >= absent
 
-    def with_jaxmap(X: Array, y: Array) -> tuple[Array, Array]:
+    def with_jaxmap(X: Array, y: Array, **rows: Array) -> tuple[Array, ...]:
         rho = "estimate" if model == "ar1" else None
-        belief = jm.posterior(X, y, FLAT, noise_scale=jm.UnknownNoise(), autocorrelation=rho)
-        test = belief.t_test(CONTRAST)
-        return test.statistic, test.p_value
+        belief = jm.posterior(X, y, FLAT, autocorrelation=rho, **rows)
+        t, f = belief.t_test(contrasts[0]), belief.f_test(contrasts)
+        return t.statistic, f.statistic, t.p_value, f.p_value
 
-    def with_nilearn(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def with_nilearn(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
         from nilearn.glm import compute_contrast
         from nilearn.glm.first_level import run_glm
 
-        test = compute_contrast(*run_glm(y.T, X, noise_model=model), CONTRAST, stat_type="t")
-        return test.stat(), test.p_value()
+        fitted = run_glm(y.T, X, noise_model=model)
+        t = compute_contrast(*fitted, contrasts[0], stat_type="t")
+        f = compute_contrast(*fitted, contrasts, stat_type="F")
+        return t.stat(), f.stat(), t.p_value(), f.p_value()
 
-    def statistic(test: tuple) -> np.ndarray:
-        return np.asarray(test[0])
+    def read(found: tuple) -> np.ndarray:
+        return np.stack(found[:2], -1)
 
-    nilearn = Solver(
-        "nilearn",
-        with_nilearn,
-        needs="nilearn.glm.first_level",
-        convert={"y": np.asfortranarray},
-        read=statistic,
-    )
-    fit = Solver("jaxmap", partial(jm.fit, prior=FLAT), "`fit`", on_device=True, baseline=True)
+    peers = [Solver("jaxmap", partial(jm.fit, prior=FLAT), "`fit`", on_device=True, baseline=True)]
+    if not absent:  # nilearn takes no gaps, and limma then loops over the voxels
+        needs, by_time = "nilearn.glm.first_level", {"y": np.asfortranarray}
+        peers.append(Solver("nilearn", with_nilearn, needs=needs, convert=by_time, read=read))
+        peers += [r_solver("limma", LIMMA, "lmFit")] * (model == "ols")
     return Job(
-        f"{voxels:,} × {ROWS} × {COLUMNS}",
-        each={"y": y},
+        f"{voxels:,} × {n} × {p}",
+        each={"y": y} | ({"sample_weight": seen} if absent else {}),
         shared={"X": X},
-        ours=ours(with_jaxmap, statistic),
-        peers=[nilearn, fit],
-        check=matches(lambda k: t_statistic(X, y[k], model), TOLERANCES[model], floor=1),
+        ours=ours(with_jaxmap, read),
+        peers=peers,
+        check=matches(
+            lambda k: statistics(X[seen[k]], y[k, seen[k]], model), TOLERANCES[model], floor=1
+        ),
     )
 
 
-JOBS = {"white": partial(t_tests, "ols"), "autocorrelated": partial(t_tests, "ar1")}
+JOBS = {
+    "white": partial(tests, "ols"),
+    "masked": partial(tests, "ols", absent=0.1),
+    "autocorrelated": partial(tests, "ar1"),
+}
