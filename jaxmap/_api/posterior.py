@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxmap._api.approximate_posterior import approximate_posterior
 from jaxmap._api.call import Call, Goal
 from jaxmap._api.fit import with_correlation
-from jaxmap._api.posterior_result import Posterior, assembled, own_copy
+from jaxmap._api.posterior_result import Posterior, assembled, own_copy, own_design
 from jaxmap._data.problem import Problem
 from jaxmap._eager.program import program
 from jaxmap._model import combinations
@@ -20,10 +20,10 @@ from jaxmap._model.model import Model
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import is_valid
-from jaxmap._posterior.design import Design, Rows
+from jaxmap._posterior.design import KeptDesign, Rows
 from jaxmap._posterior.estimate import Arrival
 from jaxmap._posterior.noise import pooled
-from jaxmap._posterior.tasks import CONDITION, History, design_of
+from jaxmap._posterior.tasks import History, condition
 
 
 @entry_point
@@ -83,21 +83,21 @@ class Conditioning(Goal):
     def answer(self, call: Call) -> Posterior:
         if call.model.likelihood is not None:
             return approximate_posterior(call)
-        design, model = _kept(call := with_correlation(call))
-        found = call.solve(CONDITION, _pose, None if isinstance(design, Rows) else design)
-        return assembled(found, design, model, call.options)
+        call, whitens = with_correlation(call), call.model.noise.correlation is not None
+        found, parts = condition(_pose, call.options, call, whitens=whitens)
+        design, model = _kept(parts.scatter is None, call)
+        return assembled(found, parts, design, model, call.options)
 
 
-@program()
-def _kept(call: Call) -> tuple[Design, Model]:
+@program(static=1)
+def _kept(with_design: bool, call: Call) -> tuple[KeptDesign | None, Model]:
     problem = call.problem()
     rows = Rows(*problem.design, problem.correlation)
-    return design_of(call.options, rows), own_copy(aligned(call).model)
+    return own_design(call.options, rows) if with_design else None, own_copy(aligned(call).model)
 
 
-def _pose(call: Call, triangles: Design | None) -> Problem[History]:
-    history = History(Arrival(noise=aligned(call).model.noise.unknown), triangles)
-    return call.problem()._replace(extra=history)
+def _pose(call: Call) -> Problem[History]:
+    return call.problem()._replace(extra=History(Arrival(noise=aligned(call).model.noise.unknown)))
 
 
 def pool_noise(belief: Posterior) -> UnknownNoise:
@@ -110,7 +110,7 @@ def pool_noise(belief: Posterior) -> UnknownNoise:
         belief: A posterior under an `UnknownNoise`, whose own scale and `dof` are ignored.
     """
     noise = belief._memory.noise if isinstance(belief, Posterior) else None
-    if noise is None or noise.freedom is None:
+    if noise is None or noise.freedom is None or noise.residual_scale is None:
         raise TypeError(
             "pool_noise needs a posterior that has learnt its Gaussian noise, as it does by "
             "default and with noise_scale=UnknownNoise()."

@@ -16,8 +16,9 @@ from jaxmap._api.call import Call, Goal
 from jaxmap._batching.chunks import chunking_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
-from jaxmap._data.problem import Options
+from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._eager.program import program
+from jaxmap._linalg.digits import rounded
 from jaxmap._model import combinations
 from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_offset, new_rows
 from jaxmap._model.doubles import entry_point
@@ -29,12 +30,12 @@ from jaxmap._model.results import Fit, Result
 from jaxmap._model.significance import Significance
 from jaxmap._model.status import Status, blanked, is_valid
 from jaxmap._posterior import inference, queries
-from jaxmap._posterior.design import Design, Rows, matrix_of
-from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums
+from jaxmap._posterior.design import KeptDesign, Rows, as_triangles, is_bulky, matrix_of
+from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums, Uncertainty
+from jaxmap._posterior.factor import CovarianceFactor, DenseRoot
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.queries import Belief, with_rank
-from jaxmap._posterior.tasks import CONDITION, History, as_triangles
-from jaxmap._solvers import cascade
+from jaxmap._posterior.tasks import History, condition, factorise
 
 
 class Choices(NamedTuple):
@@ -51,10 +52,13 @@ class Choices(NamedTuple):
 class Memory(NamedTuple):
     """What a posterior holds beyond its public fields."""
 
-    std: Array | None
+    remainder: Array
     sums: ResidualSums
     noise: NoiseEstimate
-    design: Design
+    # The rest have batch axes of length 1 where datasets share them.
+    std: Array  # at the given noise, or at 1
+    factor: CovarianceFactor | None  # None if the factors would have taken too much memory
+    design: KeptDesign
     model: Model  # its correlation is with the design
 
 
@@ -63,9 +67,9 @@ class Memory(NamedTuple):
 class Posterior(Result):
     """The posteriors of a batch of datasets. `jaxmap.posterior` makes one.
 
-    Everything is NaN for a dataset whose input was invalid. A spread is `inf` where the prior is
-    flat and the rows have not settled the matter. Under an `UnknownNoise` the posterior is
-    Student's t, and each spread is its scale.
+    Everything is NaN for a dataset whose input was invalid. A standard deviation is `inf` where the
+    prior is flat and the rows have not settled the matter. Under an `UnknownNoise` the posterior
+    is Student's t, and each standard deviation stands for its scale.
 
     Attributes:
         mean: `(..., p)`, the coefficients' posterior mean, which is their MAP estimate.
@@ -84,24 +88,24 @@ class Posterior(Result):
 
     @property
     def _belief(self) -> Belief:
-        std, sums, noise, design, model = self._memory
-        estimate = Estimate(
-            self.mean, self.intercept, self.status, self.log_evidence, std, sums, noise
-        )
-        slope = sums.slope if model.likelihood is None else None
-        return Belief(
-            model.prior._penalty(model.noise.scale), design, estimate, model.prior.loc, slope
-        )
+        own, (factor, design, model) = self._memory[:3], self._memory[4:]
+        estimate = Estimate(self.mean, self.intercept, self.status, self.log_evidence, *own)
+        return Belief(factor, design, model.prior._penalty(model.noise.scale), estimate)
 
     @property
     def _model(self) -> Model:
-        _, _, _, design, model = self._memory
+        *_, design, model = self._memory
         correlation = design.correlation if isinstance(design, Rows) else None
         return replace(model, noise=replace(model.noise, correlation=correlation))
 
     @property
     def _options(self) -> Options:
         return self._settings.options(self.mean)
+
+    def _rounded(self) -> "Posterior":
+        """Return the same posterior with a remainder that suits a mean in float32."""
+        lost = self._belief.mean - rounded(self._belief.mean, jnp.float32)
+        return replace(self, _memory=self._memory._replace(remainder=self._memory.remainder + lost))
 
     def _estimates(self) -> tuple[str, Array]:
         return "mean", self.mean
@@ -114,11 +118,7 @@ class Posterior(Result):
     @property
     def std(self) -> Array:
         """`(..., p)`, each coefficient's standard deviation, found without forming `cov`."""
-        return (
-            queries.std(self._options, self._belief)
-            if self._memory.std is None
-            else self._memory.std
-        )
+        return queries.std(self._memory.std, self._memory.noise, self.status)
 
     @property
     def intercept_std(self) -> Array:
@@ -154,7 +154,7 @@ class Posterior(Result):
             raise ValueError(
                 f"level must be one number between 0 and 1, such as 0.95, but is {level}."
             )
-        return inference.interval(self.mean, self.std, self.dof, self.status, level)
+        return inference.interval(self._options, self.mean, self.std, self.dof, self.status, level)
 
     @entry_point
     def t_test(self, contrast: ArrayLike | None = None) -> Significance:
@@ -165,9 +165,9 @@ class Posterior(Result):
                 `(..., m, p)` gives `(..., m)`; batch axes broadcast with the posterior's.
         """
         if contrast is None:
-            return inference.of_coefficients(self.mean, self.std, self._memory.noise)
-        found = inference.t_test(self._options, self._belief, self._contrasts(contrast))
-        return jax.tree.map(lambda x: x[..., 0], found) if np.ndim(contrast) == 1 else found
+            memory = self._memory
+            return inference.of_coefficients(self._options, self.mean, memory.std, memory.noise)
+        return inference.t_test(self._options, self._belief, self._contrasts(contrast))
 
     @entry_point
     def f_test(self, contrasts: ArrayLike) -> Significance:
@@ -186,7 +186,7 @@ class Posterior(Result):
                 f"intercept, so it has shape ({p},) or (..., m, {p}), not {contrasts.shape}."
             )
         broadcast_batches({"the posterior": self.status.shape, "contrast": contrasts.shape[:-2]})
-        return jnp.atleast_2d(contrasts)
+        return contrasts
 
     def score(
         self,
@@ -211,10 +211,10 @@ class Posterior(Result):
 
         Args:
             X_new: `(..., m, p)`; batch axes broadcast with the posterior's.
-            noise: Whether to count the noise of a row of weight 1. Without it, the spread is that
-                of the regression function. The intercept's uncertainty always counts.
+            noise: Whether to count the noise of a row of weight 1. Without it, the standard
+                deviation is the regression function's. The intercept's uncertainty always counts.
             offset: `(..., m)`, added to the predictor. Under a likelihood the mean is that at the
-                mode, and the predictor's spread is carried through the link to first order.
+                mode, and the predictor's error is carried through the link to first order.
         """
         X, likelihood = new_rows("X_new", X_new, self.mean, self), self._memory.model.likelihood
         batch = broadcast_batches({"the posterior": self.status.shape, "X_new": X.shape[:-2]})
@@ -284,13 +284,38 @@ def own_copy(model: Model) -> Model:
     return jax.tree.map(jnp.copy, Model(prior, model.likelihood, noise))
 
 
-def assembled(found: Estimate, design: Design, model: Model, options: Options) -> Posterior:
-    """The public form of a posterior's parts."""
-    memory = Memory(found.std, found.sums, found.noise, design, model)
+def own_design(options: Options, rows: Rows) -> KeptDesign:
+    """Return a copy of the rows, or their triangles if those take less room."""
+    return as_triangles(options, rows) if is_bulky(rows) else jax.tree.map(jnp.copy, rows)
+
+
+def assembled(
+    found: Estimate, parts: Uncertainty, design: KeptDesign | None, model: Model, options: Options
+) -> Posterior:
+    """Put a posterior together. With no `design`, it keeps the one that its solver wrote out."""
+    shared = parts.std, parts.factor, design or parts.scatter, model
+    memory = Memory(found.remainder, found.sums, found.noise, *shared)  # type: ignore[arg-type]
     settings = Choices(options.fit_intercept, options.chunking.chunk_size)
-    return Posterior(
-        found.mean, found.intercept, found.status, found.log_evidence, memory, settings
-    )
+    status = _flag_unsettled(found.status, parts.std)
+    return Posterior(found.mean, found.intercept, status, found.log_evidence, memory, settings)
+
+
+@program()
+def _flag_unsettled(status: Array, std: Array) -> Array:
+    unsettled = (status == Status.CONVERGED.value) & jnp.isinf(std).any(-1)
+    return jnp.where(unsettled, Status.ILL_CONDITIONED.value, status)
+
+
+def as_posed(problem: Problem[History]) -> Problem[History]:
+    """Pose a problem that is already built."""
+    return problem
+
+
+def refactorised(options: Options, design: KeptDesign, model: Model) -> Uncertainty:
+    """Factorise a posterior's design and model again."""
+    penalty, target = model.prior._penalty(model.noise.scale), Target(None, None)  # type: ignore[arg-type]
+    problem = Problem(matrix_of(design), None, penalty, target, extra=History(design=design))
+    return factorise(as_posed, options, problem)
 
 
 def _as_shape(name: str, shape: Any) -> tuple[int, ...]:
@@ -311,11 +336,12 @@ def _update(options: Options, old: Posterior, data: Data) -> Posterior:
     batch = broadcast_batches({"the posterior": old.status.shape, "the new rows": own})
     rows = with_rank(rows, rows.rank, len(batch))
     old = with_rank(old, old.status.ndim, len(batch))
-    (penalty, before, estimate, loc, _), model = old._belief, old._memory.model
+    (_, before, penalty, estimate), model = old._belief, old._memory.model
     design = as_triangles(options, before, Rows(*rows.design))
     history = History(Arrival(estimate, model.noise.unknown), design, before)
-    problem = rows._replace(penalty=penalty, target=rows.target._replace(loc=loc), extra=history)
-    return assembled(cascade.differentiable(CONDITION, options, problem), design, model, options)
+    target = rows.target._replace(loc=model.prior.loc)
+    problem = rows._replace(penalty=penalty, target=target, extra=history)
+    return assembled(*condition(as_posed, options, problem), design, model, options)
 
 
 def _cause_after_update(rows: Call, new: Posterior, status: Status, index: list[int]) -> str | None:
@@ -331,7 +357,9 @@ def _cause_after_update(rows: Call, new: Posterior, status: Status, index: list[
 
 @program(static=2)
 def _online(options: Options, batch: tuple[int, ...], old: Posterior) -> Posterior:
-    memory = old._memory._replace(std=old.std, design=as_triangles(options, old._memory.design))
+    memory = old._memory._replace(design=as_triangles(options, old._memory.design))
+    if memory.factor is None or not isinstance(memory.factor.root, DenseRoot):
+        memory = memory._replace(factor=refactorised(options, memory.design, memory.model).factor)
     square, rank = replace(old, _memory=memory), old.status.ndim
     whole = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[rank:]), square)
     require_memory(whole)

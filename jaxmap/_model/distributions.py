@@ -24,7 +24,7 @@ def _stirling_series(inverse: Array) -> Array:
 
 
 def stirling_remainder(inverse: Array) -> Array:
-    """`log Γ(x) - (x - ½) log x + x - log √(2π)` at `x = 1 / inverse`, which is 0 at 0."""
+    """Return `log Γ(x) - (x - ½) log x + x - log √(2π)` at `x = 1 / inverse`, which is 0 at 0."""
     large = inverse < 1 / _STIRLING
     x = 1 / jnp.where(large, 1, inverse)
     direct = gammaln(x) - (x - 0.5) * jnp.log(x) + x - LOG_ROOT_2PI
@@ -32,7 +32,7 @@ def stirling_remainder(inverse: Array) -> Array:
 
 
 def log_gamma_ratio(a: Array, b: Array) -> Array:
-    """`log(Γ(a + b) / (Γ(a) aᵇ))`, which falls to 0 as a grows, without cancelling."""
+    """Return `log(Γ(a + b) / (Γ(a) aᵇ))`, which falls to 0 as a grows, without cancelling."""
     small, large = jnp.where(a < _STIRLING, a, 1), jnp.where(a < _STIRLING, _STIRLING, a)
     direct = gammaln(small + b) - gammaln(small) - b * jnp.log(small)
     series = (large + b - 0.5) * jnp.log1p(b / large) - b
@@ -41,7 +41,7 @@ def log_gamma_ratio(a: Array, b: Array) -> Array:
 
 
 def _fraction(a: Array, b: Array, x: Array, y: Array, terms: int) -> Array:
-    """`xᵃ yᵇ / (B(a, b) I_x(a, b))` for `y = 1 - x`, as in DiDonato and Morris (1992)."""
+    """Return `xᵃ yᵇ / (B(a, b) I_x(a, b))` for `y = 1 - x`, as in DiDonato and Morris (1992)."""
     lead = a * y - b * x + 1
 
     def outward(k: Array, tail: Array) -> Array:
@@ -55,7 +55,7 @@ def _fraction(a: Array, b: Array, x: Array, y: Array, terms: int) -> Array:
 
 
 def log_f_tail(statistic: Array, numerator_dof: Array, dof: Array, most_dof: int = 1) -> Array:
-    """`log P(F > statistic)`; NaN with no degrees of freedom. `most_dof` bounds the numerator's."""
+    """Return `log P(F > statistic)`, or NaN with no `dof`. `most_dof` bounds `numerator_dof`."""
     defined = (dof > 0) & (numerator_dof > 0) & (statistic >= 0)
     inside = defined & (statistic > 0) & jnp.isfinite(statistic)
     a = jnp.minimum(jnp.where(dof > 0, dof, 1), _LARGEST_DOF) / 2
@@ -79,7 +79,7 @@ def log_f_tail(statistic: Array, numerator_dof: Array, dof: Array, most_dof: int
 
 
 def t_quantile(level: Array, dof: Array) -> Array:
-    """The t for which `P(|T| ≤ t) = level`. Its log tail is concave in log t, so Newton is safe."""
+    """Return t with `P(|T| ≤ t) = level`. The log tail is concave in log t, so Newton is safe."""
 
     def log_tail(log_t: Array) -> Array:
         return log_f_tail(jnp.exp(2 * log_t), jnp.ones_like(dof), dof)

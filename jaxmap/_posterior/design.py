@@ -4,12 +4,16 @@ The intercept never enters a matrix. Rows are centred on their weighted mean, wh
 is independent of the coefficients and has variance `σ² / Σ weights`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import alike, select
+from jaxmap._batching.stages import count
+from jaxmap._data.problem import Options
 from jaxmap._data.rows import Block, block_of
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
@@ -17,6 +21,7 @@ from jaxmap._linalg.products import row_dot
 from jaxmap._model.model import Correlation
 from jaxmap._posterior.rules import tangent_of
 from jaxmap._posterior.triangles import triangle
+from jaxmap._solvers.cascade import blank, map_widely
 
 
 class Rows(NamedTuple):
@@ -27,7 +32,7 @@ class Rows(NamedTuple):
     correlation: Correlation | None = None
 
     def block(self, fit_intercept: bool) -> Block:
-        """One dataset's, as independent rows."""
+        """Return one dataset's rows, centred, weighted and independent."""
         if self.correlation is None:
             return block_of(self.X, self.weights, fit_intercept)
         X, whitening = self.correlation._whitened(self.X, self.weights, fit_intercept)
@@ -63,43 +68,43 @@ class Scatter(NamedTuple):
         return self.row_count.high > 0
 
     def whitened(self, noise: Array, unit: Array | None = None) -> tuple[Array, Array]:
-        """The triangle and G, in units of the noise, with each column multiplied by `unit`."""
+        """Return the triangle and G, in units of the noise, with each column times `unit`."""
         assert self.tangent is not None
         factor = (jnp.ones_like(self.rows[0]) if unit is None else unit) / noise
         rows = self.rows * factor[None]
         return rows, row_dot(rows, rows) + self.tangent * factor[:, None] * factor[None]
 
     def squared(self) -> "Scatter":
-        """The same, as a triangle."""
+        """Return the same scatter with a p × p triangle as its root."""
         if not self.is_wide:
             return self
         tangent = tangent_of(row_dot(self.rows, self.rows))
         return self._replace(root=Pair.of(triangle(self.rows)), tangent=tangent)
 
 
-Design = Rows | Scatter
+KeptDesign = Rows | Scatter
 
 
-def matrix_of(design: Design) -> Array:
-    """An array with the shape and the dtype of the design's rows."""
+def matrix_of(design: KeptDesign) -> Array:
+    """Return an array with the shape and the dtype of the design's rows."""
     return design.X if isinstance(design, Rows) else design.root.high
 
 
-def scatter_of(design: Design | Block, fit_intercept: bool) -> Scatter:
-    """The summary of a design in any form. That of rows still holds them."""
+def scatter_of(design: KeptDesign | Block, fit_intercept: bool) -> Scatter:
+    """Summarise a design in any form. The scatter of rows has those rows as its root."""
     if isinstance(design, Scatter):
         return design
     block = design.block(fit_intercept) if isinstance(design, Rows) else design
     present = block.weights > 0
     sums = (block.weights, present, jnp.log(jnp.where(present, block.weights, 1)))
-    weight, count, log_weights = (Pair.of(jnp.sum(x, dtype=block.rows.dtype)) for x in sums)
-    return Scatter(Pair.of(block.rows), None, block.mean, weight, count, log_weights)
+    weight, rows, log_weights = (Pair.of(jnp.sum(x, dtype=block.rows.dtype)) for x in sums)
+    return Scatter(Pair.of(block.rows), None, block.mean, weight, rows, log_weights)
 
 
 def pool(
     old_mean: Pair, old_weight: Array, rows: Array, mean: Pair, weight: Array
 ) -> tuple[Array, Pair]:
-    """Centred rows of X or y, with one more for the move of the mean; and the mean of all.
+    """Return centred rows of X or y, with one more for the move of the mean; and the new mean.
 
     The scatter of two groups about their common mean is that of each about its own, plus the
     square of the gap between the means, with weight `a b / (a + b)`.
@@ -110,7 +115,7 @@ def pool(
 
 
 def _rotate_in(upper: Pair, rows: Array) -> Pair:
-    """The triangle of `[upper; rows]`, in O(p²) a row.
+    """Return the triangle of `[upper; rows]`, in O(p²) a row.
 
     Each row of the triangle is turned in its plane with the one combination of the new rows that
     reaches its pivot. The change is found apart from the row, so it counts however small it is.
@@ -132,18 +137,49 @@ def _rotate_in(upper: Pair, rows: Array) -> Pair:
     return lax.scan(eliminate, alike(rows, upper), (columns, upper))[1]
 
 
-def merge(old: Scatter, block: Block, fit_intercept: bool) -> Scatter:
-    """The summary of the old rows and the block."""
-    old, new = old.squared(), scatter_of(block, fit_intercept)
-    rows, mean = block.rows, old.mean
+def _merge(old: Scatter, block: Block, fit_intercept: bool) -> Scatter:
+    """Return the scatter of the old rows and the block together."""
+    new, rows, mean = scatter_of(block, fit_intercept), block.rows, old.mean
     if fit_intercept:
         rows, mean = pool(old.mean, old.weight.value, rows, block.mean, new.weight.value)
     fewest = triangle(rows) if len(rows) > len(old.rows) else rows
+    # Rotations read only the high floats, which widening has left with too few digits.
     return Scatter(
-        _rotate_in(*lax.stop_gradient((old.root, fewest))),
+        _rotate_in(*lax.stop_gradient((Pair.sum_of(*old.root), fewest))),
         tangent_of(row_dot(rows, rows)) + old.tangent,  # type: ignore[operator]
         mean,
         old.weight.plus(new.weight.value),
         old.row_count.plus(new.row_count.value),
         old.log_weights.plus(new.log_weights.value),
     )
+
+
+def blank_scatter(dtype: Any, p: int) -> Scatter:
+    """Stand for one dataset's triangle and sums."""
+    square, row, number = (Pair(*[blank(dtype, *shape)] * 2) for shape in ((p, p), (p,), ()))
+    return Scatter(square, square.high, row, number, number, number)
+
+
+def as_triangles(options: Options, design: KeptDesign, more: Rows | None = None) -> Scatter:
+    """Return a batch of designs as triangles, with some more rows if those are given."""
+    (n, p), centre = (matrix := matrix_of(design)).shape[-2:], options.fit_intercept
+
+    def extended(old: Scatter, rows: Rows | None) -> Scatter:
+        return old if rows is None else _merge(old, rows.block(centre), centre)
+
+    def pipeline(tree: tuple[KeptDesign, Rows | None], _: Options) -> list[Stage]:
+        return [
+            Stage(lambda _, x: scatter_of(x, centre).squared(), tree[0], 3 * n * p),
+            Stage(extended, tree[1], 3 * p * (p + (0 if more is None else more.X.shape[-2]))),
+        ]
+
+    shapes = blank_scatter(matrix.dtype, p)
+    return map_widely(pipeline, options, (design, more), matrix.ndim - 2, shapes)
+
+
+def is_bulky(design: KeptDesign) -> bool:
+    """Say whether these are rows that take more room than their triangles, and are independent."""
+    if isinstance(design, Scatter) or design.correlation is not None:
+        return False
+    room = 3 * design.X.shape[-1] ** 2 * count(design, design.X.ndim - 2)
+    return sum(x.size for x in jax.tree.leaves(design)) > room

@@ -11,18 +11,16 @@ from jax import Array, lax
 
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, row_dot
-from jaxmap._posterior.covariance import Dense
-from jaxmap._posterior.design import Scatter
 from jaxmap._posterior.model import Covariance
 from jaxmap._posterior.rules import with_rule
 
 
 class Gains(NamedTuple):
-    """How the posterior answers to the data and to the prior."""
+    """The matrices by which the posterior responds to the data and to the prior."""
 
     cov: Array  # C = K Σ
     retained: Array  # K = (I + ΣG)⁻¹: the share of `loc` that stays in the mean
-    hessian: Array  # H = G K: the curvature of the log evidence in `loc`
+    hessian: Array  # H = G K: minus the Hessian of the log evidence in `loc`
     log_volume: Array  # half of log det K
 
 
@@ -43,19 +41,13 @@ _following = with_rule(lambda gains, gram, prior_cov: gains, _change)
 
 
 def gains_of(
-    scatter: Scatter, noise: Array, prior: Covariance, spread: Dense
+    rows: Array, gram: Array, prior: Covariance, root: Array, log_volume: Array
 ) -> tuple[Gains, Array]:
-    """The gains, and a constant root W of `H = WᵀW`."""
-    rows, gram = scatter.whitened(noise)
-    rows, prior_root, spread = lax.stop_gradient((rows, prior.root, spread))
-    root, identity = spread.inverse.root, jnp.eye(len(rows), dtype=rows.dtype)
+    """Return the gains and a constant W with `H = WᵀW`, from the roots of G and of C."""
+    rows, prior_root, root, log_volume = lax.stop_gradient((rows, prior.root, root, log_volume))
     # As `Rᵀ(I + RΣRᵀ)⁻¹R`, H keeps its digits when the data outweigh the prior.
     kernel = lapack.damped_root(dot(rows, prior_root).T)
     hessian_root = lapack.solve_lower(kernel, rows)
-    gains = Gains(
-        dot(root, root.T),
-        identity - dot(root, row_dot(dot(rows, root), rows)),
-        row_dot(hessian_root, hessian_root),
-        spread.log_volume,
-    )
+    retained = jnp.eye(len(rows), dtype=rows.dtype) - dot(root, row_dot(dot(rows, root), rows))
+    gains = Gains(dot(root, root.T), retained, row_dot(hessian_root, hessian_root), log_volume)
     return _following(gains, gram, prior.matrix), hessian_root

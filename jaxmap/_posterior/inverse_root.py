@@ -14,7 +14,7 @@ from jaxmap._posterior.rules import with_rule
 from jaxmap._posterior.triangles import triangle_and_inverse
 
 # QR moves a unit column by about one rounding. A singular value counts as resolved while that is
-# under this share of it, which keeps the spread along it right to 1e-2.
+# under this share of it, which keeps the variance along it right to 1e-2.
 _RESOLVED_SHARE = 3e-3
 # An update's step is off by the rounding of the stored rows, times the square of their gain.
 _LARGEST_FEEDBACK = 1e-2
@@ -23,29 +23,23 @@ _svd = lapack.looping_on_cpu(lambda matrix: tuple(jnp.linalg.svd(matrix)))
 
 
 class Inverse(NamedTuple):
-    """F, one column a direction. Its rows are zero for the coefficients that A does not see."""
+    """The root F, a column for each direction. A coefficient that A does not see has zeros."""
 
     columns: Array
     log_determinant: Array  # of A, without the unbounded directions and the unseen coefficients
-    unit: Array  # makes the diagonal of A 1; and is 0 for an unseen coefficient
     weak: Array  # the directions that rounding hides
-    unbounded: Array  # those among them along which nothing bounds the spread
-    slack: Array  # a unit row that has no more than this along those has it from rounding
+    unbounded: Array  # those among them along which nothing bounds the variance
+    slack: Array  # how far rounding alone may carry each coefficient along those
     shaky: Array  # the directions along which an update's step would magnify the stored rounding
 
-    @property
-    def root(self) -> Array:
-        """F, without the unbounded directions."""
-        return jnp.where(self.unbounded[None], 0, self.columns)
 
-    @property
-    def resolved_root(self) -> Array:
-        """F, without the weak directions."""
-        return jnp.where(self.weak[None], 0, self.columns)
+def stored_roundoff(rows: Array, dtype: Any) -> float:
+    """Return the relative error of a matrix that is stored in two floats of the caller's dtype."""
+    return max(roundoff(rows), roundoff(dtype) ** 2)
 
 
 def _largest_gain(matrix: Array) -> Array:
-    """About the 2-norm: one power iteration, from the longest row."""
+    """Estimate the 2-norm by one power iteration, from the longest row."""
     row = matrix[jnp.argmax(norm(matrix, 1))]
     image = dot(matrix, ratio(row, norm(row)))
     return norm(row_dot(ratio(image, norm(image)), matrix))
@@ -54,10 +48,8 @@ def _largest_gain(matrix: Array) -> Array:
 def _invert(rows: Array, dtype: Any, proper: Array, flat: Array, unseen: Array) -> Inverse:
     lengths = length(rows, 0)
     upper, columns = triangle_and_inverse(rows / lengths[None])
-    # Rows are stored in two of the caller's floats, and with no prior, what the inputs' own
-    # rounding has made is no direction.
-    given = roundoff(dtype)
-    resolved = max(roundoff(rows), given**2) / _RESOLVED_SHARE
+    # With no prior, what the inputs' own rounding has made is no direction.
+    given, resolved = roundoff(dtype), stored_roundoff(rows, dtype) / _RESOLVED_SHARE
     least = jnp.where(flat, max(resolved, given), resolved).astype(rows.dtype)
 
     def reveal_rank(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -73,15 +65,14 @@ def _invert(rows: Array, dtype: Any, proper: Array, flat: Array, unseen: Array) 
     )
     log_determinant = 2 * jnp.sum(jnp.log(pivots) + jnp.log(lengths))
     unit = jnp.where(unseen, 0, 1 / lengths)
-    slack = jnp.asarray(given**0.5, rows.dtype)
     shaky = norm(columns, 0) ** 2 * resolved * _RESOLVED_SHARE > _LARGEST_FEEDBACK
     columns = unit[:, None] * columns
-    return Inverse(columns, log_determinant, unit, weak, weak & ~proper, slack, shaky)
+    return Inverse(columns, log_determinant, weak, weak & ~proper, unit * given**0.5, shaky)
 
 
 def _corrected(inverse: Inverse, remainder: Array) -> Inverse:
-    """The inverse of `A + remainder`: whitened by F, that is nearly the identity."""
-    root = inverse.resolved_root
+    """Invert `A + remainder`, which is nearly the identity once F has whitened it."""
+    root = jnp.where(inverse.weak[None], 0, inverse.columns)
     identity = jnp.eye(len(root), dtype=root.dtype)
     lower = lapack.cholesky(identity + dot(root.T, dot(remainder, root)))
     definite = jnp.isfinite(lower).all()
@@ -95,7 +86,7 @@ def _corrected(inverse: Inverse, remainder: Array) -> Inverse:
 
 def _change(inverse: Inverse, _: tuple, tangents: tuple) -> Inverse:
     """`Fᵀ A F = I` fixes the symmetric part of `F⁻¹ dF`, and keeping F triangular the rest."""
-    root = inverse.root
+    root = jnp.where(inverse.unbounded[None], 0, inverse.columns)
     change = dot(root.T, dot(tangents[1], root))
     turn = (jnp.triu(change) + jnp.triu(change, 1)) / 2
     no_change = zero_from_primal(inverse)

@@ -1,4 +1,4 @@
-"""The noise and a Gaussian prior's spread, checked and factorised."""
+"""The noise and a Gaussian prior's scales or matrix, checked and uncertainty."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import map_stages
-from jaxmap._data.problem import Options
+from jaxmap._data.problem import Options, decomposed
 from jaxmap._linalg.digits import widest
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, reciprocal, square_root
 from jaxmap._linalg.pairs import split
@@ -20,18 +20,18 @@ from jaxmap._posterior.rules import over_scale, with_derivative, with_rule
 
 
 class Scales(NamedTuple):
-    """Independent coefficients."""
+    """A prior under which the coefficients are independent."""
 
     scale: Array
 
     def gradient(self, offset: Array) -> tuple[Array, Array]:
-        """`P offset` and `offsetᵀ P offset`, where P is the precision."""
+        """Return `P offset` and `offsetᵀ P offset`, where P is the precision."""
         whitened = over_scale(offset, self.scale)
         return over_scale(whitened, self.scale), jnp.sum(whitened * whitened)
 
 
 class Precision(NamedTuple):
-    """`P = root rootᵀ + remainder`. The root is constant, and the remainder tiny."""
+    """A prior with precision `P = root rootᵀ + remainder`: a constant root, a tiny remainder."""
 
     root: Array
     remainder: Array
@@ -40,13 +40,13 @@ class Precision(NamedTuple):
     clear: Array  # whether its rank is beyond doubt
 
     def gradient(self, offset: Array) -> tuple[Array, Array]:
-        """`P offset` and `offsetᵀ P offset`, with little rounding in the null space."""
+        """Return `P offset` and `offsetᵀ P offset`, with little rounding in the null space."""
         whitened, rest = row_dot(offset, self.root), dot(self.remainder, offset)
         return dot(self.root, whitened) + rest, dot(whitened, whitened) + dot(offset, rest)
 
 
 class Covariance(NamedTuple):
-    """`matrix = root rootᵀ`. The root's derivatives are right for changes that keep the rank."""
+    """A prior with covariance `root rootᵀ`. The root's derivatives hold while the rank stays."""
 
     matrix: Array
     root: Array
@@ -55,7 +55,7 @@ class Covariance(NamedTuple):
 
 
 class PreparedModel(NamedTuple):
-    """The noise and the prior's spread; harmless stand-ins if they are not valid."""
+    """The noise and the prior without its `loc`, or harmless stand-ins if they are not valid."""
 
     noise: Array
     prior: Scales | Precision | Covariance
@@ -106,7 +106,8 @@ def _covariance(matrix: Array, spectrum: Spectrum) -> Covariance:
 
 
 def model_stage(penalty: Penalty, options: Options, use: Callable, floats: int) -> Stage:
-    """The stage that gives `use(the state so far, model)`. A matrix is prepared where it varies."""
+    """Return the stage `use(the state so far, model)`. A matrix is prepared where it varies."""
+    penalty = decomposed(penalty, options)
     prepared, given = None, penalty.precision if penalty.cov is None else penalty.cov
 
     def prepare(_: None, arguments: tuple[Array, Spectrum]) -> Precision | Covariance:

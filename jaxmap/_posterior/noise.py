@@ -23,7 +23,7 @@ _LEAST_EXCESS = 1e-6
 
 
 class Terms(NamedTuple):
-    """Of one dataset. Under an unknown noise, they are those at noise 1."""
+    """The terms of one dataset's evidence. Under an unknown noise, they are those at noise 1."""
 
     log_normaliser: Array  # the log evidence of a y that `loc` fits exactly
     energy: Array  # twice the objective at the mean
@@ -33,7 +33,7 @@ class Terms(NamedTuple):
     size: Array  # the length of y and of the terms of its fit, with nothing centred
 
     def including(self, left_out: LeftOut | None, noise: Array) -> "Terms":
-        """Those of the rows that were given, from those of the rows that stood for them."""
+        """Convert the terms of whitened rows into those of the rows that were given."""
         if left_out is None:
             return self
         more = left_out.log_weights / 2 - left_out.rows * (jnp.log(noise) + LOG_ROOT_2PI)
@@ -56,8 +56,15 @@ class NoiseEstimate(NamedTuple):
     freedom: Array | None = None
     least_scale: Array | None = None  # for tests: what a perfect fit's rounding may pass for
 
+    @property
+    def tested_scale(self) -> Array:
+        """The factor on a test's standard error: σ if that was learnt and is finite, or else 1."""
+        if self.least_scale is None:
+            return jnp.ones_like(self.scale)
+        return jnp.where(jnp.isfinite(self.scale), jnp.maximum(self.scale, self.least_scale), 1)
+
     def draw(self, key: Array, count: int) -> Array:
-        """Draws of what `spread` multiplies by. One for each normal draw makes that Student's t."""
+        """Draw σ, or 1 if it is known. One for each normal draw makes that Student's t."""
         if self.freedom is None:
             return jnp.ones(count, self.scale.dtype)
         finite = (self.dof > 0) & jnp.isfinite(self.dof)
@@ -67,8 +74,8 @@ class NoiseEstimate(NamedTuple):
         )
         return jnp.where(jnp.isnan(self.scale), 0, self.scale) * levels
 
-    def spread(self, at_noise_1: Array) -> Array:
-        """A spread that was found at the given noise, or at 1. The batch axes come first."""
+    def scaled(self, at_noise_1: Array) -> Array:
+        """Multiply standard deviations by σ, if it was learnt. The batch axes come first."""
         if self.freedom is None:
             return at_noise_1
         scale = jnp.expand_dims(self.scale, range(self.scale.ndim, at_noise_1.ndim))
@@ -80,7 +87,7 @@ class NoiseEstimate(NamedTuple):
 def concluded(
     terms: Terms, given: Array, prior: UnknownNoise | None, dtype: Any
 ) -> tuple[Array, NoiseEstimate, Array]:
-    """The log evidence, the noise, and whether rounding leaves both within the promise."""
+    """Return the log evidence, the noise, and whether rounding leaves both within the promise."""
     energy, freedom = terms.energy, terms.freedom
     if prior is None:
         log_evidence, error = terms.log_normaliser - energy / 2, terms.error / 2

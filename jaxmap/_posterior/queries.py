@@ -1,6 +1,6 @@
-"""Read spreads, predictions and draws from a batch of posteriors.
+"""Read covariances, predictions and draws from the factors of a batch of posteriors.
 
-A spread is worked out once for the datasets that share it, and broadcast afterward.
+Each product is taken once for the datasets that share a factor, and broadcast afterward.
 """
 
 import math
@@ -13,60 +13,79 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
+from jaxmap._batching.control import keeping_its_rule
 from jaxmap._batching.memory import require_memory
-from jaxmap._data.problem import Options, decomposed
+from jaxmap._data.problem import Options
 from jaxmap._eager.program import program
-from jaxmap._linalg.elementwise import length, ratio, square_root
-from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._model.likelihoods.base import INVERSE_LINKS, Likelihood
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import blanked, is_valid
-from jaxmap._posterior.covariance import Dense
-from jaxmap._posterior.design import Design
+from jaxmap._posterior.design import KeptDesign
 from jaxmap._posterior.estimate import Estimate
-from jaxmap._posterior.rules import with_derivative
-from jaxmap._posterior.system import System, system_stages, width_of
+from jaxmap._posterior.factor import CovarianceFactor
+from jaxmap._posterior.noise import NoiseEstimate
+from jaxmap._posterior.rules import with_rule
+from jaxmap._posterior.system import layout, system_stages
 from jaxmap._solvers.cascade import blank, map_widely
 
 
 class Belief(NamedTuple):
     """A batch of posteriors. Each part has batch axes of length 1 where it is shared."""
 
+    factor: CovarianceFactor | None  # None if the factors would have taken too much memory
+    design: KeptDesign
     penalty: Penalty
-    design: Design
     estimate: Estimate
-    loc: Array
-    # Minus the data term's gradient at the stored mean, where the objective is quadratic.
-    slope: Array | None
 
     @property
-    def centre(self) -> tuple[Array, Pair]:
-        """The mean, and the fit at the mean row. No NaN must reach a shared array's gradient."""
-        valid = is_valid(self.estimate.status)[..., None]
-        return jnp.where(valid, self.estimate.mean, 0), self.estimate.sums.level
+    def mean(self) -> Array:
+        """The mean with zeros for NaN, which must not reach a shared array's gradient."""
+        return jnp.where(is_valid(self.estimate.status)[..., None], self.estimate.mean, 0)
 
     def read(self, options: Options, shapes: Any, *steps: tuple[Callable, Any]) -> Any:
-        """Each dataset's `System`, taken through functions that have arguments of their own."""
-        rank, mean = self.estimate.status.ndim, self.estimate.mean
-        functions, arguments = zip(*steps, strict=True)
-        floats = 3 * sum(x.size for x in jax.tree.leaves(shapes))
+        """Take each dataset's factor through functions that have arguments of their own.
+
+        A stored factor is a constant, so derivatives factorise the design again.
+        """
+        batch, (functions, arguments) = self.estimate.status.shape, zip(*steps, strict=True)
+        floats, rank = 3 * sum(x.size for x in jax.tree.leaves(shapes)), len(batch)
+
+        def stage(run: Callable, given: Any) -> Stage:
+            size = sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(given))
+            return Stage(run, given, floats + size)
 
         def pipeline(tree: tuple, options: Options) -> list[Stage]:
-            first = system_stages(tree[1], decomposed(tree[0], options), options)
-            sizes = [sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(a)) for a in tree[2]]
-            rest = zip(functions, tree[2], sizes, strict=True)
-            return [*first, *(Stage(run, given, floats + 3 * size) for run, given, size in rest)]
+            first = [stage(lambda _, factor: factor, tree[0])]
+            if not isinstance(tree[0], CovarianceFactor):
+                first = system_stages(tree[0][0], tree[0][1], options)
+                first.append(stage(lambda system, _: system.factor, None))
+            return [*first, *map(stage, functions, tree[1])]
 
-        found = map_widely(pipeline, options, (self.penalty, self.design, arguments), rank, shapes)
-        require_memory(
-            [blank(mean.dtype, *mean.shape[:-1], *x.shape) for x in jax.tree.leaves(shapes)]
-        )
+        def run(
+            factor: CovarianceFactor | None, system: tuple[KeptDesign, Penalty], arguments: tuple
+        ) -> Any:
+            return map_widely(pipeline, options, (factor or system, arguments), rank, shapes)
+
+        def tangent(_: Any, primals: tuple, tangents: tuple) -> Any:
+            return jax.jvp(keeping_its_rule(partial(run, None)), primals[1:], tangents[1:])[1]
+
+        found = with_rule(run, tangent)(self.factor, (self.design, self.penalty), arguments)
+        require_memory([self.blank(*batch, *x.shape) for x in jax.tree.leaves(shapes)])
         return jax.tree.map(partial(blanked, valid=is_valid(self.estimate.status)), found)
 
     def blank(self, *shape: int) -> Any:
-        """Stands for an array of one dataset."""
+        """Stand for an array of one dataset."""
         return blank(self.estimate.mean.dtype, *shape)
+
+    def against(self, rows: Array) -> tuple["Belief", Array, Array]:
+        """Align the batch with `(..., m, p)` rows, put zeros in any not finite, and say which."""
+        rank = max(rows.ndim - 2, self.estimate.status.ndim)
+        rows = lax.broadcast_to_rank(rows, rank + 2)
+        finite = jnp.isfinite(rows).all(-1)
+        aligned = with_rank(self, self.estimate.status.ndim, rank)
+        return aligned, jnp.where(finite[..., None], rows, 0), finite
 
 
 def with_rank(tree: Any, rank: int, wanted: int) -> Any:
@@ -74,78 +93,58 @@ def with_rank(tree: Any, rank: int, wanted: int) -> Any:
     return jax.tree.map(lambda leaf: lax.expand_dims(leaf, range(wanted - rank)), tree)
 
 
-@program(static=1)
-def std(options: Options, belief: Belief) -> Array:
-    """Each coefficient's standard deviation."""
-    shape = belief.blank(belief.estimate.mean.shape[-1])
-    return belief.read(options, shape, (lambda system, _: system.std, None))
-
-
-def _cov(system: System, _: None) -> Array:
-    spread, like = system.spread, system.scatter.rows
-    identity = jnp.eye(like.shape[1], dtype=like.dtype)
-    root = spread.inverse.root if isinstance(spread, Dense) else spread.project(identity)
-    cov = row_dot(root.T, root.T)
-    cov = cov if system.gains is None else with_derivative(cov, system.gains[0].cov)
-    null = lax.stop_gradient(spread.null_space())
-    null = ratio(null, norm(null, 1)[:, None])
-    cosines = dot(null, null.T) + jnp.diag(spread.marginals()[1].astype(cov.dtype))
-    infinite = jnp.abs(cosines) > math.sqrt(roundoff(system.model.dtype))
-    return jnp.where(infinite, jnp.copysign(jnp.inf, cosines), cov / 2 + cov.T / 2)
+@program()
+def std(shared: Array, noise: NoiseEstimate, status: Array) -> Array:
+    """Return each dataset's standard deviations, from those at the given noise or at 1."""
+    return blanked(noise.scaled(shared), is_valid(status))
 
 
 @program(static=1)
 def cov(options: Options, belief: Belief) -> Array:
-    """The coefficients' covariance."""
-    found = belief.read(options, belief.blank(*belief.estimate.mean.shape[-1:] * 2), (_cov, None))
-    spread = belief.estimate.noise.spread
-    return jnp.where(found < 0, -spread(spread(-found)), spread(spread(found)))
+    """Return the coefficients' covariance."""
+    p, dtype, scaled = belief.mean.shape[-1], belief.mean.dtype, belief.estimate.noise.scaled
+
+    def of_factor(factor: CovarianceFactor, _: None) -> Array:
+        cov = factor.cov(jnp.eye(p, dtype=factor.noise.dtype))
+        null = lax.stop_gradient(factor.root.null_space())
+        null = ratio(null, norm(null, 1)[:, None])
+        cosines = dot(null, null.T) + jnp.diag(factor.root.marginals()[1].astype(cov.dtype))
+        infinite = jnp.abs(cosines) > math.sqrt(roundoff(dtype))
+        return jnp.where(infinite, jnp.copysign(jnp.inf, cosines), cov / 2 + cov.T / 2)
+
+    found = belief.read(options, belief.blank(p, p), (of_factor, None))
+    return jnp.where(found < 0, -scaled(scaled(-found)), scaled(scaled(found)))
 
 
-def _level_std(system: System) -> Array:
-    """The spread of the fitted value at the mean row, if there are any rows."""
-    return ratio(system.model.noise, square_root(system.scatter.weight.value))
-
-
-def _at_rows(fit_intercept: bool, noisy: bool, system: System, X: Array) -> tuple[Array, Array]:
-    """The rows about the mean row, where a large offset has cancelled; and their spreads."""
-    X = (X - system.scatter.mean.high[None]) - system.scatter.mean.low[None]
-    own = [_level_std(system)] * fit_intercept + [system.model.noise] * noisy
-    std = length(jnp.stack(jnp.broadcast_arrays(length(system.spread.project(X), 1), *own)), 0)
-    if system.gains is not None:
-        variance = jnp.sum(dot(X, system.gains[0].cov) * X, 1) + sum(part * part for part in own)
-        std = square_root(with_derivative(std * std, variance))
-    unbounded = system.spread.is_unbounded(X) | (~system.scatter.has_rows & fit_intercept)
-    return X, jnp.where(unbounded, jnp.inf, std)
+def _at_rows(
+    fit_intercept: bool, noisy: bool, factor: CovarianceFactor, X: Array
+) -> tuple[Array, Array]:
+    """Return the rows less the mean row, which cancels a large offset; and their fits' errors."""
+    X = (X - factor.mean_row.high[None]) - factor.mean_row.low[None]
+    std = factor.std(X, *[factor.level_std] * fit_intercept, *[factor.noise] * noisy)
+    return X, jnp.where((factor.weight == 0) & fit_intercept, jnp.inf, std)
 
 
 @program(static=1)
 def intercept_std(options: Options, belief: Belief) -> Array:
-    """The intercept's standard deviation."""
+    """Return the intercept's standard deviation."""
 
-    def at_zero(system: System, _: None) -> Array:
-        zeros = jnp.zeros_like(system.scatter.rows[:1])
-        return _at_rows(options.fit_intercept, False, system, zeros)[1][0]
+    def at_zero(factor: CovarianceFactor, _: None) -> Array:
+        zeros = jnp.zeros_like(factor.mean_row.high[None])
+        return _at_rows(options.fit_intercept, False, factor, zeros)[1][0]
 
-    return belief.estimate.noise.spread(belief.read(options, belief.blank(), (at_zero, None)))
+    return belief.estimate.noise.scaled(belief.read(options, belief.blank(), (at_zero, None)))
 
 
 @program(static=2)
 def predictive(options: Options, noisy: bool, belief: Belief, X: Array) -> tuple[Array, Array]:
-    """The mean and the standard deviation of y at new rows."""
-    rank = max(X.ndim - 2, belief.estimate.status.ndim)
-    belief, X = (
-        with_rank(belief, belief.estimate.status.ndim, rank),
-        lax.broadcast_to_rank(X, rank + 2),
-    )
-    # A row that is not finite predicts NaN, and reaches no gradient.
-    finite = jnp.isfinite(X).all(-1)
-    rows = partial(_at_rows, options.fit_intercept, noisy), jnp.where(finite[..., None], X, 0)
-    means = (lambda rows, fit: (dot(rows[0], fit[0]) + fit[1].value, rows[1])), belief.centre
+    """Return the mean and the standard deviation of y at new rows; NaN at any not finite."""
+    belief, X, finite = belief.against(X)
+    rows, fit = (partial(_at_rows, options.fit_intercept, noisy), X), belief.estimate.sums.level
+    means = (lambda rows, fit: (dot(rows[0], fit[0]) + fit[1].value, rows[1])), (belief.mean, fit)
     mean, std = belief.read(options, (belief.blank(X.shape[-2]),) * 2, rows, means)
-    return jnp.where(finite, mean, jnp.nan), jnp.where(
-        finite, belief.estimate.noise.spread(std), jnp.nan
-    )
+    std = belief.estimate.noise.scaled(std)
+    return jnp.where(finite, mean, jnp.nan), jnp.where(finite, std, jnp.nan)
 
 
 @program(static=1)
@@ -156,7 +155,7 @@ def through_link(
     offset: Array,
     noise: tuple[Likelihood, Array] | None,
 ) -> tuple[Array, Array]:
-    """The mean and the spread of y from those of the predictor, with a likelihood's own noise."""
+    """Convert the predictor's mean and standard deviation into y's, with a likelihood's noise."""
     rank = max(linear.ndim, offset.ndim)
     linear, std, offset = jnp.broadcast_arrays(
         *(lax.broadcast_to_rank(x, rank) for x in (linear, std, offset))
@@ -168,35 +167,28 @@ def through_link(
     return mean, jnp.hypot(std, square_root(likelihood._variance(mean, scale)))
 
 
-def _draw(fit_intercept: bool, system: System, mean: Array, level: Pair, normals: Array) -> tuple:
-    spread, scatter = system.spread, system.scatter
-    coef = mean[None] + spread.colour(normals[:, :-1])
-    intercept = jnp.zeros_like(coef[:, 0])
-    if fit_intercept:
-        intercept = level.value + _level_std(system) * normals[:, -1]
-        intercept -= dot(coef, scatter.mean.value)
-        unbounded = spread.is_unbounded(scatter.mean.value[None]) | ~scatter.has_rows[None]
-        intercept = jnp.where(unbounded, jnp.copysign(jnp.inf, normals[:, -1]), intercept)
-    infinite = jnp.copysign(jnp.inf, normals[:, : len(mean)])
-    unbounded = spread.marginals()[1][None] | ~jnp.isfinite(coef)
-    return jnp.where(unbounded, infinite, coef), intercept
-
-
-@partial(jax.jit, static_argnums=(0, 1))
+@program(static=2)
 def sample(options: Options, shape: tuple[int, ...], belief: Belief, key: Array) -> tuple:
-    """Joint draws of the coefficients and the intercept, independent across the batch."""
-    (*batch, p), draws = belief.estimate.mean.shape, math.prod(shape)
-    width = width_of(belief.design, belief.penalty) + 1
-    normals = jax.random.normal(key, (*batch, draws, width), belief.estimate.mean.dtype)
-    keys = jax.random.key_data(jax.random.split(jax.random.fold_in(key, 1), tuple(batch)))
-    impl = jax.random.key_impl(key)
+    """Draw the coefficients and the intercept jointly, independently across the batch."""
+    (n, p, wide), batch = layout(belief.design, belief.penalty), belief.estimate.status.shape
+    draws, impl = math.prod(shape), jax.random.key_impl(key)
+    normals = jax.random.normal(key, (*batch, draws, p + (2 * n + 1) * wide + 1), belief.mean.dtype)
+    keys = jax.random.key_data(jax.random.split(jax.random.fold_in(key, 1), batch))
 
-    def draw(system: System, arguments: tuple) -> tuple[Array, Array]:
+    def draw(factor: CovarianceFactor, arguments: tuple) -> tuple[Array, Array]:
         mean, level, normals, noise, own_key = arguments
-        levels = noise.draw(jax.random.wrap_key_data(own_key, impl=impl), draws)
-        return _draw(options.fit_intercept, system, mean, level, normals * levels[:, None])
+        normals *= noise.draw(jax.random.wrap_key_data(own_key, impl=impl), draws)[:, None]
+        coef = mean[None] + factor.root.colour(normals[:, :-1])
+        infinite = jnp.copysign(jnp.inf, lax.stop_gradient(normals))
+        intercept, row = jnp.zeros_like(coef[:, 0]), factor.mean_row.value
+        if options.fit_intercept:
+            intercept = level.value + factor.level_std * normals[:, -1] - dot(coef, row)
+            unbounded = factor.root.is_unbounded(row[None]) | (factor.weight == 0)
+            intercept = jnp.where(unbounded, infinite[:, -1], intercept)
+        unbounded = factor.root.marginals()[1][None] | ~jnp.isfinite(coef)
+        return jnp.where(unbounded, infinite[:, :p], coef), intercept
 
-    step = draw, (*belief.centre, normals, belief.estimate.noise, keys)
+    step = draw, (belief.mean, belief.estimate.sums.level, normals, belief.estimate.noise, keys)
     found = belief.read(options, (belief.blank(draws, p), belief.blank(draws)), step)
     coef, intercept = (jnp.moveaxis(part, len(batch), 0) for part in found)
     return coef.reshape(*shape, *batch, p), intercept.reshape((*shape, *batch))

@@ -13,7 +13,7 @@ T = TypeVar("T")
 def with_rule(
     function: Callable[..., T], tangent: Callable[[T, tuple, tuple], T]
 ) -> Callable[..., T]:
-    """`function`, whose derivative is `tangent(result, arguments, their tangents)` to any order.
+    """Give `function` the derivative `tangent(result, arguments, their tangents)`, to any order.
 
     The checkpoint, met here and again in the rule, does the job of `control.keeping_its_rule`.
     """
@@ -33,17 +33,17 @@ _first = with_rule(lambda a, b: jnp.where(True, a, b), lambda _, __, tangents: t
 
 
 def with_derivative(value: Array, smooth: Array) -> Array:
-    """`value`, with the derivatives of `smooth`, which is computed only if those are wanted."""
+    """Return `value` with the derivatives of `smooth`, which is computed only if wanted."""
     return _first(lax.stop_gradient(value), smooth)
 
 
 def tangent_of(smooth: Array) -> Array:
-    """Zeros, with the derivatives of `smooth`."""
+    """Return zeros with the derivatives of `smooth`."""
     return with_derivative(jnp.zeros_like(smooth), smooth)
 
 
 def over_scale(x: Array, scale: Array) -> Array:
-    """`x / scale`, but 0 for a scale of 0 or inf. Its derivative never squares the scale."""
+    """Return `x / scale`, or 0 for a scale of 0 or inf. The derivative never squares the scale."""
     ordinary = (scale > 0) & jnp.isfinite(scale)
     scale = jnp.where(ordinary, scale, 1)
     size = lax.stop_gradient(scale)

@@ -1,140 +1,227 @@
 """Condition a batch of priors, or of posteriors, on rows. What datasets share is stored once."""
 
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import count
-from jaxmap._data.problem import Options, Problem, Target, decomposed
-from jaxmap._linalg.digits import narrowed, widest
+from jaxmap._data.problem import Options, Problem, Target
+from jaxmap._eager.program import program
+from jaxmap._linalg.digits import narrowed, rounded, widest
 from jaxmap._linalg.pairs import Pair
-from jaxmap._model.model import Model
-from jaxmap._model.status import UNFINISHED, Status
-from jaxmap._posterior.design import Design, Rows, Scatter, matrix_of, merge, scatter_of
+from jaxmap._model.arrays import is_concrete
+from jaxmap._model.status import UNFINISHED, Status, status_of
+from jaxmap._posterior.design import KeptDesign, Rows, Scatter, blank_scatter, is_bulky, scatter_of
 from jaxmap._posterior.estimate import (
     Arrival,
     Estimate,
     ResidualSums,
+    Uncertainty,
     completed,
     estimate,
-    flag_unsettled,
 )
+from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
 from jaxmap._posterior.noise import NoiseEstimate, Terms
-from jaxmap._posterior.system import System, system_stages
-from jaxmap._solvers import cascade
+from jaxmap._posterior.system import System, layout, system_stages
+from jaxmap._solvers import cascade, correlated
 from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
 from jaxmap._solvers.kernels import call as kernels
+
+# Factors are kept while they have no more floats than this, or than this many times the data.
+_ALWAYS_KEPT, _TIMES_THE_DATA = 2**29, 4
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Wanted:
+    """The parts that a solver is to write out for each dataset, chosen for the whole batch."""
+
+    dtype: Any  # the caller's, even where correlated rows are handed on in wider floats
+    uncertainty: bool
+    factor: bool
+    scatter: bool
 
 
 class History(NamedTuple):
     """The `extra` of a posterior's problem."""
 
-    arrival: Arrival
-    design: Design | None = None  # of all the rows, if the problem's own will not do
-    before: Design | None = None
+    arrival: Arrival | None = None  # None where y plays no part
+    design: KeptDesign | None = None  # of all the rows, if the problem's own will not do
+    before: KeptDesign | None = None
+    wanted: Wanted = None  # type: ignore[assignment]
 
 
-def as_triangles(options: Options, design: Design, more: Rows | None = None) -> Scatter:
-    """A design's triangles, with some more rows if those are given."""
-    matrix = matrix_of(design)
-    (n, p), dtype = matrix.shape[-2:], matrix.dtype
-
-    def pipeline(tree: tuple[Design, Rows | None], options: Options) -> list[Stage]:
-        def extended(old: Scatter, rows: Rows | None) -> Scatter:
-            centre = options.fit_intercept
-            return old if rows is None else merge(old, rows.block(centre), centre)
-
-        return [
-            Stage(lambda _, x: scatter_of(x, options.fit_intercept).squared(), tree[0], 3 * n * p),
-            Stage(extended, tree[1], 3 * p * (p + (0 if more is None else more.X.shape[-2]))),
-        ]
-
-    square, row, number = (Pair(*[blank(dtype, *shape)] * 2) for shape in ((p, p), (p,), ()))
-    shapes = Scatter(square, square.high, row, number, number, number)
-    return map_widely(pipeline, options, (design, more), matrix.ndim - 2, shapes)
+def condition(
+    pose: Callable, options: Options, *inputs: Any, whitens: bool = False
+) -> tuple[Estimate, Uncertainty]:
+    """Solve the problem `pose(*inputs)`. A factor that datasets share is made apart, once."""
+    task = correlated.task_for(_TASK) if whitens else _TASK
+    found = cascade.solve(task, _planning(pose, True, is_concrete(inputs)), options, *inputs)
+    parts = found.uncertainty or factorise(pose, options, *inputs)
+    if whitens and options.fit_intercept and found.uncertainty and parts.factor:
+        mean_row = _shifted_back(pose, options, inputs, parts.factor.mean_row)
+        parts = parts._replace(factor=parts.factor._replace(mean_row=mean_row))
+    return found, parts
 
 
-def design_of(options: Options, rows: Rows) -> Design:
-    """The rows or their triangles, whichever take less room. Correlated rows are always kept."""
-    room = 3 * rows.X.shape[-1] ** 2 * count(rows, rows.X.ndim - 2)
-    if rows.correlation is None and sum(x.size for x in jax.tree.leaves(rows)) > room:
-        return as_triangles(options, rows)
-    return jax.tree.map(jnp.copy, rows)  # the caller's arrays may be changed, or donated
+def factorise(pose: Callable, options: Options, *inputs: Any) -> Uncertainty:
+    """Factorise each distinct design and prior of the problem `pose(*inputs)`."""
+    return cascade.solve(_TASK, _planning(pose, False, True), options, *inputs)
+
+
+@program(static=2)
+def _shifted_back(pose: Callable, options: Options, inputs: tuple, mean_row: Pair) -> Pair:
+    """Restore the row that whitening takes off X before a solver sees it."""
+    problem, p = lax.stop_gradient(pose(*inputs)), mean_row.high.shape[-1]
+    floats = problem.X.shape[-2] * p if count(problem.design, problem.rank) > 1 else p
+
+    def restore(_: None, arguments: tuple) -> Pair:
+        (X, weights, correlation), row = arguments
+        shift = correlation._whitened(X, weights, True)[1].shift
+        return row if shift is None else row + Pair.of(shift)
+
+    def pipeline(tree: tuple, _: Options) -> list[Stage]:
+        return [Stage(restore, tree, floats)]
+
+    shapes = Pair(*[blank(problem.X.dtype, p)] * 2)
+    return map_widely(pipeline, options, (_design(problem), mean_row), problem.rank, shapes)
+
+
+def _design(problem: Problem[History]) -> KeptDesign:
+    return problem.extra.design or Rows(*problem.design, problem.correlation)
+
+
+@cache
+def _planning(pose: Callable, with_y: bool, concrete: bool) -> Callable:
+    def planned(*inputs: Any) -> Problem[History]:
+        problem = pose(*inputs)
+        design, history, rank = _design(problem), problem.extra, problem.rank
+        n, p, wide = layout(design, problem.penalty)
+        datasets, factors = count(problem, rank), count((design, problem.penalty), rank)
+        data = n * datasets + sum(x.size for x in jax.tree.leaves(design))
+        keeps = 2 * p * (n if wide else p) * factors <= max(_ALWAYS_KEPT, _TIMES_THE_DATA * data)
+        # Under `vmap`, a single traced dataset may be one of many responses.
+        unshared = factors == datasets and (datasets > 1 or concrete or bool(history.design))
+        triangles = is_bulky(design) and count(design, rank) == factors
+        if not with_y:
+            problem = problem._replace(target=Target(None, None))  # type: ignore[arg-type]
+            history, unshared = History(design=history.design), True
+        wanted = Wanted(problem.X.dtype, unshared, unshared and keeps, unshared and triangles)
+        return problem._replace(extra=history._replace(wanted=wanted))
+
+    return planned
 
 
 def _stages(problem: Problem[History], options: Options) -> list[Stage]:
-    (n, p), (arrival, design, before) = problem.X.shape[-2:], problem.extra
-    rows, centres = Rows(*problem.design), options.fit_intercept and arrival.summary is None
+    (n, p), (arrival, _, before, wanted) = problem.X.shape[-2:], problem.extra
+    stages = system_stages(_design(problem), problem.penalty, options._replace(dtype=wanted.dtype))
 
-    def add_rows(system: System, arguments: tuple[Rows, Design | None]) -> tuple:
+    def uncertainty(system: System, _: None = None) -> Uncertainty:
+        resolved = system.resolved | ~system.scatter.has_rows
+        return Uncertainty(
+            status_of(resolved, system.model.valid),
+            system.std,
+            system.log_normaliser(options.fit_intercept),
+            lax.stop_gradient(system.factor._replace(smooth_cov=None)) if wanted.factor else None,
+            system.scatter if wanted.scatter else None,
+        )
+
+    if arrival is None:
+        return [*stages, Stage(uncertainty, None, 0)]
+
+    def add_rows(system: System, arguments: tuple[Rows, KeptDesign | None]) -> tuple:
         before = arguments[1] and scatter_of(arguments[1], options.fit_intercept).squared()
-        return system, arguments[0].block(centres), before
+        return system, arguments[0].block(options.fit_intercept and not arrival.summary), before
 
-    return [
-        *system_stages(design or rows, problem.penalty, options),
-        Stage(add_rows, (rows, before), 2 * n * p),
-        Stage(partial(estimate, options.fit_intercept), (problem.target, arrival), 3 * n + 8 * p),
-    ]
+    def add_y(prepared: tuple, arguments: tuple[Target, Arrival]) -> Estimate:
+        found = estimate(options, prepared, arguments)
+        return found._replace(uncertainty=uncertainty(prepared[0])) if wanted.uncertainty else found
+
+    stages.append(Stage(add_rows, (Rows(*problem.design), before), 2 * n * p))
+    return [*stages, Stage(add_y, (problem.target, arrival), 3 * n + 8 * p)]
 
 
-def _by_kernel(problem: Problem[History], options: Options, _: None) -> Estimate:
-    p, count = problem.X.shape[-1], 4 + len(Terms._fields)
-    results = kernels.solve_with({"spread": p, "slope": p, "sums": count}, problem, options)
-    mean, intercept, status, _steps, _optimality, std, slope, packed = results
-    numbers = [packed[..., k] for k in range(count)]
-    sums = ResidualSums(Pair(*numbers[:2]), slope, Pair(*numbers[2:4]))
+def _by_kernel(problem: Problem[History], options: Options, _previous: None) -> Any:
+    """Call the kernel, and unpack its numbers in the order of `posterior.h`."""
+    p, (arrival, _, _, wanted) = problem.X.shape[-1], problem.extra
+    sizes = {"coef": [p], "intercept": [], "optimality": [], "remainder": [p], "slope": [p]}
+    sizes = (sizes | {"sums": [4 + len(Terms._fields)]}) if arrival else {}
+    sizes |= {"std": [p], "totals": [8]} if wanted.uncertainty else {}
+    sizes |= {"mean_row": [2, p]} if wanted.factor or wanted.scatter else {}
+    sizes |= {"inverse": [p, p], "inverse_low": [p, p]} if wanted.factor else {}
+    sizes |= {"root": [p, p], "root_low": [p, p]} if wanted.scatter else {}
+    shapes = {name: blank(problem.X.dtype, *shape) for name, shape in sizes.items()}
+    shapes |= dict.fromkeys(("status", "num_steps"), blank(np.int32))
+    found, parts = kernels.run("Posterior", problem, options, shapes), None
+    if wanted.uncertainty:
+        std, totals = found["std"], [found["totals"][..., k] for k in range(8)]
+        parts = Uncertainty(found["status"], std, totals[0], None, None)
+    if "mean_row" in found:
+        mean_row = Pair(found["mean_row"][..., 0, :], found["mean_row"][..., 1, :])
+    if parts and wanted.factor:
+        directions, zeros = Pair(found["inverse"], found["inverse_low"]), jnp.zeros_like(std)
+        root = DenseRoot(directions, zeros != 0, zeros, jnp.isinf(std))
+        parts = parts._replace(factor=CovarianceFactor(root, mean_row, totals[2], totals[1]))
+    if parts and wanted.scatter:
+        upper, pairs = Pair(found["root"], found["root_low"]), map(Pair, totals[2::2], totals[3::2])
+        parts = parts._replace(scatter=Scatter(upper, jnp.zeros_like(upper.low), mean_row, *pairs))
+    if arrival is None:
+        return parts
+
+    mean, numbers = found["coef"], [found["sums"][..., k] for k in range(sizes["sums"][0])]
+    sums = ResidualSums(Pair(*numbers[:2]), found["slope"], Pair(*numbers[2:4]))
     terms = Terms(*numbers[4:]).including(problem.target.left_out, problem.penalty.noise)
-    given = std, sums, terms, problem.penalty.noise, problem.extra.arrival.noise
-    found = completed(mean, intercept, status, *widest(given, options.platform), options.dtype)
-    status = jnp.where(found.status == Status.ILL_CONDITIONED.value, UNFINISHED, found.status)
-    return narrowed(flag_unsettled(found._replace(status=status), std), options.dtype)
+    remainder = found["remainder"]
+    if wanted.dtype != mean.dtype:
+        remainder += mean - rounded(mean, wanted.dtype)
+    terms, *noise = widest((terms, problem.penalty.noise, arrival.noise), options.platform)
+    done = completed(
+        mean, found["intercept"], found["status"], remainder, sums, terms, *noise, options.dtype
+    )
+    status = jnp.where(done.status == Status.ILL_CONDITIONED.value, UNFINISHED, done.status)
+    return narrowed(done, options.dtype)._replace(status=status, uncertainty=parts)
 
 
 def _solvers(problem: Problem[History], options: Options) -> list[Solver]:
     n, p = problem.X.shape[-2:]
-    old, _, summary = problem.extra.arrival
-    quick = old is None and summary is None and p <= n and kernels.serve(problem, options)
+    plain = problem.extra.design is None and problem.correlation is None and p <= n
+    quick = plain and kernels.serve(problem, options, "Posterior")
     return [*[_by_kernel] * quick, staged(_stages, wide=True)]
 
 
-def _shapes(problem: Problem[History], _: Options) -> Estimate:
-    number, row = blank(problem.X.dtype), blank(problem.X.dtype, problem.X.shape[-1])
-    sums = ResidualSums(Pair(number, number), row, Pair(number, number))
-    noise = NoiseEstimate(*[number] * (3 if problem.extra.arrival.noise is None else 6))
-    return Estimate(row, number, blank(np.int32), number, row, sums, noise)
+def _shapes(problem: Problem[History], _options: Options) -> Estimate | Uncertainty:
+    (n, p, wide), dtype = layout(_design(problem), problem.penalty), problem.X.dtype
+    (arrival, _, _, wanted), k = problem.extra, n + 1 if wide else p
+    number, row, status = blank(dtype), blank(dtype, p), blank(np.int32)
+
+    def pair(*shape: int) -> Pair:
+        return Pair(*[blank(dtype, *shape)] * 2)
+
+    root: Any = DenseRoot(pair(k, k), blank(bool, k), blank(dtype, k), blank(bool, k))
+    if wide:
+        root = WideRoot(root, blank(np.int32, k), pair(n, k), pair(p + n, n), row, blank(bool, p))
+    factor = CovarianceFactor(root, pair(p), number, number) if wanted.factor else None
+    scatter = blank_scatter(dtype, p) if wanted.scatter else None
+    parts = Uncertainty(status, row, number, factor, scatter)
+    if arrival is None:
+        return parts
+    sums = ResidualSums(pair(), row, pair())
+    noise = NoiseEstimate(*[number] * (3 if arrival.noise is None else 6))
+    return Estimate(
+        row, number, status, number, row, sums, noise, parts if wanted.uncertainty else None
+    )
 
 
-def _smooth(moving: Problem, _standing: Problem, _answers: Estimate, options: Options) -> dict:
-    def pipeline(problem: Problem[History], options: Options) -> list[Stage]:
-        return _stages(problem._replace(penalty=decomposed(problem.penalty, options)), options)
-
-    found = map_widely(pipeline, options, moving, moving.rank, _shapes(moving, options))
+def _smooth(moving: Problem, _standing: Problem, _answers: Any, options: Options) -> dict:
+    found = map_widely(_stages, options, moving, moving.rank, _shapes(moving, options))
     return {name: value for name, value in found._asdict().items() if name != "status"}
 
 
-CONDITION = Task(_solvers, _shapes, _smooth)
-
-
-class Curvature(NamedTuple):
-    """All of a posterior that does not depend on y."""
-
-    std: Array
-    log_normaliser: Array  # the log evidence of a y that `loc` fits exactly
-    status: Array
-
-
-def curvature_of(options: Options, rows: Rows, model: Model) -> Curvature:
-    """That of these rows under a Gaussian prior and a known noise, by the quickest solver."""
-    found = cascade.solve(CONDITION, _perfect_fit, options, rows, model)
-    return Curvature(found.std, found.log_evidence, found.status)
-
-
-def _perfect_fit(rows: Rows, model: Model) -> Problem[History]:
-    zeros = jnp.zeros((*(1,) * (rows.X.ndim - 2), rows.X.shape[-2]), rows.X.dtype)
-    penalty, target = model.prior._penalty(model.noise.scale), Target(zeros, zeros[..., :1])
-    return Problem(rows.X, rows.weights, penalty, target, extra=History(Arrival()))
+_TASK = Task(_solvers, _shapes, _smooth)

@@ -36,11 +36,11 @@ def _factorise(rows: Array, inverted: bool) -> list[Array]:
 
 
 def triangle(rows: Array) -> Array:
-    """R alone."""
+    """Return R alone."""
     size = power_of_two(jnp.abs(lax.stop_gradient(rows)).max(0, keepdims=True))
     return _factorise(rows / size, inverted=False)[0] * size
 
 
 def triangle_and_inverse(rows: Array) -> list[Array]:
-    """R and R⁻¹, of rows whose squares cannot overflow."""
+    """Return R and R⁻¹, of rows whose squares cannot overflow."""
     return _factorise(rows, inverted=True)

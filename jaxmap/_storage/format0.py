@@ -57,7 +57,7 @@ def _posterior(_memory: _Tuple, _settings: _Tuple, **public: Any) -> Fields:
     (y_mean, correlations, squares), (design, (noise, spread), _), loc = _memory
     root, tangent, lost, mean, weight, rows, log_weights = design
     zeros = (jax.numpy if isinstance(noise, jax.Array) else np).zeros_like(squares[0])
-    absent = "std prior_scale prior_cov prior_precision model_likelihood noise_residual_scale "
+    absent = "prior_scale prior_cov prior_precision model_likelihood noise_residual_scale "
     absent += "noise_residual_dof noise_least_scale"
     return {
         **dict.fromkeys(absent.split()),

@@ -29,6 +29,7 @@ from jaxmap._model.significance import Significance
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._posterior.design import Rows, Scatter
 from jaxmap._posterior.estimate import ResidualSums
+from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._solvers.fista import FistaState
 from jaxmap._streaming.ragged import Padded
@@ -79,13 +80,14 @@ def _from_fit(fields: Fields) -> Fit:
 
 
 _POSTERIOR = {
-    "mean std": "float: ... p",
+    "mean mean_remainder": "float: ... p",
+    "shared_std": "float: ~ p",  # at the given noise, or at 1
     "intercept log_evidence noise_scale noise_dof noise_rows": "float: ...",
     "status": "int: ...",
     "fit_intercept": "bool:",
     "chunk_size": "int?:",
     "noise_residual_scale noise_residual_dof noise_least_scale": "float?: ...",
-    # Of the residuals r at the mean: y's weighted mean, rᵀW r / σ² and XᵀW r / σ².
+    # Of the residuals r at the unrounded mean: y's weighted mean, rᵀW r / σ² and XᵀW r / σ².
     "residual_y_mean residual_squares": "pair: ...",
     "residual_correlations": "float: ... p",
     "prior_loc": "float: ~ p | ~ 1",
@@ -103,6 +105,18 @@ _POSTERIOR = {
     "design_tangent": "float?: ~ p p",
     "design_mean": "pair: ~ p",
     "design_weight design_rows design_log_weights": "pair: ~",
+    # The covariance's root is absent if it would have taken too much memory.
+    "factor_mean_row": "pair: ~ p",
+    "factor_weight factor_noise": "float: ~",
+    "root_directions": "pair: ~ k k",
+    "root_slack": "float: ~ k",
+    "root_unbounded root_untouched": "bool: ~ k",
+    # For a wide design that root covers k of the coefficients, and these give the others.
+    "wide_kept": "int: ~ k",
+    "wide_kept_rows": "pair: ~ n k",
+    "wide_fixed": "pair: ~ m n",
+    "wide_scale": "float: ~ p",
+    "wide_flat": "bool: ~ p",
 }
 # The stored names of the fields of each private part, in its own order.
 _ESTIMATE = "mean intercept status log_evidence"
@@ -111,16 +125,19 @@ _RESIDUAL = "y_mean correlations squares"
 _ROWS = "X sample_weight autocorrelation"
 _ROOT = "root tangent mean weight rows log_weights"
 _PRIOR = "loc scale cov precision"
+_FACTOR = "mean_row weight noise"
+_DENSE = "directions unbounded slack untouched"
+_WIDE = "kept kept_rows fixed scale flat"
 
 
 def _to_posterior(belief: Posterior) -> Fields:
-    std, residual, noise, design, model = belief._memory
+    remainder, residual, noise, std, factor, design, model = belief._memory
     prior, unknown = model.prior, model.noise.unknown
     assert isinstance(prior, Gaussian)
     form, parts = (_ROOT, design) if isinstance(design, Scatter) else (_ROWS, _to_rows(design))
     return {
         **_named(_ESTIMATE, (belief.mean, belief.intercept, belief.status, belief.log_evidence)),
-        "std": std,
+        **_named("mean_remainder shared_std", (remainder, std)),
         **_named("fit_intercept chunk_size", belief._settings),
         **_named(_NOISE, noise, "noise_"),
         **_named(_RESIDUAL, residual, "residual_"),
@@ -128,7 +145,21 @@ def _to_posterior(belief: Posterior) -> Fields:
         **_named("noise_scale likelihood", (model.noise.scale, model.likelihood), "model_"),
         **(_named("scale dof", (unknown.scale, unknown.dof), "unknown_noise_") if unknown else {}),
         **_named(form, parts, "design_"),
+        **(_to_factor(factor) if factor else {}),
     }
+
+
+def _to_factor(factor: CovarianceFactor) -> Fields:
+    root, fields = factor.root, _named(_FACTOR, factor[1:4], "factor_")
+    if isinstance(root, WideRoot):
+        root, fields = root.inner, fields | _named(_WIDE, root[1:], "wide_")
+    return fields | _named(_DENSE, root, "root_")
+
+
+def _from_factor(fields: Fields) -> CovarianceFactor:
+    dense = DenseRoot(*_take(fields, _DENSE, "root_"))
+    root = WideRoot(dense, *_take(fields, _WIDE, "wide_")) if "wide_kept" in fields else dense
+    return CovarianceFactor(root, *_take(fields, _FACTOR, "factor_"))
 
 
 def _to_rows(rows: Rows) -> tuple[Any, ...]:
@@ -149,9 +180,11 @@ def _from_posterior(fields: Fields) -> Posterior:
     prior = Gaussian(loc, scale, cov=cov, precision=precision)
     form, names = (_from_rows, _ROWS) if "design_X" in fields else (Scatter, _ROOT)
     memory = Memory(
-        fields["std"],
+        fields["mean_remainder"],
         ResidualSums(*_take(fields, _RESIDUAL, "residual_")),
         NoiseEstimate(*_take(fields, _NOISE, "noise_")),
+        fields["shared_std"],
+        _from_factor(fields) if "root_directions" in fields else None,
         form(*_take(fields, names, "design_")),
         Model(prior, fields["model_likelihood"], Noise(fields["model_noise_scale"], unknown)),
     )

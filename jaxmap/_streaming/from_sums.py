@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxmap._api.call import Call
 from jaxmap._api.causes import entry
 from jaxmap._api.posterior import Conditioning
-from jaxmap._api.posterior_result import Posterior, assembled, own_copy
+from jaxmap._api.posterior_result import Posterior, as_posed, assembled, own_copy
 from jaxmap._data.equivalent_rows import EquivalentRows, intercept, is_steady
 from jaxmap._data.summary import Means, Sums
 from jaxmap._eager.program import program
@@ -22,15 +22,14 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, status_of
-from jaxmap._posterior.design import Rows, Scatter
+from jaxmap._posterior.design import Rows, Scatter, as_triangles
 from jaxmap._posterior.estimate import Arrival
 from jaxmap._posterior.queries import with_rank
-from jaxmap._posterior.tasks import CONDITION, History, as_triangles
-from jaxmap._solvers import cascade
+from jaxmap._posterior.tasks import History, condition
 
 
 def answer(sums: Sums, rows: EquivalentRows, call: Call) -> Fit | Posterior:
-    """The result of a call whose data are these rows."""
+    """Return the result of a call whose data are these rows."""
     if isinstance(call.goal, Conditioning):
         return _posterior(sums, rows, call)
     result = (centred := _centred(call)).answer()
@@ -39,7 +38,7 @@ def answer(sums: Sums, rows: EquivalentRows, call: Call) -> Fit | Posterior:
 
 
 def cause(sums: Sums, call: Call, status: Status, index: list[int]) -> str | None:
-    """Why a dataset of such a call failed."""
+    """Say why a dataset of such a call failed."""
     if not is_concrete(sums):
         return None
     x, y = entry(sums.x.valid, index), entry(sums.y.valid, index)
@@ -57,7 +56,7 @@ def _centred(call: Call) -> Call:
 
 @program()
 def _on_active_set(call: Call, coef: Array) -> Call:
-    """The call for a Gaussian posterior whose objective has the fit's curvature."""
+    """Return the call for a Gaussian posterior whose objective has the fit's Hessian."""
     call, coef = lax.stop_gradient((call, coef))
     problem = call.problem()
     penalty = problem.penalty.on_active_set(
@@ -96,4 +95,4 @@ def _posterior(sums: Sums, rows: EquivalentRows, call: Call) -> Posterior:
     summary = mean_of(sums.y)[..., 0], lax.stop_gradient(rounding)
     history = History(Arrival(noise=model.noise.unknown, summary=summary), scatter)
     problem = problem._replace(target=target, extra=history)
-    return assembled(cascade.differentiable(CONDITION, options, problem), scatter, model, options)
+    return assembled(*condition(as_posed, options, problem), scatter, model, options)

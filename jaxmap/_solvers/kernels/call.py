@@ -221,10 +221,9 @@ def solve(problem: Problem, options: Options, previous: Solution | None) -> Solu
     return Solution(noise=found.pop("sigma_found", None), **found)
 
 
-def solve_with(more: dict[str, int], problem: Problem, options: Options) -> list[Array]:
-    """The posterior kernel's fit, and then `more` results, which have these names and lengths."""
-    shapes = _fit_shapes(problem.X, **{name: (length,) for name, length in more.items()})
-    return list(run("Posterior", problem, options, shapes).values())
+def can_run(kernel: str, problem: Problem, options: Options) -> bool:
+    """Whether a kernel that takes no prior serves this batch."""
+    return not _obstacle(kernel, problem.X, batch_shape(problem, problem.rank), options)
 
 
 def triangulates(rows: Array, platform: Platform) -> bool:

@@ -1,9 +1,10 @@
-// A ridge fit, and from the same inverse each coefficient's standard deviation and the terms of the
-// evidence.
+// A ridge fit, and from the same Gram matrix each coefficient's standard deviation, a root of the
+// covariance and the terms of the evidence. With no y it only factorises.
 //
 // Those terms are small differences of large sums, so this has one rung, in doubles. What that
 // cannot vouch for stays unfinished, for a solver that works from a QR factorisation.
 #pragma once
+#include "masked.h"
 #include "primal.h"
 
 namespace JAXMAP_BUILD {
@@ -16,20 +17,63 @@ struct Posterior : Primal<In, Real> {
   using typename Base::One, typename Base::Rough;
   // If rounding may have moved the energy by more than this share, it is found from the rows.
   static constexpr double kEnergyShare = 1e-7;
+  // A design that was downdated is used only while its error is as far as this from mattering.
+  static constexpr double kDowndatedDrift = 1e-8;
   static constexpr double kTwoPi = 6.283185307179586;
 
+  Masked<In, Real> masked;
   Row<Real> stds;
-  double rows = 0, log_weights = 0, flats = 0, log_volume = 0;
+  // Cholesky's triangle, and the transposed inverse of the Hessian's.
+  Matrix<Real> upper, directions;
+  double rows = 0, weight = 0, log_weights = 0, flats = 0, log_normaliser = 0, drift = 0;
   Index counted_serial = -1;
 
-  INLINE Posterior(Known shape, Arena& arena) : Base(shape, arena), stds(arena.row<Real>(p)) {}
+  INLINE Posterior(Known shape, Arena& arena)
+      : Base(shape, arena),
+        masked(shape, arena),
+        stds(arena.row<Real>(p)),
+        upper(arena.matrix<Real>(has(shape, kTriangleInverse) || has(shape, kTriangleRoot) ? p : 0,
+                                 p)),
+        directions(arena.matrix<Real>(has(shape, kTriangleInverse) ? p : 0, p)) {}
 
-  INLINE Status solve(const One& one, int slot, int steps, const In* start) {
-    const bool refactorised = this->factorise(one);
-    const Status status = Base::solve(one, slot, steps, start);
-    if (counted_serial != design.serial) count_rows();
-    if (refactorised) find_stds(one);
+  INLINE void read(One* panel, int size) {
+    if (has(shape, kY)) Base::read(panel, size);
+  }
 
+  // Adopts and reads one dataset of a shared X, by downdating if its weights allow that.
+  OUTLINE void read_masked(One& one) {
+    bool downdated = true;
+    for (int j : parts<Real>(has(shape, kY) ? p : 0))
+      downdated &= !any(one.data.template parameter<Real>(shape, kLoc, j) != 0);
+    downdated = downdated && masked.downdate(design, one.data);
+    if (downdated) prepare(one);
+    downdated = downdated && !inverse.singular && drift * masked.growth < kDowndatedDrift;
+    if (!downdated) masked.growth = 1, design.adopt(one.data);
+    // The targets are zero in absent rows and sum to zero, so the rows of all will do for them.
+    if (has(shape, kY)) responses.read(&one, 1, downdated ? masked.rows : design.rows);
+    if (downdated) design.rows_first = -1;
+  }
+
+  OUTLINE Status solve(const One& one, int slot, int steps, const In* start) {
+    prepare(one);
+    const bool sound = design.usable && penalty.usable && !inverse.singular;
+    Status status = design.valid && penalty.valid ? kConverged : kInvalidInput;
+    if (has(shape, kY)) status = Base::solve(one, slot, steps, start);
+    const bool representable = !has(shape, kY) || write_terms(one, slot);
+    const bool trusted = sound && representable && drift <= kPromisedError<In>;
+    if (status == kConverged && !(trusted && is_finite(log_normaliser))) status = kUnfinished;
+    if (has(shape, kStd)) write_factorisation(one.data, status == kConverged);
+    write<int>(one.data.integer(kStatus), status);
+    return status;
+  }
+
+ private:
+  INLINE void prepare(const One& one) {
+    if (this->factorise(one)) measure(one);
+  }
+
+  // Writes what the evidence needs of y, and returns whether the input's floats can hold it.
+  INLINE bool write_terms(const One& one, int slot) {
     // The data's term at the coefficients as they were written: its slope, and twice its value.
     const Row<Real> correlations = responses.correlations[slot];
     auto slope = [&](int j) { return gradient(j) + offset(j) * penalty.ridge(j); };
@@ -44,48 +88,41 @@ struct Posterior : Primal<In, Real> {
         total([&](int j) { return offset(j) * penalty.ridge(j) * offset(j); });
     double misfit =
         one.target_squares - total([&](int j) { return offset(j) * (correlations(j) + slope(j)); });
-    double error = 2 * design.rounding * size * size;
+    double error = 2 * design.rounding * masked.growth * size * size;
     if (sizeof(In) == 8 || error > kEnergyShare * (misfit + prior_term)) {
       const double length = this->gradient_from_rows(one);
       const double moved = 2 * Digits<Real>::kRoundoff * size;
       misfit = length * length, error = moved * (2 * length + moved);
     }
+    // One more Newton step finds what rounding took off the coefficients.
     for (int j : parts<Real>(p)) side.set(j, gradient(j) * penalty.unit(j));
-    // Rounding the coefficients has left something to gain, though seldom enough to count.
-    double left_to_gain = 0;
-    if (inverse.norm * total([&](int j) { return side(j) * side(j); }) >
-        Digits<In>::kRoundoff * (misfit + prior_term)) {
-      combine(step, Into::kReplace, side, inverse.matrix, p, p);
-      left_to_gain = total([&](int j) { return side(j) * step(j); });
-    }
-    const double drift = this->rounding * inverse.norm, noise = penalty.noise;
-    const double energy = greater(misfit + prior_term - left_to_gain, 0.0) / noise / noise;
-    error = (error + drift * left_to_gain) / noise / noise;
-
+    combine(step, Into::kReplace, side, inverse.matrix, p, p);
+    const double left_to_gain = total([&](int j) { return side(j) * step(j); });
+    const double per_noise = 1 / penalty.noise;
+    const double energy = greater(misfit + prior_term - left_to_gain, 0.0) * per_noise * per_noise;
+    error = (error + drift * left_to_gain) * per_noise * per_noise;
+    // The sums are kept at that point, or their digits would go on the slope that rounding made.
     for (int j : parts<Real>(p)) {
-      store(one.data[kStd] + j, stds(j), p - j);
-      store(one.data[kSlope] + j, slope(j) * (1 / noise) * (1 / noise), p - j);
+      const Rough remainder = step(j) * penalty.unit(j);
+      const Rough moved = (offset(j) + remainder) * penalty.ridge(j);
+      const Rough new_slope = where(penalty.unit(j) == 0, slope(j), moved);
+      store(one.data[kRemainder] + j, remainder, p - j);
+      store(one.data[kSlope] + j, new_slope * (per_noise * per_noise), p - j);
+      side.set(j, remainder * (slope(j) + new_slope));
     }
-    const double log_normaliser =
-        rows ? (log_volume + log_weights - (rows - flats) * logarithm(kTwoPi * noise * noise)) / 2
-             : 0;
+    misfit = (misfit - total(side)) * per_noise * per_noise;
     // In the order of `_posterior/tasks.py`.
     In* const sums = one.data[kSums];
-    write_in_two(sums, one.shift, one.rest), write_in_two(sums + 2, misfit / noise / noise, 0);
+    write_in_two(sums, one.shift, one.rest), write_in_two(sums + 2, misfit, 0);
     const double levels =
         design.total * one.shift * one.shift +
         design.total * total([&](int j) { return uncentred(one, j) * uncentred(one, j); });
     const double terms[] = {log_normaliser, energy, error,
                             rows - flats,   rows,   square_root(size * size + levels)};
     for (int k = 0; k < 6; ++k) write(sums + 4 + k, In(terms[k]));
-    const bool trusted = drift <= kPromisedError<In> && is_finite(In(misfit / noise / noise)) &&
-                         is_finite(log_normaliser) && (energy == 0 || In(energy * 1e-6) > 0);
-    if (status != kConverged || trusted) return status;
-    write<int>(one.data.integer(kStatus), kUnfinished);
-    return kUnfinished;
+    return is_finite(In(misfit)) && (energy == 0 || In(energy * 1e-6) > 0);
   }
 
- private:
   // What the columns' means add to each row's fit.
   INLINE Rough uncentred(const One& one, int j) const {
     return design.shift(j) * (offset(j) + one.data.template parameter<Real>(shape, kLoc, j));
@@ -96,20 +133,94 @@ struct Posterior : Primal<In, Real> {
     write(place, In(rounded)), write(place + 1, In((large - rounded) + small));
   }
 
-  OUTLINE void count_rows() {
-    counted_serial = design.serial, rows = shape.n, log_weights = 0;
-    if (!has(shape, kWeights)) return;
-    LogOfProduct product;
-    for (Index i = 0; i < shape.n; ++i) {
-      const double weight = design.weights[i];
-      rows -= weight == 0;
-      product.multiply(weight == 0 ? 1 : weight);
+  INLINE void store_in_two(In* high, In* low, int j, Rough large, Rough small = 0) const {
+    const Rough rounded = rounded_to<In>(large);
+    store(high + j, rounded, p - j), store(low + j, (large - rounded) + small, p - j);
+  }
+
+  // Writes all that does not depend on y. Unless it is `sound` that is zeros, which harm nothing.
+  OUTLINE void write_factorisation(const Dataset<In>& data, bool sound) {
+    auto write_matrix = [&](Operand high, Operand low, Matrix<Real> matrix, double factor) {
+      for (Index k = 0; k < p; ++k)
+        for (int j : parts<Real>(p))
+          store_in_two(data[high] + k * p, data[low] + k * p, j, sound ? matrix[k](j) * factor : 0);
+    };
+    for (int j : parts<Real>(p)) {
+      store(data[kStd] + j, sound ? stds(j) : 0, p - j);
+      if (!has(shape, kMeanRow)) continue;
+      store_in_two(data[kMeanRow], data[kMeanRow] + p, j, sound ? design.shift(j) : 0,
+                   sound ? design.rest(j) : 0);
     }
+    write(data[kTotals], In(sound ? log_normaliser : 0));
+    write(data[kTotals] + 1, In(sound ? penalty.noise : 1));
+    const double totals[] = {weight, rows, log_weights};
+    for (int k = 0; k < 3; ++k) write_in_two(data[kTotals] + 2 + 2 * k, sound ? totals[k] : 0, 0);
+    if (has(shape, kTriangleInverse)) {
+      if (sound) decompose<true>(penalty.unit, penalty.ridge, 1);
+      write_matrix(kTriangleInverse, kTriangleInverseLow, directions, penalty.noise);
+    }
+    if (!has(shape, kTriangleRoot)) return;
+    // Rounding may have made a singular Gram matrix indefinite. Raising its diagonal by as little
+    // mends that, and the prior outweighs both, or the drift would have been too large.
+    double raised = 0;
+    while (sound && !decompose<false>(design.squares, design.squares, raised) && raised < 1)
+      raised = greater(2 * raised, design.rounding);
+    write_matrix(kTriangleRoot, kTriangleRootLow, upper, 1);
+  }
+
+  // Cholesky's method on the Gram matrix plus `share · diagonal`, in the columns where `wanted` is
+  // not 0. Returns whether every pivot was positive.
+  template <bool kInverts>
+  OUTLINE bool decompose(Row<Real> wanted, Row<Real> diagonal, double share) {
+    constexpr int kSize = kPartSize<Real>;
+    bool definite = true;
+    for (int k = 0; k < p; ++k) {
+      auto eliminated = [&](Matrix<Real> matrix, int j, Rough part) {
+        Rough sum = 0, other_sum = 0;  // they take turns, so that neither waits
+        for (int i = kInverts && matrix.entries != upper.entries ? j : 0; i < k; ++i) {
+          const Rough more = multiply_add(Rough(upper[i][k]), matrix[i](j), sum);
+          sum = other_sum, other_sum = more;
+        }
+        return part - (sum + other_sum);
+      };
+      auto only = [&](int j, double entry) {
+        return where(indices<Real>(j) == k, Rough(entry), 0);
+      };
+      const int first = k / kSize * kSize;
+      for (int j = first; j < p; j += kSize)
+        upper[k].set(j, eliminated(upper, j, design.gram[k](j) + only(j, share * diagonal[k])));
+      const double pivot = upper[k][k];
+      definite &= pivot > 0 || wanted[k] == 0;
+      const double gain = pivot > 0 && wanted[k] != 0 ? 1 / square_root(pivot) : 0;
+      for (int j : parts<Real>(p)) {
+        upper[k].set(j, j < first ? 0 : where(indices<Real>(j) >= k, upper[k](j) * gain, 0));
+        if constexpr (kInverts)
+          directions[k].set(j, j > first ? 0 : eliminated(directions, j, only(j, 1)) * gain);
+      }
+    }
+    return definite;
+  }
+
+  OUTLINE void count_rows() {
+    counted_serial = design.serial, rows = weight = shape.n, log_weights = 0;
+    if (!has(shape, kWeights)) return;
+    Rough present = 0, weights = 0, uneven = 0;
+    for (Index i = 0; i < shape.n; i += kPartSize<Real>) {
+      const Rough part =
+          load<Real>(design.weights + i, lesser<Index>(shape.n - i, kPartSize<Real>));
+      present = present + where(part == 0, Rough(0), 1), weights = weights + part;
+      uneven = where((part == 0) | (part == 1), uneven, 1);
+    }
+    rows = sum(present), weight = sum(weights);
+    if (!any(uneven != 0)) return;
+    LogOfProduct product;
+    for (Index i = 0; i < shape.n; ++i) product.multiply(design.weights[i] ? design.weights[i] : 1);
     log_weights = product.value();
   }
 
   // A flat coefficient, as the intercept is, is integrated at density 1 if any row has seen it.
-  OUTLINE void find_stds(const One& one) {
+  OUTLINE void measure(const One& one) {
+    if (counted_serial != design.serial) count_rows();
     LogOfProduct volume;
     flats = shape.fit_intercept && design.anchor >= 0;
     if (flats) volume.multiply(1 / design.total);
@@ -125,7 +236,9 @@ struct Posterior : Primal<In, Real> {
       flats += !is_finite(scale);
       volume.multiply((is_finite(scale) ? penalty.ridge[j] : 1) * unit * unit / inverse.pivots[j]);
     }
-    log_volume = volume.value();
+    const double log_noise = logarithm(kTwoPi * penalty.noise * penalty.noise);
+    log_normaliser = rows ? (volume.value() + log_weights - (rows - flats) * log_noise) / 2 : 0;
+    drift = this->rounding * inverse.norm;
   }
 
   // Takes a logarithm only when the product nears the end of its range.
@@ -143,6 +256,24 @@ struct Posterior : Primal<In, Real> {
 };
 
 template <class In, class Real>
-using PosteriorRung = PanelRung<In, Real, Posterior>;
+struct PosteriorRung : PanelRung<In, Real, Posterior> {
+  using Base = PanelRung<In, Real, Posterior>;
+  using Base::solver;
+
+  INLINE PosteriorRung(Known shape, Arena& arena) : Base(shape, arena) {}
+
+  INLINE bool run(const Job& job, Index first, Index last, bool fresh) {
+    if (!solver.masked.possible || job.batch.strides[0][kX] || job.batch.datasets == 1)
+      return Base::run(job, first, last, fresh);
+    bool unfinished = false;
+    for (Cursor<In> cursor(job, first); cursor.index < last; cursor.advance(job)) {
+      Response<In, Real> one;
+      one.data = cursor.data;
+      solver.read_masked(one);
+      unfinished |= solver.solve(one, 0, 0, nullptr) == kUnfinished;
+    }
+    return unfinished;
+  }
+};
 
 }  // namespace JAXMAP_BUILD

@@ -1,0 +1,148 @@
+"""The posterior covariance of one dataset's coefficients, as a root F with `C = F Fᵀ`.
+
+F leaves out the directions of infinite variance, and each root says what reaches into those.
+Matrices are held in two floats, since a contrast of collinear columns cancels their leading digits.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmap._linalg.elementwise import length, ratio, square_root
+from jaxmap._linalg.pairs import Pair
+from jaxmap._linalg.products import dot, norm, row_dot
+from jaxmap._posterior.rules import with_derivative
+
+
+class DenseRoot(NamedTuple):
+    """A root that is written out as a p × p matrix."""
+
+    directions: Pair  # Fᵀ, with a row for each direction
+    unbounded: Array  # the rows that are directions of infinite variance, and no part of F
+    slack: Array  # how far rounding alone may carry each coefficient along those
+    untouched: Array  # the flat coefficients of which no row has said anything
+
+    def _along(self, X: Array) -> Array:
+        return jnp.inner(X, self.directions.value, precision=lax.Precision.HIGHEST)
+
+    def project(self, X: Array) -> Array:
+        """Return `X F`."""
+        return jnp.where(self.unbounded[None], 0, self._along(X))
+
+    def colour(self, normals: Array) -> Array:
+        """Return `normals Fᵀ`."""
+        return dot(jnp.where(self.unbounded[None], 0, normals), self.directions.value)
+
+    def _escape(self, along: Array, slack: Array) -> Array:
+        """Keep the unbounded components of the rows that have more of them than rounding makes."""
+        along = ratio(jnp.where(self.unbounded[None], along, 0), slack[:, None])
+        return jnp.where(norm(along, 1)[:, None] > 1, along, 0)
+
+    def is_unbounded(self, X: Array) -> Array:
+        """Say for each row x whether `x · coef` has infinite variance."""
+        along = self._escape(self._along(X), length(X * self.slack[None], 1))
+        return along.any(1) | (self.untouched[None] & (X != 0)).any(1)
+
+    def null_space(self) -> Array:
+        """Return each coefficient's components along the unbounded directions, as a row."""
+        return self._escape(self.directions.value.T, self.slack)
+
+    def marginals(self) -> tuple[Array, Array]:
+        """Return the finite part of each standard deviation, and which have an infinite part."""
+        finite = jnp.where(self.unbounded[:, None], 0, self.directions.value)
+        return length(finite, 0), self.null_space().any(1) | self.untouched
+
+
+class WideRoot(NamedTuple):
+    """A dense root of the n + 1 flattest coefficients, and the others given those.
+
+    The others can be flat only if the posterior is improper. In units of their priors, they and the
+    n noise terms are standard normal, but for the n combinations that the rows fix.
+    """
+
+    inner: DenseRoot
+    kept: Array  # the indices of its coefficients
+    kept_rows: Pair  # their columns of X, in units of the noise
+    fixed: Pair  # (p + n, n): an orthonormal basis of the fixed combinations
+    scale: Array  # the prior's; 0 for the kept and the flat
+    flat: Array  # the flat among the others
+
+    def _free_part(self, vectors: Array) -> Array:
+        # The second pass removes what the first leaves through the basis's own rounding.
+        for _ in range(2):
+            vectors -= dot(row_dot(vectors.T, self.fixed.value), self.fixed.value.T)
+        return vectors
+
+    def project(self, X: Array) -> Array:
+        """Return `X F`."""
+        rows, p = self.kept_rows.value, len(self.scale)
+        free = self._free_part(jnp.pad(X * self.scale[None], ((0, 0), (0, len(rows)))))
+        through_kept = self.inner.project(X[:, self.kept] + dot(free[:, p:], rows))
+        return jnp.concatenate([free, through_kept], 1)
+
+    def colour(self, normals: Array) -> Array:
+        """Return `normals Fᵀ`."""
+        rows, p = self.kept_rows.value, len(self.scale)
+        kept = self.inner.colour(normals[:, p + len(rows) :])
+        free = self._free_part(normals[:, : p + len(rows)].at[:, p:].add(dot(kept, rows.T)))
+        return (free[:, :p] * self.scale[None]).at[:, self.kept].add(kept)
+
+    def is_unbounded(self, X: Array) -> Array:
+        """Say for each row x whether `x · coef` has infinite variance."""
+        return self.inner.is_unbounded(X[:, self.kept]) | (self.flat[None] & (X != 0)).any(1)
+
+    def null_space(self) -> Array:
+        """Return each coefficient's components along the unbounded directions, as a row."""
+        inner = self.inner.null_space()
+        return jnp.zeros((len(self.scale), len(inner)), inner.dtype).at[self.kept].set(inner)
+
+    def marginals(self) -> tuple[Array, Array]:
+        """Return the finite part of each standard deviation, and which have an infinite part."""
+        rows, fixed, p = self.kept_rows.value, self.fixed.value, len(self.scale)
+        leverage = jnp.sum(fixed[:p] ** 2, 1)
+        # Leverages sum to n at most, so outside the n largest, 1 - leverage keeps its digits.
+        order = lax.stop_gradient(leverage).at[self.kept].set(jnp.inf)
+        sharp = lax.top_k(order, 2 * len(rows) + 1)[1]
+        coupling = self.inner.project(row_dot(fixed[p:], rows))
+        share = 1 - leverage.at[sharp].set(0) + jnp.sum(dot(fixed[:p], coupling) ** 2, 1)
+        exact = length(self.project(jax.nn.one_hot(sharp, p, dtype=share.dtype)), 1)
+        unbounded = self.flat.at[self.kept].set(self.inner.marginals()[1])
+        return (self.scale * jnp.sqrt(share)).at[sharp].set(exact), unbounded
+
+
+class CovarianceFactor(NamedTuple):
+    """The joint covariance of the coefficients and the intercept, at the given noise or at 1.
+
+    The fit at the mean row is independent of the coefficients, and has variance `noise² / weight`.
+    """
+
+    root: DenseRoot | WideRoot
+    mean_row: Pair
+    weight: Array
+    noise: Array
+    # Under a prior's `cov` the root has no derivative, so C supplies it. This is never stored.
+    smooth_cov: Array | None = None
+
+    @property
+    def level_std(self) -> Array:
+        """The standard deviation of the fit at the mean row, if there are any rows."""
+        return ratio(self.noise, square_root(self.weight))
+
+    def cov(self, X: Array) -> Array:
+        """Return the finite part of the covariance of `X coef`."""
+        image = self.root.project(X)
+        cov = row_dot(image.T, image.T)
+        if self.smooth_cov is None:
+            return cov
+        return with_derivative(cov, dot(dot(X, self.smooth_cov), X.T))
+
+    def std(self, X: Array, *independent: Array) -> Array:
+        """Return the standard deviations of `X coef`, plus noise terms of these sizes."""
+        std = length(self.root.project(X), 1)
+        std = length(jnp.stack(jnp.broadcast_arrays(std, *independent)), 0) if independent else std
+        if self.smooth_cov is not None:
+            variance = jnp.sum(dot(X, self.smooth_cov) * X, 1) + sum(x * x for x in independent)
+            std = square_root(with_derivative(std * std, variance))
+        return jnp.where(self.root.is_unbounded(X), jnp.inf, std)
