@@ -150,8 +150,7 @@ def checked(X: Array, weights: Array | None, fit_intercept: bool) -> Design:
     X, present, valid = present_rows(X, weights)
     shift = typical_row(X, present) if fit_intercept else None
     design = _measured(X if shift is None else X - shift[None], shift, present, with_gram=False)
-    rows = design.rows
-    return design._replace(gram=row_dot(rows, rows), valid=valid)
+    return design._replace(valid=valid)
 
 
 class Response(NamedTuple):

@@ -12,7 +12,6 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import fori_loop, linear_solve, select, while_loop
-from jaxmap._data.design import Design
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import ratio
@@ -24,7 +23,7 @@ from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, status_of
 from jaxmap._solvers import least_squares
 from jaxmap._solvers.certify import optimality_of, solution
-from jaxmap._solvers.least_squares import LeastSquares
+from jaxmap._solvers.least_squares import LeastSquares, Prepared
 
 # A gradient is off by this many roundings of its terms.
 _ROUNDINGS = 4
@@ -193,10 +192,10 @@ def _error(q: Quadratic, state: _ActiveSet) -> Array:
     )
 
 
-def _solve(design: Design, arguments: tuple[Penalty, Target]) -> Solution:
-    (penalty, target), p = arguments, len(design.squares)
+def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
+    (penalty, target), p = arguments, len(prepared[2])
     assert isinstance(penalty.other, Box)
-    data = LeastSquares.of(design, *arguments, penalty.valid() & penalty.other.is_feasible(p))
+    data = LeastSquares.of(prepared, *arguments, penalty.valid() & penalty.other.is_feasible(p))
     q, valid = Quadratic.of(data), data.valid
     limit = 100 + 20 * p if target.max_steps is None else target.max_steps
     w, none = _feasible_start(q, data.start), jnp.int32(0)

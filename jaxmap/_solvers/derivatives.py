@@ -32,7 +32,7 @@ from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import is_valid
 from jaxmap._solvers import bounded, cascade, fixed_point, least_squares
 from jaxmap._solvers.gaussian.normal_equations import penalise
-from jaxmap._solvers.least_squares import LeastSquares
+from jaxmap._solvers.least_squares import LeastSquares, Prepared
 from jaxmap._solvers.reweighting import rules
 from jaxmap._solvers.routes import SOLVE
 
@@ -180,8 +180,8 @@ def _tilted_stages(
 def _own_stages(tree: tuple[tuple[Problem, Problem], Solution], options: Options) -> list[Stage]:
     both, result = tree
 
-    def pose(design: Design, arguments: tuple[tuple[Penalty, Target], Array]) -> Any:
-        data = LeastSquares.of(design, *arguments[0], is_valid(arguments[1]))
+    def pose(prepared: Prepared, arguments: tuple[tuple[Penalty, Target], Array]) -> Any:
+        data = LeastSquares.of(prepared, *arguments[0], is_valid(arguments[1]))
         is_bounded = isinstance(data.penalty.other, Box)
         return bounded.Quadratic.of(data) if is_bounded else fixed_point.ProximalMap.of(data)
 

@@ -15,7 +15,6 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import alike, fori_loop, select, while_loop
-from jaxmap._data.design import Design
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff
@@ -27,7 +26,7 @@ from jaxmap._model.status import Status, status_of
 from jaxmap._solvers import least_squares
 from jaxmap._solvers.certify import optimality_of, solution
 from jaxmap._solvers.fista import fista, fista_params
-from jaxmap._solvers.least_squares import LeastSquares
+from jaxmap._solvers.least_squares import LeastSquares, Prepared
 
 # A Newton step costs about as much as this many proximal ones.
 _STEPS_PER_ROUND = 16
@@ -106,10 +105,10 @@ class _Iterate(NamedTuple):
     settled: Array
 
 
-def _solve(design: Design, arguments: tuple[Penalty, Target]) -> Solution:
-    (penalty, target), p = arguments, len(design.squares)
+def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
+    (penalty, target), p = arguments, len(prepared[2])
     valid = penalty.valid() & _prior(penalty, target.loc)._is_valid(p)
-    mapping = ProximalMap.of(data := LeastSquares.of(design, penalty, target, valid))
+    mapping = ProximalMap.of(data := LeastSquares.of(prepared, penalty, target, valid))
     loc, valid, y_length = data.response.loc, data.valid, norm(data.y) / data.penalty.noise
     size, shares = y_length + norm(loc / mapping.unit), mapping.step_size / mapping.unit**2
     limit = _MOST_STEPS if target.max_steps is None else target.max_steps

@@ -1,7 +1,6 @@
 """What `bounded` and `fixed_point` share: one dataset's squared error, with its p × p Hessian."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,8 @@ from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model.priors.penalty import Penalty
+
+Prepared = tuple[Design, Array, Array]  # a checked design, its `rows`, and their Gram matrix
 
 
 class LeastSquares(NamedTuple):
@@ -30,16 +31,16 @@ class LeastSquares(NamedTuple):
     valid: Array
 
     @staticmethod
-    def of(design: Design, penalty: Penalty, target: Target, valid: Array) -> "LeastSquares":
+    def of(prepared: Prepared, penalty: Penalty, target: Target, valid: Array) -> "LeastSquares":
         """Bring in y and the penalty. Unless they are valid, harmless values stand in for them."""
-        assert design.gram is not None
+        design, rows, gram = prepared
         valid &= design.valid & target.valid()
         valid &= jnp.all(jnp.isfinite(target.y) | (design.row_weights == 0))
         given = penalty._replace(spectrum=None), target.loc
         penalty, loc = jax.tree.map(lambda x: jnp.where(valid, x, 1), given)
         response = respond(design, target._replace(y=jnp.where(valid, target.y, 0), loc=loc))
         y = square_root(design.row_weights) * (response.y - response.level)
-        return LeastSquares(response, design.rows, y, design.gram, penalty, valid)
+        return LeastSquares(response, rows, y, gram, penalty, valid)
 
     @property
     def start(self) -> Array:
@@ -53,10 +54,15 @@ class LeastSquares(NamedTuple):
 
 
 def stages(solve: Callable, problem: Problem, options: Options) -> list[Stage]:
-    """The pipeline that ends in `solve(design, (penalty, target))`."""
-    (n, p), design = problem.X.shape[-2:], partial(checked, fit_intercept=options.fit_intercept)
+    """The pipeline that ends in `solve(prepared, (penalty, target))`."""
+    n, p = problem.X.shape[-2:]
+
+    def prepare(X: Array, weights: Array | None) -> Prepared:
+        design = checked(X, weights, options.fit_intercept)
+        return design, (rows := design.rows), row_dot(rows, rows)
+
     return [
         Stage(lambda _, X: X, problem.X, 0),
-        Stage(design, problem.weights, (n + p) * p),
+        Stage(prepare, problem.weights, (n + p) * p),
         Stage(solve, (problem.penalty, problem.target), 2 * n + 4 * p * p),
     ]
