@@ -195,8 +195,8 @@ def _error(q: Quadratic, state: _ActiveSet) -> Array:
 def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
     (penalty, target), p = arguments, len(prepared[2])
     assert isinstance(penalty.other, Box)
-    data = LeastSquares.of(prepared, *arguments, penalty.valid() & penalty.other.is_feasible(p))
-    q, valid = Quadratic.of(data), data.valid
+    valid = least_squares.is_usable(prepared[0], *arguments) & penalty.other.is_feasible(p)
+    q = Quadratic.of(data := LeastSquares.of(prepared, *arguments, valid))
     limit = 100 + 20 * p if target.max_steps is None else target.max_steps
     w, none = _feasible_start(q, data.start), jnp.int32(0)
     first = _ActiveSet(

@@ -107,9 +107,10 @@ class _Iterate(NamedTuple):
 
 def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
     (penalty, target), p = arguments, len(prepared[2])
-    valid = penalty.valid() & _prior(penalty, target.loc)._is_valid(p)
+    valid = least_squares.is_usable(prepared[0], *arguments)
+    valid &= _prior(penalty, target.loc)._is_valid(p)
     mapping = ProximalMap.of(data := LeastSquares.of(prepared, penalty, target, valid))
-    loc, valid, y_length = data.response.loc, data.valid, norm(data.y) / data.penalty.noise
+    loc, y_length = data.response.loc, norm(data.y) / data.penalty.noise
     size, shares = y_length + norm(loc / mapping.unit), mapping.step_size / mapping.unit**2
     limit = _MOST_STEPS if target.max_steps is None else target.max_steps
     optimiser = fista(mapping.prior.prox, mapping.step_size)

@@ -34,8 +34,6 @@ class LeastSquares(NamedTuple):
     def of(prepared: Prepared, penalty: Penalty, target: Target, valid: Array) -> "LeastSquares":
         """Bring in y and the penalty. Unless they are valid, harmless values stand in for them."""
         design, rows, gram = prepared
-        valid &= design.valid & target.valid()
-        valid &= jnp.all(jnp.isfinite(target.y) | (design.row_weights == 0))
         given = penalty._replace(spectrum=None), target.loc
         penalty, loc = jax.tree.map(lambda x: jnp.where(valid, x, 1), given)
         response = respond(design, target._replace(y=jnp.where(valid, target.y, 0), loc=loc))
@@ -51,6 +49,12 @@ class LeastSquares(NamedTuple):
     def neg_gradient(self, w: Array) -> Array:
         """Minus the gradient, from the rows, which keep more digits than the Gram matrix."""
         return row_dot(self.y - dot(self.rows, w), self.rows)
+
+
+def is_usable(design: Design, penalty: Penalty, target: Target) -> Array:
+    """Whether one dataset's data, penalty and target are valid."""
+    y_valid = jnp.all(jnp.isfinite(target.y) | (design.row_weights == 0))
+    return design.valid & y_valid & penalty.valid() & target.valid()
 
 
 def stages(solve: Callable, problem: Problem, options: Options) -> list[Stage]:
