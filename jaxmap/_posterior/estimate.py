@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.control import alike, fori_loop, select
+from jaxmap._batching.control import alike, fori_loop
 from jaxmap._data.problem import Options, Target
 from jaxmap._data.rows import Block, centre
 from jaxmap._linalg.digits import rounded
@@ -158,6 +158,7 @@ def estimate(
     status = status_of(finite & accurate & system.resolved | ~scatter.has_rows, valid)
     status = status if old is None else jnp.where(valid & ~present.any(), old.status, status)
     intercept = level.value - dot(scatter.mean.value, mean)
+    remainder, sums = jax.tree.map(lambda x: jnp.where(valid, x, 0), (remainder, sums))
     model = noise, noise_prior, options.dtype
     return completed(mean, intercept, status, remainder, sums, terms, *model)
 
@@ -176,7 +177,6 @@ def completed(
     valid = is_valid(status) & (model[1] is None or model[1]._is_valid())
     verdict = status_of(accurate | (terms.rows == 0), valid)
     status = jnp.where((status == Status.CONVERGED.value) | ~valid, verdict, status)
-    values, state = (mean, intercept, log_evidence, noise), (remainder, sums)
+    values = (mean, intercept, log_evidence, noise)
     mean, intercept, log_evidence, noise = jax.tree.map(partial(blanked, valid=valid), values)
-    remainder, sums = select(valid, state, jax.tree.map(jnp.zeros_like, state))
     return Estimate(mean, intercept, status, log_evidence, remainder, sums, noise)

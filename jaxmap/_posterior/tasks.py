@@ -180,7 +180,7 @@ def _by_kernel(problem: Problem[History], options: Options, _previous: None) -> 
     terms = Terms(*numbers[4:]).including(problem.target.left_out, problem.penalty.noise)
     remainder = found["remainder"]
     if wanted.dtype != mean.dtype:
-        remainder += mean - rounded(mean, wanted.dtype)
+        remainder += jnp.nan_to_num(mean - rounded(mean, wanted.dtype))
     terms, *noise = widest((terms, problem.penalty.noise, arrival.noise), options.platform)
     done = completed(
         mean, found["intercept"], found["status"], remainder, sums, terms, *noise, options.dtype

@@ -131,6 +131,7 @@ def _instruction_set(shape: plan.Shape) -> int:
     narrow = shape.p * (4 if first == "kFloat" else 8) <= _AVX2_BYTES
     narrow |= shape.interleaved > 0 and shape.p > _WIDEST_FULLY_INTERLEAVED
     narrow &= not (shape.likelihood or shape.window)  # which work along the rows
+    narrow &= table.SOLVERS[shape.kernel].header != "tails.h"  # which has a test in each lane
     return min(library.instruction_set(), library.AVX2 if narrow else library.AVX512)
 
 

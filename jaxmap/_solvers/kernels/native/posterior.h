@@ -19,13 +19,16 @@ struct Posterior : Primal<In, Real> {
   static constexpr double kEnergyShare = 1e-7;
   // A design that was downdated is used only while its error is as far as this from mattering.
   static constexpr double kDowndatedDrift = 1e-8;
+  // With less drift than this, one product finds floats' coefficients and their remainders.
+  static constexpr double kNegligibleDrift = 1e-11;
   static constexpr double kTwoPi = 6.283185307179586;
 
   Masked<In, Real> masked;
   Row<Real> stds;
   // Cholesky's triangle, and the transposed inverse of the Hessian's.
   Matrix<Real> upper, directions;
-  double rows = 0, weight = 0, log_weights = 0, flats = 0, log_normaliser = 0, drift = 0;
+  double rows = 0, weight = 0, log_weights = 0, flats = 0, log_normaliser = 0;
+  double drift = 0, product_drift = 0;  // the second is huge if some coefficient is held
   Index counted_serial = -1;
 
   INLINE Posterior(Known shape, Arena& arena)
@@ -58,8 +61,15 @@ struct Posterior : Primal<In, Real> {
     prepare(one);
     const bool sound = design.usable && penalty.usable && !inverse.singular;
     Status status = design.valid && penalty.valid ? kConverged : kInvalidInput;
-    if (has(shape, kY)) status = Base::solve(one, slot, steps, start);
-    const bool representable = !has(shape, kY) || write_terms(one, slot);
+    bool representable = true;
+    if (has(shape, kY)) {
+      Terms terms;
+      if (!(sound && status == kConverged && solve_at_once(one, slot, terms))) {
+        status = Base::solve(one, slot, steps, start);
+        terms = status == kInvalidInput ? refuse(one) : refine(one, slot);
+      }
+      representable = write_sums(one, terms, status != kInvalidInput);
+    }
     const bool trusted = sound && representable && drift <= kPromisedError<In>;
     if (status == kConverged && !(trusted && is_finite(log_normaliser))) status = kUnfinished;
     if (has(shape, kStd)) write_factorisation(one.data, status == kConverged);
@@ -72,16 +82,54 @@ struct Posterior : Primal<In, Real> {
     if (this->factorise(one)) measure(one);
   }
 
-  // Writes what the evidence needs of y, and returns whether the input's floats can hold it.
-  INLINE bool write_terms(const One& one, int slot) {
+  // Of y, times σ²: the residual's squares, those plus the prior's term, and the error of either.
+  struct Terms {
+    double misfit, energy, error, size;
+  };
+
+  template <class Term>
+  INLINE double total(Term term) const {
+    Rough terms = 0;
+    for (int j : parts<Real>(p)) terms = terms + term(j);
+    return sum(terms);
+  }
+
+  // Solves a well-conditioned fit of floats with no `loc`. Returns false to leave it to the rest.
+  INLINE bool solve_at_once(const One& one, int slot, Terms& terms) {
+    if (sizeof(In) == 8 || one.has_loc || !one.valid || !one.usable) return false;
+    if (!(product_drift < kNegligibleDrift)) return false;
+    const Row<Real> correlations = responses.correlations[slot];
+    for (int j : parts<Real>(p)) side.set(j, correlations(j) * penalty.unit(j));
+    combine(step, Into::kReplace, side, inverse.matrix, p, p);
+    for (int j : parts<Real>(p)) offset.set(j, step(j) * penalty.unit(j));
+    terms.energy = one.y_squares - total([&](int j) { return side(j) * step(j); });
+    terms.misfit =
+        terms.energy - total([&](int j) { return offset(j) * penalty.ridge(j) * offset(j); });
+    terms.size = one.y_length + norm<Real>(p, [&](int j) { return offset(j) * design.lengths(j); });
+    terms.error = 2 * product_drift * terms.size * terms.size;
+    if (!(terms.error < kEnergyShare * terms.energy) || !responses.answer(one, offset))
+      return false;
+    const double per_variance = 1 / (penalty.noise * penalty.noise);
+    for (int j : parts<Real>(p)) {
+      const Rough exact = step(j) * penalty.unit(j);
+      store(one.data[kRemainder] + j, exact - offset(j), p - j);
+      store(one.data[kSlope] + j, exact * penalty.ridge(j) * per_variance, p - j);
+    }
+    return true;
+  }
+
+  INLINE Terms refuse(const One& one) const {
+    for (int j : parts<Real>(p))
+      store(one.data[kRemainder] + j, Rough(0), p - j),
+          store(one.data[kSlope] + j, Rough(0), p - j);
+    return {};
+  }
+
+  // Finds the terms, the remainder and the slope, from the answer and gradient of `Base::solve`.
+  INLINE Terms refine(const One& one, int slot) {
     // The data's term at the coefficients as they were written: its slope, and twice its value.
     const Row<Real> correlations = responses.correlations[slot];
     auto slope = [&](int j) { return gradient(j) + offset(j) * penalty.ridge(j); };
-    auto total = [&](auto term) {
-      Rough terms = 0;
-      for (int j : parts<Real>(p)) terms = terms + term(j);
-      return double(sum(terms));
-    };
     const double size =
         one.size() + norm<Real>(p, [&](int j) { return offset(j) * design.lengths(j); });
     const double prior_term =
@@ -99,8 +147,6 @@ struct Posterior : Primal<In, Real> {
     combine(step, Into::kReplace, side, inverse.matrix, p, p);
     const double left_to_gain = total([&](int j) { return side(j) * step(j); });
     const double per_noise = 1 / penalty.noise;
-    const double energy = greater(misfit + prior_term - left_to_gain, 0.0) * per_noise * per_noise;
-    error = (error + drift * left_to_gain) * per_noise * per_noise;
     // The sums are kept at that point, or their digits would go on the slope that rounding made.
     for (int j : parts<Real>(p)) {
       const Rough remainder = step(j) * penalty.unit(j);
@@ -110,16 +156,26 @@ struct Posterior : Primal<In, Real> {
       store(one.data[kSlope] + j, new_slope * (per_noise * per_noise), p - j);
       side.set(j, remainder * (slope(j) + new_slope));
     }
-    misfit = (misfit - total(side)) * per_noise * per_noise;
-    // In the order of `_posterior/tasks.py`.
+    return {misfit - total(side), greater(misfit + prior_term - left_to_gain, 0.0),
+            error + drift * left_to_gain, size};
+  }
+
+  // Writes in the order of `_posterior/tasks.py`, and returns whether the input's floats hold it.
+  INLINE bool write_sums(const One& one, const Terms& terms, bool valid) const {
     In* const sums = one.data[kSums];
-    write_in_two(sums, one.shift, one.rest), write_in_two(sums + 2, misfit, 0);
-    const double levels =
-        design.total * one.shift * one.shift +
-        design.total * total([&](int j) { return uncentred(one, j) * uncentred(one, j); });
-    const double terms[] = {log_normaliser, energy, error,
-                            rows - flats,   rows,   square_root(size * size + levels)};
-    for (int k = 0; k < 6; ++k) write(sums + 4 + k, In(terms[k]));
+    const double per_noise = valid ? 1 / penalty.noise : 0;
+    const double misfit = terms.misfit * per_noise * per_noise;
+    const double energy = terms.energy * per_noise * per_noise;
+    write_in_two(sums, valid ? one.shift : 0, valid ? one.rest : 0);
+    write_in_two(sums + 2, misfit, 0);
+    double squares = terms.size * terms.size;
+    if (shape.fit_intercept)
+      squares += design.total * (one.shift * one.shift + total([&](int j) {
+                                   return uncentred(one, j) * uncentred(one, j);
+                                 }));
+    const double numbers[] = {log_normaliser, energy, terms.error * per_noise * per_noise,
+                              rows - flats,   rows,   square_root(squares)};
+    for (int k = 0; k < 6; ++k) write(sums + 4 + k, In(numbers[k]));
     return is_finite(In(misfit)) && (energy == 0 || In(energy * 1e-6) > 0);
   }
 
@@ -222,6 +278,7 @@ struct Posterior : Primal<In, Real> {
   OUTLINE void measure(const One& one) {
     if (counted_serial != design.serial) count_rows();
     LogOfProduct volume;
+    bool holds = false;
     flats = shape.fit_intercept && design.anchor >= 0;
     if (flats) volume.multiply(1 / design.total);
     for (int j = 0; j < p; ++j) {
@@ -229,7 +286,7 @@ struct Posterior : Primal<In, Real> {
           one.data[kGaussianScale][shape.per_feature >> kGaussianScale & 1 ? j : 0];
       const double unit = penalty.unit[j];
       if (unit == 0) {
-        stds.put(j, scale);
+        stds.put(j, scale), holds = true;
         continue;
       }
       stds.put(j, penalty.noise * unit * square_root(inverse.matrix[j][j]));
@@ -239,6 +296,8 @@ struct Posterior : Primal<In, Real> {
     const double log_noise = logarithm(kTwoPi * penalty.noise * penalty.noise);
     log_normaliser = rows ? (volume.value() + log_weights - (rows - flats) * log_noise) / 2 : 0;
     drift = this->rounding * inverse.norm;
+    product_drift =
+        holds ? Digits<Real>::kHuge : drift * masked.growth * product_loss(inverse.norm);
   }
 
   // Takes a logarithm only when the product nears the end of its range.
