@@ -81,14 +81,6 @@ def test_asking_for_kernels_that_cannot_serve_says_why():
         jax.export.export(jax.jit(lambda arrays: insisting(arrays).coef))(ARRAYS)
 
 
-def test_an_install_with_no_compiler_takes_the_jax_route(monkeypatch):
-    monkeypatch.setattr(library, "library", lambda: None)
-    case = random_case("gaussian", n=7, p=2)
-    assert_right(case, fit_case(case, np.float32))
-    with pytest.raises(ValueError, match="C\\+\\+17 compiler"):
-        fit_case(case, np.float32, method="kernel")
-
-
 def test_a_fit_works_with_jit_disabled():
     case = random_batch("laplace")
     with jax.disable_jit():

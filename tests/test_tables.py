@@ -1,5 +1,8 @@
 """Long tables of each kind, beside a loop over their groups."""
 
+from functools import partial
+
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -113,6 +116,42 @@ def test_rolling_tests_agree_with_statsmodels():
     wanted = RollingOLS(table.y, sm.add_constant(table.x), 20).fit()
     assert_allclose(result.x_statistic, wanted.tvalues.x, 1e-6)
     assert "y" not in result
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("noise", [None, 0.5, jm.UnknownNoise(2.0, 3.0)], ids=str)
+@pytest.mark.parametrize("intercept", [False, True])
+def test_each_window_is_the_posterior_of_its_rows(intercept, noise, dtype):
+    rng, names = np.random.default_rng(0), ["a", "b", "c", "d", "e"]
+    X, w = rng.normal(3, 1, (60, 5)), rng.choice([0, 0.5, 1, 2], 60, p=[0.1, 0.3, 0.3, 0.3])
+    X[15:35, 1], X[40:, 4] = 0, 2 * X[40:, 0]  # an empty column, and then a dependent pair
+    table = pd.DataFrame(X, columns=names).assign(y=X[:, 0] + rng.normal(size=60), w=w)
+    table = table.astype(dtype)
+    prior = jm.Gaussian(0.25, np.array([np.inf, np.inf, 0.5, 0, np.inf]))
+    model = {"noise_scale": noise, "fit_intercept": intercept}
+    rows = np.lib.stride_tricks.sliding_window_view(np.arange(60), 14)
+    with pytest.warns(jm.ConvergenceWarning), jax.enable_x64(True):
+        X, y, w = (np.float64(table[k])[rows] for k in (names, "y", "w"))
+        wanted = jm.posterior(X, y, prior, sample_weight=w, **model)
+        p_value, std, intercept_std = wanted.t_test().p_value, wanted.std, wanted.intercept_std
+    with pytest.warns(jm.ConvergenceWarning):
+        found = tables.posterior(
+            table, "y", names, prior, window=14, min_rows=7, weight="w", **model
+        )[13:]
+    assert_array_equal(found.status, wanted.status)
+    close = partial(assert_allclose, rtol=1e-4 if dtype == np.float32 else 1e-8)
+    close(found[[f"{k}_std" for k in names]], std)
+    close(found[[f"{k}_p_value" for k in names]], p_value)
+    close(found.intercept_std, intercept_std)
+    close(found[["noise_scale", "dof"]], np.c_[wanted.noise_scale, wanted.dof])
+
+
+def test_windows_that_fit_exactly_are_converged_and_a_constant_is_no_discovery():
+    x = np.random.default_rng(0).normal(size=60)
+    table = pd.DataFrame({"x": x, "y": np.r_[0.3 + x[:30] / 3, np.full(30, 0.1)]})
+    result = tables.posterior(table, "y", "x", FLAT, window=10, fit_intercept=True)
+    assert (result.status[9:] == jm.Status.CONVERGED).all()
+    assert (result.x_p_value[9:30] < 1e-50).all() and not (result.x_p_value[39:] < 0.5).any()
 
 
 def test_columns_give_offsets_and_each_group_its_dispersion():

@@ -13,20 +13,19 @@ from jaxmap._api.call import Call
 from jaxmap._api.fit import Fitting, fit
 from jaxmap._api.posterior import Conditioning, posterior
 from jaxmap._api.tune import Tuning, tune
-from jaxmap._eager.program import program
 from jaxmap._labelled import variables
 from jaxmap._labelled.gaps import weigh_gaps
 from jaxmap._labelled.unsettled import unsettled_among, without
-from jaxmap._labelled.variables import NUM_ROWS, STATUS, Variable
+from jaxmap._labelled.variables import FEATURE, NUM_ROWS, STATUS, Variable
 from jaxmap._model.arrays import as_array, read_argument, whole_number
 from jaxmap._model.fields import Argument, arguments_of, mapped, with_values
 from jaxmap._model.labels import Axis, labelled, labels_within
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
-from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status
 from jaxmap._streaming.rolling import fit_windows, window_cause
-from jaxmap._streaming.windows import Mapped, Windows, map_windows
+from jaxmap._streaming.window_tests import window_tests
+from jaxmap._streaming.windows import Windows
 
 _ENTRIES: dict[str, Any] = {
     "fit": (fit, Fitting),
@@ -85,11 +84,10 @@ class Request(NamedTuple):
         with jax.enable_x64(self.doubles):
             call, num_rows = self._with(arrays)
             if self.windows is not None:
-                found, flat, num_rows = jax.device_get(_over_windows(self.windows, call))
-            else:
-                found = jax.device_get(self._variables(call))
-                flagged = found[STATUS] == Status.ILL_CONDITIONED
-                flat = unsettled_among(call, flagged, found[Variable("intercept")].dtype)
+                return _over_windows(self.windows, call)
+            found = jax.device_get(self._variables(call))
+            flagged = found[STATUS] == Status.ILL_CONDITIONED
+            flat = unsettled_among(call, flagged, found[Variable("intercept")].dtype)
         num_rows = np.broadcast_to(num_rows, found[STATUS].shape).astype(np.int32)
         return without(found, flat) | {NUM_ROWS: num_rows}
 
@@ -122,16 +120,13 @@ class Request(NamedTuple):
         return variables.of_result(call.answer(), self.contrast)
 
 
-def _over_windows(windows: Windows, call: Call) -> Mapped:
-    if isinstance(call.goal, Conditioning):
-        return _posterior_of_windows(windows, call)
-    result, num_rows = fit_windows(windows, call)
-    return Mapped(variables.of_result(result), None, num_rows)
-
-
-@program(static=1)
-def _posterior_of_windows(windows: Windows, call: Call) -> Mapped:
-    return map_windows(variables.of_result, windows, aligned(call))
+def _over_windows(windows: Windows, call: Call) -> dict[Variable, np.ndarray]:
+    if not isinstance(call.goal, Conditioning):
+        result, num_rows = fit_windows(windows, call)
+        return jax.device_get(variables.of_result(result) | {NUM_ROWS: num_rows})
+    tests = jax.device_get(window_tests(windows, call))
+    found = tests._asdict() | {"p_value": np.exp(tests.log_p_value)}
+    return {Variable(k, (FEATURE,) * (x.ndim - tests.status.ndim)): x for k, x in found.items()}
 
 
 def _is_wide(*dtypes: Any) -> bool:

@@ -1,4 +1,4 @@
-// Ridge fits of rolling windows on a CPU.
+// Ridge fits of rolling windows on a CPU, with their standard errors if `std` is wanted.
 //
 // Rows are cut into blocks as long as the window, so each window is the tail of one block and the
 // head of the next (van Herk). Heads and tails only ever gain rows, so nothing drifts, and a row
@@ -40,6 +40,7 @@ class WindowsRung : Shaped {
   const double rounding = 4 * Digits<double>::kRoundoff * (p + 2 + square_root(double(window)));
   Doubles *head, *marks, *tails, *values, *row, *base, *unpinned, *flat, *blanks, *squares, *coef,
       *work;
+  Doubles squared_terms;  // the squared length of y and of the terms of its fit, about the anchors
   Dataset<In> data[kWidth];
   Index starts[kWidth];
 
@@ -208,6 +209,7 @@ class WindowsRung : Shaped {
     if (any(valid & !trusted))
       drop_unsettled(whole, valid & !trusted), substitute(whole, intercept);
     report(whole, distance, intercept, valid, trusted);
+    if (has(shape, kStd)) report_errors(whole, distance);
   }
 
   // Rounding moves each column by a share of its length about the anchors. This is its square.
@@ -284,6 +286,7 @@ class WindowsRung : Shaped {
       least = where((unpinned[j] > 0) & (squares[j] < least), squares[j], least);
     }
     const Doubles residual = row_of(whole, p)[0];
+    squared_terms = terms;
     const Doubles error = rounding * rounding * gain * (terms + gain * residual);
     const Doubles allowed =
         kAcceptedError * kAcceptedError * maximum(length, kNearZero * kNearZero * residual);
@@ -324,6 +327,40 @@ class WindowsRung : Shaped {
       data[k].integer(kStatus)[i] = status.value[k];
       data[k].integer(kSteps)[i] = 0;
       data[k].integer(kRowCount)[i] = rows.value[k];
+    }
+  }
+
+  // `std` has the coefficients' and then the intercept's, at noise 1. `sums` has the length of the
+  // residual, its error, its degrees of freedom, and the length of the fit's terms about 0.
+  OUTLINE void report_errors(const Scatter& whole, Index distance) {
+    const Doubles total = whole.counts[Scatter::kTotal];
+    Doubles freedom = whole.counts[Scatter::kRows] - double(shape.fit_intercept);
+    Doubles levels = (whole.anchor[p] + whole.mean[p]) * (whole.anchor[p] + whole.mean[p]);
+    std::fill_n(work, p, 0.0);
+    work[p] = shape.fit_intercept ? 1 / total : Doubles(0);
+    for (int j = 0; j < p; ++j) {
+      const Doubles pivot = row_of(whole, j)[0], inverse = where(pivot > 0, 1 / pivot, 0);
+      const Doubles term = (whole.anchor[j] + whole.mean[j]) * values[j];
+      Doubles level = 0;
+      invert_column(whole, j);
+      for (int k = 0; k <= j; ++k) {
+        work[k] = multiply_add(row[k] * row[k], inverse, work[k]);
+        level = multiply_add(row[k], whole.anchor[k] + whole.mean[k], level);
+      }
+      work[p] = multiply_add(level * level, inverse, work[p]);
+      freedom = freedom - where(pivot > 0, flat[j], 0), levels = multiply_add(term, term, levels);
+    }
+    for (int j = 0; j <= p; ++j)
+      work[j] = where(blanks[j] == 0, square_root(work[j]), __builtin_inf());
+    const double widening = greater(1.0, rounding / Digits<In>::kRoundoff);
+    const Doubles sums[] = {square_root(row_of(whole, p)[0]), rounding * square_root(squared_terms),
+                            maximum(freedom, Doubles(0)),
+                            widening * square_root(multiply_add(total, levels, squared_terms))};
+    for (int k = 0; k < kWidth; ++k) {
+      const Index i = starts[k] + distance;
+      if (i >= shape.n) continue;
+      for (int j = 0; j <= p; ++j) data[k][kStd][i * (p + 1) + j] = work[j].value[k];
+      for (int j = 0; j < 4; ++j) data[k][kSums][i * 4 + j] = sums[j].value[k];
     }
   }
 };

@@ -1,0 +1,96 @@
+"""The posterior of each window, as estimates with their standard errors and t tests."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmap._api.call import Call
+from jaxmap._api.posterior_result import Posterior
+from jaxmap._data.problem import Options
+from jaxmap._eager.program import program
+from jaxmap._model.shapes import aligned
+from jaxmap._model.status import blanked, is_valid, status_of
+from jaxmap._posterior import inference
+from jaxmap._posterior.noise import Terms, concluded
+from jaxmap._solvers.cascade import blank, on_lowering
+from jaxmap._solvers.kernels import call as kernels
+from jaxmap._streaming.windows import Windows, map_windows
+
+
+class WindowTests(NamedTuple):
+    """Each has an axis for the windows' last rows, and the first four one for the features too."""
+
+    mean: Array
+    std: Array
+    statistic: Array
+    log_p_value: Array
+    intercept: Array
+    intercept_std: Array
+    noise_scale: Array
+    dof: Array
+    status: Array
+    num_rows: Array
+
+
+@program(static=1)
+def window_tests(windows: Windows, call: Call) -> WindowTests:
+    """Answer a call of `posterior` for each window."""
+
+    def run(call: Call, options: Options) -> WindowTests:
+        call, model = replace(call, options=options), call.model
+        is_ridge = model.likelihood is None and model.noise.correlation is None
+        if is_ridge and n and kernels.serve(call.problem(), options, "Windows"):
+            return _by_kernel(windows, call)
+        return _in_jax(windows, call)
+
+    X = call.problem().X
+    n, p = X.shape[-2:]
+    shapes = [blank(X.dtype, n, p)] * 4 + [blank(X.dtype, n)] * 4 + [blank(np.int32, n)] * 2
+    return on_lowering(run, call.options, aligned(call), X.ndim - 2, WindowTests(*shapes))
+
+
+def _in_jax(windows: Windows, call: Call) -> WindowTests:
+    def read(belief: Posterior) -> list[Array]:
+        test = belief.t_test()
+        return [
+            getattr(belief if hasattr(belief, name) else test, name)
+            for name in WindowTests._fields[:-1]
+        ]
+
+    values, unsettled, num_rows = map_windows(read, windows, call)
+    found = WindowTests(*values, num_rows)  # type: ignore[call-arg]
+    if unsettled is None:
+        return found
+    mean, intercept = map(blanked, (found.mean, found.intercept), map(jnp.invert, unsettled))
+    return found._replace(mean=mean, intercept=intercept)
+
+
+def _by_kernel(windows: Windows, call: Call) -> WindowTests:
+    problem, options = call.problem(), call.options
+    (n, p), dtype = problem.X.shape[-2:], problem.X.dtype
+    sizes = {"coef": [p], "intercept": [], "optimality": [], "std": [p + 1], "sums": [4]}
+    shapes = {name: blank(dtype, n, *size) for name, size in sizes.items()}
+    shapes |= dict.fromkeys(("status", "num_steps", "num_rows"), blank(np.int32, n))
+    settings = {"window": windows.length, "min_rows": windows.min_rows}
+    found = kernels.run("Windows", problem, options, shapes, None, **settings)
+
+    given, prior = jax.tree.map(
+        lambda x: x[..., None], (call.model.noise.scale, call.model.noise.unknown)
+    )
+    residual, moved, freedom, size = jnp.unstack(found["sums"], axis=-1)
+    residual, moved, rows = residual / given, moved / given, found["num_rows"].astype(dtype)
+    error = moved * (moved + 2 * residual)
+    terms = Terms(jnp.zeros_like(rows), residual**2, error, freedom, rows, size)
+    _, noise, accurate = concluded(terms, given, prior, dtype)
+    valid = is_valid(found["status"]) & (prior is None or prior._is_valid())
+    status = jnp.maximum(found["status"], status_of(accurate | (prior is None), valid))
+    std = found["std"] * given[..., None]
+    test = inference.of_coefficients(options, found["coef"], std[..., :p], noise)
+    std = noise.scaled(std)
+    features = found["coef"], std[..., :p], test.statistic, test.log_p_value
+    floats = [blanked(x, valid) for x in (*features, found["intercept"], std[..., p], *noise[:2])]
+    return WindowTests(*floats, status, found["num_rows"])  # type: ignore[call-arg]
