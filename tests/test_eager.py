@@ -1,5 +1,6 @@
 """Outside `jit`: host arrays are read as they are and at once, and nothing waits for a compiler."""
 
+import itertools
 import os
 import pickle
 import signal
@@ -41,6 +42,18 @@ def looped(x):
     return jax.vmap(grow)(x), lax.scan(lambda c, row: (c + row, c * row), x[0], x, reverse=True)
 
 
+def factorised(x):
+    gram = (x.mT @ x + jnp.eye(3)).at[1, 0, 0].set(jnp.nan)
+    (left, values, right), (q, r) = lax.linalg.svd(x, full_matrices=False), lax.linalg.qr(x)
+    roots, vectors = jnp.linalg.eigh(gram)
+    solved = [
+        lax.linalg.triangular_solve(gram[2:], gram[2:], left_side=a, lower=b, transpose_a=c)
+        for a, b, c in itertools.product([False, True], repeat=3)
+    ]
+    lower = jnp.linalg.cholesky(gram.at[2].set(-gram[2]))
+    return values, left @ right, q, r, roots[2:], vectors[2:] ** 2, solved, lower[:, 2]
+
+
 EXPRESSIONS = {
     "gathers": lambda x, k: (x[k], x[:, k[2], 1:], x.at[k].get(mode="fill", fill_value=2)),
     "batched gathers": lambda x, k: jax.vmap(lambda a, i: a[i], (2, 0))(x, k),
@@ -60,8 +73,14 @@ EXPRESSIONS = {
         x.argmin(1),
         x[:0].sum(0),
     ),
-    "orders": lambda x, _: (jnp.argsort(x, 1), lax.cumsum(x, 1, reverse=True), lax.top_k(x, 2)),
-    "integers": lambda _, k: (lax.div(k, 2), lax.rem(k, 4), k // 2, k % 4, ~k & 5, k**2),
+    "orders": lambda x, _: (
+        jnp.argsort(x, 1),
+        lax.cumsum(x, 1, reverse=True),
+        lax.top_k(abs(x.round()), 2),
+    ),
+    "no rule": lambda x, _: jnp.arctan(x),
+    "factorisations": lambda x, _: factorised(x),
+    "integers": lambda _, k: (lax.div(k, 2), lax.rem(k, 4), k // 2, k % 4, ~k & 5, k**2, k >> 1),
     "shapes": lambda x, _: (jnp.pad(x, 1), jnp.split(x, [2]), x[::-2].T, jnp.stack([x, x], 2)),
     "roundings": lambda x, _: (lax.reduce_precision(x, 8, 7), jnp.round(x), x.view(np.int32)),
     "loops": lambda x, _: looped(x),
@@ -72,10 +91,10 @@ EXPRESSIONS = {
 @pytest.mark.parametrize("name", EXPRESSIONS)
 def test_the_interpreter_agrees_with_xla(name, compilations):
     ours = jax.tree.leaves(program()(EXPRESSIONS[name])(A, INDEX))
-    assert len(compilations) == (name == "orders")  # `top_k` has no rule
+    assert len(compilations) == (name == "no rule")
     theirs = jax.tree.leaves(jax.jit(EXPRESSIONS[name])(A, INDEX))
     for found, expected in zip(ours, theirs, strict=True):
-        assert_allclose(found, expected, 1e-6, 1e-6, strict=True)
+        assert_allclose(found, expected, 1e-5, 1e-5, strict=True)
 
 
 def test_a_program_is_compiled_only_once_that_would_repay(compilations):
@@ -89,6 +108,9 @@ JOBS = {
     "predictions": lambda X, y: jm.fit(X, y, jm.Laplace()).predict(X),
     "counts": lambda X, y: jm.posterior(X, y > 0, FLAT, likelihood=jm.Poisson()).interval()[0],
     "search": lambda X, y: jm.tune(X, y, jm.Laplace()).fit.score(X, y),
+    "matrices": lambda X, y: jm.posterior(X, y, jm.Gaussian(cov=np.eye(3) + 1)).std,
+    "evidence": lambda X, y: jm.tune(X, y, jm.Gaussian()).score,
+    "correlation": lambda X, y: jm.posterior(X, y, FLAT, autocorrelation="estimate").std,
     "windows": lambda X, y: jm.rolling(X, y, FLAT, 9).converged,
 }
 

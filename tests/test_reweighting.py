@@ -53,7 +53,7 @@ def test_huge_counts_and_offsets_and_far_starts(options):
 def test_no_maximum_is_flagged_promptly_and_costs_no_other(dtype):
     y = dtype([CLASSES, X[:, 1] > 0, np.where(X[:, 0] == 1, 1, CLASSES), np.zeros(24)])
     fit = partial(jm.fit, dtype(X), y, fit_intercept=True)
-    with pytest.warns(jm.ConvergenceWarning, match="separable classes.*proper prior"):
+    with pytest.warns(jm.ConvergenceWarning, match="classes are separated by column 1"):
         flat = fit(FLAT, likelihood=jm.Bernoulli())
     assert flat.status.tolist() == [OK, *[jm.Status.ILL_CONDITIONED] * 3]
     assert flat.num_steps[0] < 8 and flat.num_steps.max() <= 32 and np.isfinite(flat.coef).all()
@@ -85,8 +85,9 @@ def test_robust_fits_of_exact_constant_and_absent_rows():
         "noise_scale": jm.UnknownNoise(),
         "sample_weight": np.ones((5, 24)) * (np.arange(5) < 4)[:, None],
     }
-    fit = jm.fit(np.round(4 * X), y, FLAT, likelihood=jm.Huber(), fit_intercept=True, **model)
-    assert fit.converged.all()
+    with pytest.warns(jm.ConvergenceWarning, match="1 of 5"):
+        fit = jm.fit(np.round(4 * X), y, FLAT, likelihood=jm.Huber(), fit_intercept=True, **model)
+    assert fit.converged[:4].all()  # no row settles the last
     assert_allclose(fit.coef, [[1, 2, -1]] * 2 + [[0, 0, 0]] * 3, atol=1e-5)
     assert (fit.noise_scale[:4] < 1e-5).all()
 

@@ -51,17 +51,17 @@ def test_jit_takes_a_prior_as_an_argument_and_traces_once(kind):
     assert failed.status == jm.Status.INVALID_INPUT
 
 
-def test_new_values_compile_nothing_outside_jit(caplog):
+def test_new_values_trace_nothing_outside_jit(caplog):
     case = random_case("laplace", n=11, p=2)
 
-    def compilations(value):
+    def traces(value):
         caplog.clear()
         with jax.log_compiles(), caplog.at_level(logging.WARNING, logger="jax"):
             jm.fit(case.X * value, case.y, jm.Laplace(value, value), noise_scale=value, tol=value)
-        return [message for message in caplog.messages if "Compiling" in message]
+        return [message for message in caplog.messages if "tracing" in message]
 
-    assert compilations(0.5)
-    assert compilations(0.25) == []
+    assert traces(0.5)
+    assert traces(0.25) == []
 
 
 def test_scan_carries_a_warm_start():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -50,6 +51,9 @@ def entry(value: Any, index: Sequence[int], axes: int = 0) -> np.ndarray:
     """One dataset's part of an array that broadcasts over the batch, and has `axes` more."""
     batch = np.shape(value)[: max(np.ndim(value) - axes, 0)]
     place = tuple(map(min, index[len(index) - len(batch) :], (size - 1 for size in batch)))
+    if place and isinstance(value, jax.Array) and any(jax.typeof(value).sharding.spec):
+        whole = jax.NamedSharding(value.sharding.mesh, jax.P())  # type: ignore[attr-defined]
+        return gathered(value.at[place].get(out_sharding=whole))
     return gathered(value[place] if place else value)
 
 

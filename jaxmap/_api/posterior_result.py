@@ -176,9 +176,9 @@ class Posterior(Result):
 
     def _contrasts(self, given: Any) -> Array:
         agreed_labels(Argument("contrast", given, ("contrasts", FEATURES)), earlier=labels_of(self))
-        contrasts, p = (
-            jnp.asarray(as_array("contrast", given), self.mean.dtype),
-            self.mean.shape[-1],
+        contrasts, p = as_array("contrast", given), self.mean.shape[-1]
+        contrasts = (np.asarray(contrasts) if isinstance(contrasts, float) else contrasts).astype(
+            self.mean.dtype
         )
         if contrasts.shape[-1:] != (p,) or 0 in contrasts.shape[-2:]:
             raise ValueError(

@@ -1,8 +1,8 @@
 """Turn a jaxpr into a list of NumPy calls, and run that within a budget.
 
 Nested calls are inlined, constants are folded, and what no result needs is dropped, as XLA would.
-Branches and loop bodies are planned when they first run. A primitive with no NumPy rule, such as a
-factorisation, is left to JAX, which compiles it alone.
+Branches and loop bodies are planned when they first run. A primitive with no NumPy rule is left to
+JAX, which compiles it alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -142,7 +142,8 @@ class Plan:
             own = inputs[lengths.matvec + lengths.vecmat :][: lengths.solve]
             return self._inline(params["jaxprs"].solve, own + inputs[sum(lengths) :])
         if name == "platform_index":
-            return [self._add(_cpu_branch(params["platforms"]), np.int32)]
+            # A branch for CPUs only steers around a fault of XLA's, so this takes the default.
+            return [self._add(params["platforms"].index(None), np.int32)]
         if name in _IDENTITIES or (
             name == "convert_element_type" and equation.invars[0].aval.dtype == types[0].dtype
         ):
@@ -173,10 +174,6 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 def _strides(array: np.ndarray) -> list[int]:
     return [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
-
-
-def _cpu_branch(platforms: Sequence[Sequence[str] | None]) -> int:
-    return next(k for k, names in enumerate(platforms) if names is None or "cpu" in names)
 
 
 def _work(equation: Any) -> float:

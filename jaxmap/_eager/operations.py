@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy
 from jax import lax
-from scipy import special
 
-Operation = Callable[..., Any]
+from jaxmap._eager.factorisations import FACTORISATIONS, Operation
 
 # NumPy adds in pairs only along an axis that is contiguous. Longer sums than this need that.
 _LONGEST_PLAIN_SUM = 1024
@@ -26,16 +26,22 @@ def _select(which: Any, *cases: Any) -> Any:
     return np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases)
 
 
+def _special(name: str) -> Operation:
+    """SciPy imports the module at its first use, which a plain fit never makes."""
+    return lambda x: getattr(scipy.special, name)(x)
+
+
 _ELEMENTWISE: dict[str, Operation] = {
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs", "xor"]},
     **{name: getattr(operator, name) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
     **{name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "sin", "tanh"]},
     **{name: getattr(np, name) for name in ["sqrt", "square", "sign", "floor", "ceil"]},
-    **{name: getattr(special, name) for name in ["erf", "erfc", "digamma"]},
+    **{name: _special(name) for name in ["erf", "erfc", "digamma"]},
     "add_any": operator.add,
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,
+    "shift_right_arithmetic": operator.rshift,
     "div": _divide,
     "rem": np.fmod,
     "max": np.maximum,
@@ -43,10 +49,10 @@ _ELEMENTWISE: dict[str, Operation] = {
     "pow": lambda x, y: np.power(x, y, dtype=x.dtype, casting="unsafe"),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "is_finite": np.isfinite,
-    "lgamma": special.gammaln,
-    "logistic": special.expit,
-    "erf_inv": special.erfinv,
-    "polygamma": lambda order, x: special.polygamma(order, x).astype(x.dtype),
+    "lgamma": _special("gammaln"),
+    "logistic": _special("expit"),
+    "erf_inv": _special("erfinv"),
+    "polygamma": lambda order, x: scipy.special.polygamma(order, x).astype(x.dtype),
     "select_n": _select,
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "copy": np.array,
@@ -182,9 +188,21 @@ def _sort(_: Any, dimension: int, num_keys: int, **__: Any) -> Operation:
     return sort
 
 
+def _top_k(_: Any, k: int, axis: int, **__: Any) -> Operation:
+    def top_k(x: Any) -> list[Any]:
+        # Equal entries keep their order, as in XLA.
+        order = np.flip(np.argsort(np.flip(x, axis), axis, "stable"), axis).take(range(k), axis)
+        order = (x.shape[axis] - 1 - order).astype(np.int32)
+        return [np.take_along_axis(x, order, axis), order]
+
+    return top_k
+
+
 def _reduce_precision(out: Any, exponent_bits: int, mantissa_bits: int) -> Operation | None:
     if mantissa_bits >= np.finfo(out.dtype).nmant:
         return lambda x: x
+    if (exponent_bits, mantissa_bits) == (8, 23):
+        return lambda x: x.astype(np.float32).astype(x.dtype)
     if exponent_bits < np.finfo(out.dtype).nexp:
         return None
 
@@ -225,6 +243,7 @@ VIEWS: dict[str, Callable[..., Operation | None]] = {
 _REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 RULES: dict[str, Callable[..., Operation | None]] = {
     **VIEWS,
+    **FACTORISATIONS,
     **{name: lambda out, f=f, **_: f for name, f in _ELEMENTWISE.items()},
     **{f"reduce_{name}": partial(_reduction, f) for name, f in _REDUCTIONS.items()},
     **{f"cum{name}": partial(_cumulative, f) for name, f in _REDUCTIONS.items()},
@@ -245,4 +264,5 @@ RULES: dict[str, Callable[..., Operation | None]] = {
     "scatter": partial(_scatter, operator.setitem),
     "scatter-add": partial(_scatter, np.add.at),
     "sort": _sort,
+    "top_k": _top_k,
 }

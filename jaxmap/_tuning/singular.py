@@ -37,7 +37,12 @@ def _svd_by_qr(matrix: Array) -> tuple[Array, ...]:
     return dot(orthonormal, left), singular, right
 
 
-svd = partial(lax.platform_dependent, cpu=lapack.looping_on_cpu(_svd_on_cpu), default=_svd_by_qr)
+svd = partial(
+    lax.platform_dependent,
+    cuda=_svd_by_qr,
+    tpu=_svd_by_qr,
+    default=lapack.looping_on_cpu(_svd_on_cpu),
+)
 
 
 def orthonormalised(columns: Array) -> Array:
