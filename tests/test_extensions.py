@@ -1,4 +1,4 @@
-"""A likelihood or a noise model that the package has never heard of needs only its own class."""
+"""A new likelihood, noise model or covariance type needs only its own class."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,6 +13,9 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxmap as jm
+from jaxmap._api.call import Call
+from jaxmap._api.covariance_types import CovarianceType
+from jaxmap._api.posterior import Conditioning
 from jaxmap._data.autocorrelation import Whitening
 from jaxmap._model.fields import POSITIVE, ROWS, array
 from jaxmap._model.likelihoods.base import Likelihood
@@ -127,3 +130,32 @@ def test_a_new_noise_model_has_fits_tests_and_searches(x64):
     tuned = jm.tune(X, y, jm.Gaussian(), **model)
     belief = jm.posterior(X, y, tuned.prior, noise_scale=tuned.noise_scale, **model)
     assert_allclose(tuned.score, -belief.log_evidence, 1e-8)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Clustered(CovarianceType):
+    """The plain sandwich of least squares with an intercept, over ten clusters."""
+
+    clusters: Any = array(ROWS)
+
+    def _covariance(self, data, mean, intercept):
+        rows = jnp.c_[data.X, jnp.ones_like(data.y)]
+        scores = rows * (data.y - data.X @ mean - intercept)[:, None]
+        shifts = jnp.linalg.solve(rows.T @ rows, scores.T @ (self.clusters[:, None] == np.r_[:10]))
+        return shifts @ shifts.T, jnp.full_like(intercept, 9)
+
+
+def test_a_new_covariance_type_has_tests_intervals_and_predictions(x64):
+    clusters, y, design = np.arange(60) % 10, np.nan_to_num(Y), np.c_[X, np.ones(60)]
+    belief = Call.of(Conditioning, X, y, FLAT, fit_intercept=True, errors=Clustered(clusters)).run()
+    for k in range(2):
+        options = {"groups": clusters, "use_correction": False}
+        exact = sm.OLS(y[k], design).fit(cov_type="cluster", cov_kwds=options, use_t=True)
+        assert_allclose(np.r_[belief.std[k], belief.intercept_std[k]], exact.bse)
+        assert_allclose(belief.t_test().p_value[k], exact.pvalues[:3])
+        assert_allclose(belief.f_test(np.eye(2, 3)).p_value[k], exact.f_test(np.eye(2, 4)).pvalue)
+        assert_allclose(np.stack(belief.interval(), -1)[k], exact.conf_int()[:3])
+        wanted = exact.get_prediction(design)
+        found = np.array(belief.predictive(X, noise=False))[:, k]
+        assert_allclose(found, [wanted.predicted_mean, wanted.se_mean])

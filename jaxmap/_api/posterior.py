@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxmap._api.approximate_posterior import approximate_posterior
 from jaxmap._api.call import Call, Goal
+from jaxmap._api.covariance_types import CovarianceType, with_covariance
 from jaxmap._api.fit import with_correlation
 from jaxmap._api.posterior_result import Posterior, assembled, own_copy, own_design
 from jaxmap._data.problem import Problem
@@ -19,7 +20,6 @@ from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Model
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned
-from jaxmap._model.status import is_valid
 from jaxmap._posterior.design import KeptDesign, Rows
 from jaxmap._posterior.estimate import Arrival
 from jaxmap._posterior.noise import pooled
@@ -80,13 +80,21 @@ class Conditioning(Goal):
     feature: ClassVar = combinations.POSTERIOR
     learns_noise: ClassVar = True
 
+    errors: CovarianceType | None = None
+
     def answer(self, call: Call) -> Posterior:
-        if call.model.likelihood is not None:
-            return approximate_posterior(call)
-        call, whitens = with_correlation(call), call.model.noise.correlation is not None
-        found, parts = condition(_pose, call.options, call, whitens=whitens)
-        design, model = _kept(parts.scatter is None, call)
-        return assembled(found, parts, design, model, call.options)
+        belief = (_exact if call.model.likelihood is None else approximate_posterior)(call)
+        if self.errors is None:
+            return belief
+        call = aligned(call)
+        return with_covariance(call.options, call.goal.errors, call.data, belief)
+
+
+def _exact(call: Call) -> Posterior:
+    call, whitens = with_correlation(call), call.model.noise.correlation is not None
+    found, parts = condition(_pose, call.options, call, whitens=whitens)
+    design, model = _kept(parts.scatter is None, call)
+    return assembled(found, parts, design, model, call.options)
 
 
 @program(static=1)
@@ -115,4 +123,4 @@ def pool_noise(belief: Posterior) -> UnknownNoise:
             "pool_noise needs a posterior that has learnt its Gaussian noise, as it does by "
             "default and with noise_scale=UnknownNoise()."
         )
-    return pooled(noise.residual_scale, noise.freedom, is_valid(belief.status))
+    return pooled(noise.residual_scale, noise.freedom, belief.status)

@@ -144,9 +144,7 @@ class Posterior(Result):
     def autocorrelation(self) -> Array:
         """`(...)`, ρ as it was given or estimated; 0 if it was neither."""
         rho = getattr(self._model.noise.correlation, "rho", None)
-        return blanked(
-            jnp.zeros_like(self.intercept) + (0 if rho is None else rho), is_valid(self.status)
-        )
+        return _for_each(self.intercept, self.status, 0.0 if rho is None else rho)
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """The ends, each `(..., p)`, of the central interval with this probability, a scalar."""
@@ -304,6 +302,11 @@ def assembled(
 def _flag_unsettled(status: Array, std: Array) -> Array:
     unsettled = (status == Status.CONVERGED.value) & jnp.isinf(std).any(-1)
     return jnp.where(unsettled, Status.ILL_CONDITIONED.value, status)
+
+
+@program()
+def _for_each(like: Array, status: Array, shared: Array | float) -> Array:
+    return blanked(jnp.zeros_like(like) + shared, is_valid(status))
 
 
 def as_posed(problem: Problem[History]) -> Problem[History]:

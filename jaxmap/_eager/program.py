@@ -1,6 +1,6 @@
 """`jax.jit`, except that a call with values on a CPU is interpreted while that is the quicker way.
 
-Compiling takes about a millisecond for each step of a program, whatever the data's size. Most
+Compiling takes some milliseconds for each step of a program, whatever the data's size. Most
 calls take far less to run, since their heavy work is in the kernels. The choice counts entries and
 calls, and never seconds, so a script gives the same digits each time it is run.
 """
@@ -19,9 +19,9 @@ from jaxmap._eager.interpreter import BUDGET, Budget, OverBudgetError, Plan, rea
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# In the interpreter's units of work. A first call may spend half of what compiling would cost. A
+# In the interpreter's units of work. A first call may spend about what compiling would cost. A
 # later one may spend less and less, since the calls seem to go on; but this much is never felt.
-_PER_STEP, _NEGLIGIBLE = 5e5, 2e6
+_PER_STEP, _NEGLIGIBLE = 2e6, 2e6
 # What XLA would spend to copy an entry of a host array.
 _PER_HOST_ENTRY = 4
 _SIGNATURES = 256

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._api.posterior_result import Posterior
+from jaxmap._eager.program import program
 from jaxmap._model.fields import GROUPS, arguments_of
 from jaxmap._model.results import Fit
 from jaxmap._model.tuning_results import Tuned
@@ -66,7 +67,8 @@ def _of_posterior(belief: Posterior, contrast: Any = None) -> dict[Variable, Arr
     return found | effects | _fields(test, TESTS, *axes)
 
 
-def _of_tuned(tuned: Tuned) -> dict[Variable, Array]:
+@program()
+def _of_tuned(tuned: Tuned) -> OrderedDict[Variable, Array]:
     """Its fields, the fit's coefficients, and the prior's spread."""
     found = _fields(tuned.fit, ("coef",), FEATURE) | _fields(tuned.fit, ("intercept",))
     for name, values, own, *_ in arguments_of(tuned.prior).values():
@@ -79,4 +81,4 @@ def _of_tuned(tuned: Tuned) -> dict[Variable, Array]:
         values = jnp.broadcast_to(values, (*tuned.status.shape, values.shape[-1]))
         axes = () if values.shape[-1] == 1 else (GROUP if own == (GROUPS,) else FEATURE,)
         found[Variable(name, axes)] = values if axes else values[..., 0]
-    return found | _fields(tuned, _OF_A_SEARCH)
+    return OrderedDict(found | _fields(tuned, _OF_A_SEARCH))

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._eager.program import program
-from jaxmap._model.arrays import broadcast_batches, is_concrete, new_offset, new_rows
+from jaxmap._model.arrays import broadcast_batches, gathered, is_concrete, new_offset, new_rows
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.labels import Axis, features_of, labelled
 from jaxmap._model.priors.base import Prior
@@ -102,7 +102,7 @@ class Tuned(Result):
         return super()._remembering((), causes)
 
     def _details(self) -> list[str]:
-        return [f"Optima at the edge of the search: {int(self.at_edge.sum())}."]
+        return [f"Optima at the edge of the search: {gathered(self.at_edge).sum()}."]
 
     def __repr__(self) -> str:
         if not (_has_values(self.status) and _has_values(self.at_edge)):

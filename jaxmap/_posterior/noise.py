@@ -13,6 +13,7 @@ from jaxmap._linalg.elementwise import LOG_ROOT_2PI, ratio, square_root
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR, EVIDENCE_SHARE
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+from jaxmap._model.status import is_valid
 
 # Rounding the inputs moves the rows' fit by up to this many roundings of its terms.
 _INPUT_ROUNDINGS = 4
@@ -121,9 +122,9 @@ def concluded(
 
 
 @program()
-def pooled(scale: Array, freedom: Array, usable: Array) -> UnknownNoise:
+def pooled(scale: Array, freedom: Array, status: Array) -> UnknownNoise:
     """Match the mean and the variance of the log residual variances (Smyth 2004, section 6.2)."""
-    usable &= scale > 0
+    usable = is_valid(status) & (scale > 0)
     count, half = usable.sum(dtype=scale.dtype), jnp.where(usable, freedom, 2) / 2
 
     def average(values: Array, lost: int = 0) -> Array:

@@ -94,6 +94,19 @@ def map_widely(pipeline: Callable, options: Options, tree: Any, rank: int, shape
     return on_lowering(run, options, tree, rank, shapes)
 
 
+def _if_needed(solver: Solver) -> Solver:
+    """The same solver, which the interpreter does not even trace until a dataset is unfinished."""
+
+    def lazy(problem: Problem, options: Options, previous: Any) -> Any:
+        def deferred(tree: tuple[Problem, Any]) -> Any:
+            return once_platform_is_known(lambda _, x: solver(x[0], options, x[1]), tree, tree[1])
+
+        needed = (previous.status == UNFINISHED).any()
+        return jax.lax.cond(needed, deferred, lambda tree: tree[1], (problem, previous))
+
+    return lazy
+
+
 def run(
     task: Task, options: Options, problem: Problem, turn: int | None = None, previous: Any = None
 ) -> Any:
@@ -104,7 +117,8 @@ def run(
         problem = problem._replace(penalty=decomposed(problem.penalty, options))
         chain = task.solvers(problem, options)
         for solver in chain if turn is None else [chain[turn]]:
-            answers = solver(problem, options, answers)
+            may_wait = options.platform.interpreted and turn is None and answers is not None
+            answers = (_if_needed(solver) if may_wait else solver)(problem, options, answers)
         return answers
 
     def everywhere(tree: tuple[Problem, Any]) -> Any:
