@@ -100,7 +100,8 @@ def test_the_interpreter_agrees_with_xla(name, compilations):
 def test_a_program_is_compiled_only_once_that_would_repay(compilations):
     chain, ones = program()(lambda x: jnp.cumsum(jnp.exp(x) * x, -1)), np.ones((2, 10**6), "f4")
     assert chain(ones[:, :9]).shape == (2, 9) and not compilations
-    assert chain(jax.device_put(ones)).shape == ones.shape and len(compilations) == 1
+    for compiled in (0, 1, 1):
+        assert chain(jax.device_put(ones)).shape == ones.shape and len(compilations) == compiled
 
 
 JOBS = {
