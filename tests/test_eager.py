@@ -6,6 +6,7 @@ import pickle
 import signal
 import time
 import tracemalloc
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmap as jm
 from jaxmap._eager.program import program
+from jaxmap._solvers import pieces
 from jaxmap._solvers.kernels import host
 
 rng = np.random.default_rng(0)
@@ -209,6 +211,13 @@ def test_arrays_are_read_where_they_lie_whatever_their_layout(tmp_path, compilat
     assert not compilations
 
 
+@pytest.mark.parametrize("step", [1, -2])
+def test_responses_that_are_stored_time_first(step, dtype):
+    X, cube = rng.normal(size=(123, 3)).astype(dtype), rng.normal(size=(123, 3, 2999)).astype(dtype)
+    X, y = X[::step].copy(), np.moveaxis(cube[::step], 0, -1)
+    assert_allclose(jm.fit(X, y, FLAT).coef, y @ np.linalg.pinv(X).T, atol=1e-5)
+
+
 def test_no_copy_of_the_batch_is_made():
     X, y = rng.normal(size=(200, 2)), rng.standard_normal((200, 50_000), "f4").T
     tracemalloc.start()
@@ -216,6 +225,39 @@ def test_no_copy_of_the_batch_is_made():
     tracemalloc.stop()
     assert_allclose(result.coef[-1], np.linalg.lstsq(X, y[-1])[0], 1e-5)
     assert peak < y.nbytes / 3 + os.cpu_count() * 2**20
+
+
+LARGE = {
+    "correlation": lambda X, y: jm.posterior(X, y, FLAT, autocorrelation="estimate", **LEVEL).std,
+    "search": lambda X, y: jm.tune(X, y, jm.Gaussian()).fit.coef,
+    "matrix": lambda X, y: jm.fit(X, y, jm.Gaussian(cov=np.eye(3) + 1), sample_weight=y > -1).coef,
+    "path": lambda X, y: jm.path(X, y, jm.Gaussian(cov=np.eye(3) + 1), [0.1, 1.0]).fit.coef,
+    "folds": lambda X, y: jm.tune(X, y, jm.Laplace(), scales=[0.1, 1.0]).score,
+}
+
+
+@pytest.mark.parametrize("job", LARGE)
+def test_pieces_give_the_answers_of_a_whole_batch(job, monkeypatch):
+    X, y = rng.standard_normal((2, 1, 30, 3), "f4"), rng.standard_normal((30, 2, 53), "f4")
+    y = np.moveaxis(y, 0, -1) + X[..., 0]
+    y[1, 52, 0], X[0, ..., 1] = np.inf, X[0, ..., 2] + 1e-4 * X[0, ..., 1]
+    with pytest.warns(jm.ConvergenceWarning):
+        whole = LARGE[job](X, y)
+        monkeypatch.setattr(pieces, "_PIECE_BYTES", 2000)
+        monkeypatch.setattr(pieces, "_DATASETS_PER_COLUMN", 1)
+        monkeypatch.setattr(pieces, "_part", mock := Mock(wraps=pieces._part))
+        assert_allclose(LARGE[job](X, y[:, 1:]), whole[:, 1:], 1e-3, 1e-5)
+    assert mock.called
+
+
+def test_another_large_batch_reuses_the_program_of_its_pieces(compilations):
+    X, y = rng.standard_normal((2000, 2), "f4"), rng.standard_normal((4000, 2000), "f4")
+    for _ in range(3):
+        jm.fit(X, y, FLAT, autocorrelation=np.linspace(0, 0.5, 4000))
+    assert compilations
+    compilations.clear()
+    jm.fit(X, y[:3000], FLAT, autocorrelation=np.linspace(0, 0.5, 3000)).raise_for_status()
+    assert not compilations
 
 
 def test_ctrl_c_stops_a_kernel_and_spoils_no_later_call(monkeypatch):

@@ -36,6 +36,7 @@ from jaxmap._posterior.factor import CovarianceFactor, DenseRoot
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.queries import Belief, with_rank
 from jaxmap._posterior.tasks import History, condition, factorise
+from jaxmap._solvers.cascade import as_posed
 
 
 class Choices(NamedTuple):
@@ -307,11 +308,6 @@ def _flag_unsettled(status: Array, std: Array) -> Array:
 @program()
 def _for_each(like: Array, status: Array, shared: Array | float) -> Array:
     return blanked(jnp.zeros_like(like) + shared, is_valid(status))
-
-
-def as_posed(problem: Problem[History]) -> Problem[History]:
-    """Pose a problem that is already built."""
-    return problem
 
 
 def refactorised(options: Options, design: KeptDesign, model: Model) -> Uncertainty:

@@ -33,6 +33,7 @@ from jaxmap._posterior.system import System, layout, system_stages
 from jaxmap._solvers import cascade, correlated
 from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
 from jaxmap._solvers.kernels import call as kernels
+from jaxmap._solvers.pieces import takes_whole_batch
 
 # Factors are kept while they have no more floats than this, or than this many times the data.
 _ALWAYS_KEPT, _TIMES_THE_DATA = 2**29, 4
@@ -148,6 +149,7 @@ def _stages(problem: Problem[History], options: Options) -> list[Stage]:
     return [*stages, Stage(add_y, (problem.target, arrival), 3 * n + 8 * p)]
 
 
+@takes_whole_batch
 def _by_kernel(problem: Problem[History], options: Options, _previous: None) -> Any:
     """Call the kernel, and unpack its numbers in the order of `posterior.h`."""
     p, (arrival, _, _, wanted) = problem.X.shape[-1], problem.extra

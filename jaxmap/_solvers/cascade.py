@@ -25,6 +25,7 @@ from jaxmap._eager.program import program
 from jaxmap._linalg.digits import widened
 from jaxmap._model.arrays import gathered, is_concrete
 from jaxmap._model.status import UNFINISHED
+from jaxmap._solvers import pieces
 
 Solver = Callable[[Problem, Options, Any], Any]
 Pipeline = Callable[[Any, Options], list[Stage]]
@@ -48,6 +49,10 @@ def blank(dtype: Any, *shape: int) -> Any:
     return ShapeDtypeStruct(shape, dtype)
 
 
+def _batched(shapes: Any, batch: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda x: blank(x.dtype, *batch, *x.shape), shapes)
+
+
 def staged(pipeline: Pipeline, *, wide: bool = False) -> Solver:
     """The solver that runs a pipeline on the unfinished datasets; if `wide`, with more digits."""
 
@@ -67,7 +72,7 @@ def on_lowering(function: Callable, options: Options, tree: Any, rank: int, shap
     """
 
     def batched(tree: Any) -> Any:
-        return jax.tree.map(lambda x: blank(x.dtype, *batch_shape(tree, rank), *x.shape), shapes)
+        return _batched(shapes, batch_shape(tree, rank))
 
     def lowered(platform: Platform, tree: Any) -> Any:
         chunking = options.chunking._replace(on_cpu=platform.name == "cpu")
@@ -112,10 +117,18 @@ def run(
 ) -> Any:
     """Run all the solvers, or the one whose turn it is. This has no derivative."""
 
+    def finish(options: Options, piece: tuple[Problem, Any]) -> Any:
+        attempt = partial(_attempt, task, as_posed, options)
+        return _in_turns(attempt, piece[:1], turn or 0, piece[1])
+
     def take_turns(tree: tuple[Problem, Any], options: Options) -> Any:
         problem, answers = tree
         problem = problem._replace(penalty=decomposed(problem.penalty, options))
         chain = task.solvers(problem, options)
+        in_jax = options.platform.interpreted and chain[turn or 0] not in pieces.WHOLE_BATCH_SOLVERS
+        if in_jax and (cut := pieces.cut_for(tree[0])):
+            shapes = _batched(task.shapes(tree[0], options), batch_shape(tree, problem.rank))
+            return pieces.in_pieces(partial(finish, options), cut, tree, shapes)
         for solver in chain if turn is None else [chain[turn]]:
             may_wait = options.platform.interpreted and turn is None and answers is not None
             answers = (_if_needed(solver) if may_wait else solver)(problem, options, answers)
@@ -134,12 +147,21 @@ def solve(task: Task, pose: Callable, options: Options, *inputs: Any) -> Any:
     """
     attempt = partial(_attempt, task, pose, options)
     if is_concrete(inputs):
-        answers, turn = attempt(0, inputs, None), 1
+        answers = attempt(0, inputs, None)
         if is_concrete(answers):  # under `jit`, not even constants are
-            while (gathered(answers.status) == UNFINISHED).any():
-                answers, turn = attempt(turn, inputs, answers), turn + 1
-            return answers
+            return _in_turns(attempt, inputs, 1, answers)
     return attempt(None, inputs, None)
+
+
+def as_posed(problem: Problem) -> Problem:
+    """Pose a problem that is already built."""
+    return problem
+
+
+def _in_turns(attempt: Callable, inputs: tuple, turn: int, answers: Any) -> Any:
+    while answers is None or (gathered(answers.status) == UNFINISHED).any():
+        answers, turn = attempt(turn, inputs, answers), turn + 1
+    return answers
 
 
 @program(static=4)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxmap._api.call import Call
 from jaxmap._api.causes import entry
 from jaxmap._api.posterior import Conditioning
-from jaxmap._api.posterior_result import Posterior, as_posed, assembled, own_copy
+from jaxmap._api.posterior_result import Posterior, assembled, own_copy
 from jaxmap._data.equivalent_rows import EquivalentRows, intercept, is_steady
 from jaxmap._data.summary import Means, Sums
 from jaxmap._eager.program import program
@@ -26,6 +26,7 @@ from jaxmap._posterior.design import Rows, Scatter, as_triangles
 from jaxmap._posterior.estimate import Arrival
 from jaxmap._posterior.queries import with_rank
 from jaxmap._posterior.tasks import History, condition
+from jaxmap._solvers.cascade import as_posed
 
 
 def answer(sums: Sums, rows: EquivalentRows, call: Call) -> Fit | Posterior:

@@ -30,6 +30,7 @@ from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, blanked, is_valid, status_of, warn_of_unexpected
 from jaxmap._solvers import cascade
 from jaxmap._solvers.kernels import call as kernels
+from jaxmap._solvers.pieces import takes_whole_batch
 from jaxmap._streaming.windows import Windows, map_windows
 
 
@@ -164,6 +165,7 @@ def _ridge_task(windows: Windows) -> cascade.Task:
         model = Model(Gaussian(target.loc, penalty.scales[0]), None, Noise(penalty.noise))
         return _by_summaries(windows, Call(Data(X, target.y, weights), model, Fitting(), options))
 
+    @takes_whole_batch
     def solve(problem: Problem, options: Options, _: None) -> _Rolled:
         if not kernels.serve(problem, options, "Windows"):
             return by_summaries(problem, options)

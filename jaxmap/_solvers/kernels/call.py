@@ -23,6 +23,7 @@ from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers.kernels import cuda, host, library, plan, table
+from jaxmap._solvers.pieces import takes_whole_batch
 
 # The shape and dtype of each of one dataset's results, by its name in `operands.def`.
 Shapes = Mapping[str, ShapeDtypeStruct | None]
@@ -205,6 +206,7 @@ def _fit_shapes(X: Array, **more: tuple[int, ...]) -> Shapes:
     return {name: ShapeDtypeStruct(shape, X.dtype) for name, shape in floats.items()} | counts
 
 
+@takes_whole_batch
 def solve(problem: Problem, options: Options, previous: Solution | None) -> Solution:
     """The kernels as a solver of the cascade: fit every dataset, or those that `previous` left."""
     more: dict[str, tuple[int, ...]] = {}

@@ -51,6 +51,17 @@ def _work(plan: np.ndarray, arrays: Arrays, handed_out: np.ndarray) -> None:
         raise MemoryError("A kernel's scratch does not fit in memory.")
 
 
+def _copy(source: np.ndarray, buffer: np.ndarray) -> None:
+    """NumPy transposes one entry at a time, which takes longer than a ridge fit."""
+    size, is_plain = source.itemsize, source.dtype == buffer.dtype and source.flags.aligned
+    is_large = source.ndim > 1 and math.prod(source.shape[-2:]) >= _FEW_ENTRIES
+    if not (is_plain and is_large and source.strides[-2] == size):
+        return np.copyto(buffer, source, "unsafe")
+    sizes = np.array([size, source.strides[-1] // size, *source.shape[-2:]], np.int64)
+    for corner in np.ndindex(source.shape[:-2]):
+        library.built().jaxmap_transpose(source[corner].ctypes, buffer[corner].ctypes, sizes.ctypes)
+
+
 def _pieces(batch: tuple[int, ...], most: int, splittable: int) -> Iterator[tuple[slice, ...]]:
     """Blocks of about this many datasets, cut along one of the first `splittable` axes."""
     axis = next((k for k in range(splittable) if math.prod(batch[k + 1 :]) <= most), splittable - 1)
@@ -125,7 +136,7 @@ class _Job:
                 source = arrays[name]
                 if name not in buffers or buffers[name].shape != source.shape:
                     buffers[name] = _room(source.shape, self._types[name].dtype)
-                np.copyto(buffers[name], source, "unsafe")
+                _copy(source, buffers[name])
             arrays |= buffers
             batch = np.broadcast_shapes(*(x.shape[: len(self._batch)] for x in arrays.values()))
             if batch not in self._plans:

@@ -15,6 +15,7 @@ from jaxmap._model import distributions
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers import cascade
 from jaxmap._solvers.kernels import call
+from jaxmap._solvers.pieces import takes_whole_batch
 
 
 class _Answer(NamedTuple):
@@ -33,6 +34,7 @@ def _task(kernel: str, most_dof: int) -> cascade.Task:
     def shapes(problem: Problem, _: Options) -> _Answer:
         return _Answer(cascade.blank(problem.X.dtype, problem.X.shape[-1]))
 
+    @takes_whole_batch
     def solve(problem: Problem, options: Options, _: None) -> _Answer:
         if not call.can_run(kernel, problem, options):
             return _Answer(**smooth(problem))

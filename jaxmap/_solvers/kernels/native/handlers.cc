@@ -6,6 +6,7 @@
 
 #include "ladder.h"
 #include "launch.h"
+#include "transpose.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -110,6 +111,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmap_emulated_cuda, run_without_stream,
 // For `host.py`, whose threads call this in place of XLA's. Returns 0 if memory ran out.
 extern "C" int jaxmap_work(const Job* job, std::atomic<Index>* next) {
   return take_grains(*job, *next);
+}
+
+// `sizes` are the bytes of an entry, and then the stride, the rows and the columns.
+extern "C" void jaxmap_transpose(const void* from, void* to, const Index* sizes) {
+  if (sizes[0] == 4) return transpose((const float*)from, sizes[1], (float*)to, sizes[2], sizes[3]);
+  transpose((const double*)from, sizes[1], (double*)to, sizes[2], sizes[3]);
 }
 
 extern "C" int jaxmap_is_built_from(const char* digest) {
