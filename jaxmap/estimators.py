@@ -186,7 +186,7 @@ class GaussianRegressor(_Regressor):
         return belief
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Any:
-        """Predict `(m,)` or `(m, targets)`; with `return_std`, also a new observation's spread."""
+        """Predict `(m,)` or `(m, targets)`; with `return_std`, also y's standard deviation."""
         mean = super().predict(X)
         if not return_std:
             return mean

@@ -87,6 +87,6 @@ def tune(
     """`jaxmap.tune` along `dim`, with arguments as for `fit`. All datasets share `scales`.
 
     The variables are `coef`, `intercept`, `noise_scale`, `score`, `status`, `at_edge`, `num_rows`
-    and the tuned prior's spread under its own name, such as `scale`.
+    and the tuned prior's scale or matrix under its own name, such as `scale`.
     """
     return over_cube("tune", X, y, prior, dim, min_rows, options)

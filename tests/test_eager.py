@@ -145,7 +145,7 @@ def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns():
         assert_array_equal(predicted, expected)
 
 
-SECONDS, RISE = 1.7e9 + np.arange(60.0)[:, None], 0.5 * np.arange(60.0)
+SECONDS, RISE = 1.7e9 + np.arange(60.0)[:, None], 0.3 * np.arange(60.0)
 LINES = {
     "fit": lambda: jm.fit(SECONDS, RISE, FLAT, **LEVEL),
     "integers": lambda: jm.fit(SECONDS.astype(int), np.float32(RISE), FLAT, **LEVEL),
@@ -169,7 +169,7 @@ def test_float64_is_fitted_as_it_was_given(name, tmp_path):
     for copy in (line, jm.load(tmp_path / "line"), pickle.loads(pickle.dumps(line))):
         predicted = copy.predict(SECONDS[-1:])
         assert predicted.dtype == jax.tree.leaves(copy)[0].dtype == np.float32
-        assert_allclose(predicted.ravel()[-1], 29.5, 1e-5)
+        assert_allclose(predicted.ravel()[-1], 17.7, 1e-5)
 
 
 @pytest.mark.filterwarnings("error")
@@ -181,12 +181,15 @@ def test_a_year_and_its_square_have_right_tests_and_predictions():
     assert belief.mean.dtype == np.float32
     assert_allclose(belief.t_test([0, 1]).statistic, exact[0] / cov[0, 0] ** 0.5, 1e-4)
     assert_allclose(belief.predictive(design)[0], np.polyval(exact, year - 2020), 1e-6)
+    assert_allclose(
+        belief.score(design, y), 1 - np.var(y - np.polyval(exact, year - 2020)) / y.var()
+    )
 
 
 def test_a_summary_keeps_its_digits_as_a_pytree():
     summary = jax.device_get(jm.summarize(SECONDS[:9], RISE[:9]))
     assert_allclose(
-        summary.merge(jm.summarize(SECONDS[9:], RISE[9:])).fit(FLAT, **LEVEL).coef, 0.5, 1e-5
+        summary.merge(jm.summarize(SECONDS[9:], RISE[9:])).fit(FLAT, **LEVEL).coef, 0.3, 1e-5
     )
 
 

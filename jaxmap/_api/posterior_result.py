@@ -187,6 +187,7 @@ class Posterior(Result):
         broadcast_batches({"the posterior": self.status.shape, "contrast": contrasts.shape[:-2]})
         return contrasts
 
+    @entry_point
     def score(
         self,
         X: ArrayLike,
@@ -254,6 +255,7 @@ class Posterior(Result):
         result = _update(self._settings.options((self.mean, data)), self, data)
         return rows.delivered(result, partial(_cause_after_update, rows, result))
 
+    @entry_point
     def online(self, batch_shape: int | Sequence[int] | None = None) -> "Posterior":
         """The same posterior with a structure that `update` keeps, so that `scan` can carry it.
 

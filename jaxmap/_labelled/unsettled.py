@@ -20,8 +20,8 @@ def unsettled_among(call: Call, flagged: np.ndarray, dtype: np.dtype) -> Unsettl
     if not (flagged.any() and isinstance(prior, Gaussian) and prior._may_be_flat):
         return None
     shapes, rank = aligned_shapes(arguments), flagged.ndim
-    spread = "scale" if prior.precision is None else "precision"
-    names = ("X", "sample_weight", spread)
+    form = "scale" if prior.precision is None else "precision"
+    names = ("X", "sample_weight", form)
     arrays = [np.reshape(np.asarray(arguments[name].value), (1, *shapes[name])) for name in names]
     batch = np.broadcast_shapes(*(x.shape[: rank + 1] for x in arrays))
     wanted = flagged[None].any(tuple(np.flatnonzero(np.equal(batch, 1))), keepdims=True)
@@ -32,7 +32,7 @@ def unsettled_among(call: Call, flagged: np.ndarray, dtype: np.dtype) -> Unsettl
         index = tuple(part.T)
         X, weights, own = (np.broadcast_to(x, batch + x.shape[rank + 1 :])[index] for x in arrays)
         rows = centred_rows(X.astype(dtype).astype(float), weights, call.options.fit_intercept)
-        flat = unsettled(*rows, Gaussian(**{spread: own}), float(np.finfo(dtype).eps))
+        flat = unsettled(*rows, Gaussian(**{form: own}), float(np.finfo(dtype).eps))
         found.coef[index], found.intercept[index] = flat
     return Unsettled(found.coef[0] & flagged[..., None], found.intercept[0] & flagged)
 

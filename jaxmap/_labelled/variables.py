@@ -69,7 +69,7 @@ def _of_posterior(belief: Posterior, contrast: Any = None) -> dict[Variable, Arr
 
 @program()
 def _of_tuned(tuned: Tuned) -> OrderedDict[Variable, Array]:
-    """Its fields, the fit's coefficients, and the prior's spread."""
+    """Its fields, the fit's coefficients, and the prior's scale or matrix."""
     found = _fields(tuned.fit, ("coef",), FEATURE) | _fields(tuned.fit, ("intercept",))
     for name, values, own, *_ in arguments_of(tuned.prior).values():
         if name in _UNTUNED:

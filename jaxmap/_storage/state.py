@@ -87,7 +87,9 @@ def _reduce(value: Any) -> Any:
     leaves = {}
 
     def put(name: str, leaf: Any) -> Node:
-        leaves[name] = leaf
+        # With x64 off, JAX would round its own float64 as it unpickled it.
+        is_double = isinstance(leaf, jax.Array) and doubles_of(value) is not None
+        leaves[name] = jax.device_get(leaf) if is_double else leaf
         return {"array": name}
 
     return restore, (describe(value, put), leaves)

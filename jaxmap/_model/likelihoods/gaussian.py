@@ -15,7 +15,7 @@ def is_noise(scale: Array) -> Array:
     return (scale > 0) & jnp.isfinite(scale)
 
 
-def log_spread(rows: Observed) -> Array:
+def log_deviation(rows: Observed) -> Array:
     """The log of each row's own σ."""
     return jnp.log(rows.noise) - jnp.log(jnp.where(rows.weights == 0, 1, rows.weights)) / 2
 
@@ -30,7 +30,7 @@ class GaussianNoise(Likelihood):
         return rows.weights * ((rows.y - predictor) / rows.noise) ** 2 / 2
 
     def _least(self, rows: Observed) -> Array:
-        return log_spread(rows) + LOG_ROOT_2PI
+        return log_deviation(rows) + LOG_ROOT_2PI
 
     def _gradient(self, rows: Observed, predictor: Array) -> Array:
         return rows.weights * (predictor - rows.y) / rows.noise / rows.noise

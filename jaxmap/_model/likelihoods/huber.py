@@ -13,7 +13,7 @@ from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.fields import Rule, array
 from jaxmap._model.likelihoods.base import Likelihood, Observed
-from jaxmap._model.likelihoods.gaussian import log_spread
+from jaxmap._model.likelihoods.gaussian import log_deviation
 
 # Beyond this threshold the tails hold less than any float can show.
 _NO_TAILS = 40.0
@@ -55,7 +55,7 @@ class Huber(Likelihood):
         return c, math.sqrt(2 * math.pi) * erf(c / math.sqrt(2)), 2 * jnp.exp(-c * c / 2) / c
 
     def _least(self, rows: Observed) -> Array:
-        return log_spread(rows) + jnp.log(sum(self._masses()[1:]))
+        return log_deviation(rows) + jnp.log(sum(self._masses()[1:]))
 
     def _gradient(self, rows: Observed, predictor: Array) -> Array:
         return square_root(rows.weights) / rows.noise * self._standardised(rows, predictor)[1]
