@@ -32,7 +32,8 @@ notebooks: $(VENV)/installed-notebooks
 
 # Python itself is not instrumented, so it needs the runtime preloaded, and its leaks are its own.
 sanitize: $(VENV)/installed-test
-	cmake -S . -B build/sanitized -DJAXMAP_SANITIZE=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	cmake -S . -B build/sanitized -DJAXMAP_SANITIZE=ON $(CMAKE_ARGS) \
+	    -DPython_EXECUTABLE=$(abspath $(BIN))/python
 	cmake --build build/sanitized --parallel $(WORKERS)
 	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

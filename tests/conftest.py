@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxmap._batching.platform import Platform
+from jaxmap._eager import program
 
 # Compiling is nearly all of the suite's time, so by default LLVM does not optimise. Set XLA_FLAGS,
 # even to nothing, to test the optimised code.
@@ -22,6 +23,15 @@ jax.config.update("jax_traceback_in_locations_limit", 0)  # pytest's deep stacks
 gc.set_threshold(50_000, 20, 20)  # tracing makes objects quickly, and JAX's caches keep them alive
 
 pytest.register_assert_rewrite("calls", "reference")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compiled", action="store_true", help="compile every call, as off a CPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--compiled"):
+        program.is_eager = lambda: False
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

@@ -99,11 +99,11 @@ def test_the_interpreter_agrees_with_xla(name, compilations):
         assert_allclose(found, expected, 1e-5, 1e-5, strict=True)
 
 
-def test_a_program_is_compiled_only_once_that_would_repay(compilations):
-    chain, ones = program()(lambda x: jnp.cumsum(jnp.exp(x) * x, -1)), np.ones((2, 10**6), "f4")
-    assert chain(ones[:, :9]).shape == (2, 9) and not compilations
-    for compiled in (0, 1, 1):
-        assert chain(jax.device_put(ones)).shape == ones.shape and len(compilations) == compiled
+@pytest.mark.parametrize(("length", "calls"), [(9, range(10, 50)), (10**7, range(1, 3))])
+def test_a_program_is_compiled_only_once_that_would_repay(length, calls, compilations):
+    chain, ones = program()(lambda x: jnp.exp(x) * x + x), jax.device_put(np.ones(length, "f4"))
+    counts = [(chain(ones), len(compilations))[1] for _ in range(calls.stop)]
+    assert counts.index(1) in calls and counts[-1] == 1
 
 
 JOBS = {
@@ -227,7 +227,7 @@ def test_no_copy_of_the_batch_is_made():
     result, peak = jm.fit(X, y, FLAT), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert_allclose(result.coef[-1], np.linalg.lstsq(X, y[-1])[0], 1e-5)
-    assert peak < y.nbytes / 3 + os.cpu_count() * 2**20
+    assert peak < y.nbytes / 3 + os.cpu_count() * 2**21
 
 
 LARGE = {

@@ -15,6 +15,7 @@ from test_posterior_reference import posterior_of
 from test_rolling import assert_windows_right
 
 import jaxmap as jm
+from jaxmap._batching.platform import Platform
 from jaxmap._model.status import UNFINISHED
 from jaxmap._posterior import tasks
 from jaxmap._solvers import routes
@@ -224,7 +225,7 @@ def test_triangles_match_householder_qr(n, p, instruction_set, x64):
     designs = [conditioned_case("gaussian", k, n=n, p=p).X for k in (1, 1e2, 1e8)]
     units = np.geomspace(1e-25, 1e25, p)
     rows = np.stack(designs) * units
-    upper, inverse = jax.jit(lambda rows: call.triangles(rows, True))(rows)
+    upper, inverse = jax.jit(lambda rows: call.triangles(rows, True, Platform("cpu")))(rows)
     expected = np.linalg.qr(rows, "r")
     expected *= np.sign(np.diagonal(expected, 0, 1, 2))[..., None]
     np.testing.assert_allclose(upper / units, expected / units, atol=1e-13)
@@ -236,7 +237,7 @@ def test_triangles_match_householder_qr(n, p, instruction_set, x64):
 def test_the_triangle_of_singular_rows_has_their_gram_matrix(x64):
     rows = np.random.default_rng(0).normal(size=(50, 20, 3)) @ np.ones((3, 12)).cumsum(1)
     rows = rows * (np.arange(12) != 4)
-    (upper,) = jax.jit(lambda rows: call.triangles(rows, False))(rows)
+    (upper,) = jax.jit(lambda rows: call.triangles(rows, False, Platform("cpu")))(rows)
     np.testing.assert_allclose(upper.mT @ upper, rows.mT @ rows, rtol=1e-13)
     assert not np.tril(upper, -1).any()
 

@@ -98,7 +98,8 @@ def test_a_second_difference_precision_has_one_rank(strength):
     at_mean = (height - energy - 120 * np.log(2 * np.pi)) / 2
     evidence = at_mean + (p * np.log(2 * np.pi) - log_determinant) / 2
 
-    belief, tuned = jm.posterior(X, y, prior), jm.tune(X, y, prior, scales=[1.0], noise_scale=1.0)
+    belief = jm.posterior(X, y, prior, noise_scale=1.0)
+    tuned = jm.tune(X, y, prior, scales=[1.0], noise_scale=1.0)
     assert belief.converged and tuned.converged
     assert_allclose([belief.log_evidence, -tuned.score], evidence, atol=0.05)
     assert_allclose(-jm.neg_log_posterior(belief.mean, X, y, prior), at_mean, atol=0.05)

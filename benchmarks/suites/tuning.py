@@ -136,7 +136,9 @@ def path(tiny: bool) -> Job:
 
     def check(coef: np.ndarray) -> Verdict:
         score = truth.score(coef[scored])
-        return Verdict(score.passed and np.isfinite(coef).all(), f"error {score.error.max():.0e}")
+        return Verdict(
+            score.passed and bool(np.isfinite(coef).all()), f"error {score.error.max():.0e}"
+        )
 
     def sklearn(X: np.ndarray, y: np.ndarray, scales: np.ndarray, setting: float) -> np.ndarray:
         return lasso_path(X, y, alphas=1 / (len(y) * scales), tol=setting, max_iter=MOST_EPOCHS)[

@@ -53,9 +53,9 @@ def tests(
     X, y, contrasts = X.astype(np.float32), y.astype(np.float32), np.eye(TESTED, p)
     seen = rng.random(y.shape, np.float32) >= absent
 
-    def with_jaxmap(X: Array, y: Array, **rows: Array) -> tuple[Array, ...]:
+    def with_jaxmap(X: Array, y: Array, sample_weight: Array | None = None) -> tuple[Array, ...]:
         rho = "estimate" if model == "ar1" else None
-        belief = jm.posterior(X, y, FLAT, autocorrelation=rho, **rows)
+        belief = jm.posterior(X, y, FLAT, autocorrelation=rho, sample_weight=sample_weight)
         t, f = belief.t_test(contrasts[0]), belief.f_test(contrasts)
         return t.statistic, f.statistic, t.p_value, f.p_value
 

@@ -173,7 +173,7 @@ class Posterior(Result):
         """Test whether all of `(..., q, p)` combinations are zero at once, which gives `(...)`."""
         return inference.f_test(self._options, self._belief, self._contrasts(contrasts))
 
-    def _contrasts(self, given: Any) -> Array:
+    def _contrasts(self, given: Any) -> Any:
         agreed_labels(Argument("contrast", given, ("contrasts", FEATURES)), earlier=labels_of(self))
         contrasts, p = as_array("contrast", given), self.mean.shape[-1]
         contrasts = (np.asarray(contrasts) if isinstance(contrasts, float) else contrasts).astype(

@@ -21,7 +21,7 @@ def _of_finite(function: Operation) -> Operation:
 
 
 def _eigh(_: Any, lower: bool, subset_by_index: Any, **__: Any) -> Operation | None:
-    eigh = _of_finite(lambda matrices: np.linalg.eigh(matrices, "UL"[lower])[::-1])
+    eigh = _of_finite(lambda matrices: np.linalg.eigh(matrices, "L" if lower else "U")[::-1])
     return None if subset_by_index else eigh
 
 

@@ -125,7 +125,8 @@ class Plan:
             places[variable] = self._add(constant, variable.aval.dtype)
 
         def place(atom: Any) -> int:
-            return self._add(atom.val, atom.aval.dtype) if type(atom) is Literal else places[atom]
+            is_literal = isinstance(atom, Literal)
+            return self._add(atom.val, atom.aval.dtype) if is_literal else places[atom]
 
         for equation in jaxpr.eqns:
             outputs = self._outputs_of(equation, [place(atom) for atom in equation.invars])

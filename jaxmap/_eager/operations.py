@@ -71,16 +71,15 @@ def _broadcast(out: Any, broadcast_dimensions: Sequence[int], **_: Any) -> Opera
 
 def _reduction(ufunc: np.ufunc, out: Any, axes: tuple[int, ...], **_: Any) -> Operation:
     limits = {np.maximum: -np.inf, np.minimum: np.inf}
-    start = {"initial": limits[ufunc]} if ufunc in limits and out.dtype.kind == "f" else {}
+    start: Any = {"initial": limits[ufunc]} if ufunc in limits and out.dtype.kind == "f" else {}
 
     def reduce(x: Any) -> Any:
+        along = axes
         if axes == (x.ndim - 1,) and 1 < x.shape[-1] <= _SHORT_AXIS < x.size // _SHORT_AXIS**2:
             x, along = np.moveaxis(x, -1, 0).copy(), (0,)
         elif ufunc is np.add and x.size > _LONGEST_PLAIN_SUM * out.size:
             along = tuple(range(-len(axes), 0))
             x = np.ascontiguousarray(np.moveaxis(x, axes, along))
-        else:
-            along = axes
         return ufunc.reduce(x, along, out.dtype, **start)
 
     return reduce

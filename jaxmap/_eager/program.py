@@ -19,9 +19,11 @@ from jaxmap._eager.interpreter import BUDGET, Budget, OverBudgetError, Plan, rea
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# In the interpreter's units of work. A first call may spend about what compiling would cost. A
-# later one may spend less and less, since the calls seem to go on; but this much is never felt.
-_PER_STEP, _NEGLIGIBLE = 2e6, 2e6
+# What compiling would cost, in the interpreter's units of work; and what a call costs beside its
+# steps. A first call may spend that much. A later one may spend less, since more will come.
+_PER_PROGRAM, _PER_STEP, _PER_CALL = 5e7, 2e6, 3e5
+# Calls are taken to go on for up to this many times as long again.
+_HORIZON = 8
 # What XLA would spend to copy an entry of a host array.
 _PER_HOST_ENTRY = 4
 _SIGNATURES = 256
@@ -42,7 +44,8 @@ class _Interpreted:
     def __call__(self, leaves: Sequence[Any]) -> Any:
         self.calls += 1
         copied = sum(x.size for x in leaves if isinstance(x, np.ndarray)) * _PER_HOST_ENTRY
-        token = BUDGET.set(Budget(_NEGLIGIBLE + copied, _PER_STEP / self.calls**2))
+        share = 1 / self.calls / min(self.calls, _HORIZON)
+        token = BUDGET.set(Budget(_PER_PROGRAM * share + copied - _PER_CALL, _PER_STEP * share))
         try:
             with np.errstate(all="ignore"):
                 found = self._plan()(*map(read_only, map(np.asarray, leaves, self._dtypes)))
@@ -57,7 +60,7 @@ def _type_on_host(leaf: Any) -> Any:
     """What a trace depends on; or None for a leaf whose place, or whose type, needs XLA."""
     if isinstance(leaf, jax.Array):
         is_plain = not isinstance(leaf, jax.core.Tracer) and leaf.devices() == {_host()}
-        is_plain = is_plain and isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
+        is_plain = is_plain and not isinstance(leaf.sharding, jax.NamedSharding)
         return jax.typeof(leaf) if is_plain and isinstance(leaf.dtype, np.dtype) else None
     return (leaf.shape, leaf.dtype) if isinstance(leaf, np.ndarray | np.generic) else type(leaf)
 

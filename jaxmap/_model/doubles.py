@@ -47,7 +47,9 @@ def in_doubles(compute: Callable[[], T]) -> T:
         narrow = _rounded(wide)
         if not any(isinstance(x, Array) for x in jax.tree.leaves(exact)):  # as a stream's are not
             narrow = jax.device_get(narrow)
-        return _remembering(structure.unflatten((dict(enumerate(parts)) | narrow).values()), exact)
+        return _remembering(
+            jax.tree.unflatten(structure, (dict(enumerate(parts)) | narrow).values()), exact
+        )
 
 
 def _is_wide(part: Any) -> bool:

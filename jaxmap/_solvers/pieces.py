@@ -64,13 +64,13 @@ def in_pieces(solve: Callable[[Any], Any], cut: Cut, tree: Any, shapes: Any) -> 
         with jax.enable_x64(True), progress_bar(size) as show:
             for end in [*range(cut.length, size, cut.length), size]:
                 part = partial(_part, cut, end)
-                piece = structure.unflatten(map(np.asarray, map(part, arrays), dtypes))
+                piece = jax.tree.unflatten(structure, map(np.asarray, map(part, arrays), dtypes))
                 for whole, values in zip(found, jax.tree.leaves(solve(piece)), strict=True):
                     part(whole)[...] = jax.block_until_ready(values)
                 show(end)
         return found
 
-    return layout.unflatten(host_call(run, leaves, results))
+    return jax.tree.unflatten(layout, host_call(run, leaves, results))
 
 
 def _part(cut: Cut, end: int, array: np.ndarray) -> np.ndarray:

@@ -86,7 +86,7 @@ class RowSummary:
             )
         exact = doubles_of(self), doubles_of(other)
         if exact[0] is not None and exact[1] is not None and is_top_level():
-            return in_doubles(partial(RowSummary.merge, *exact))
+            return in_doubles(partial(RowSummary.merge, exact[0], exact[1]))
         ours, theirs = self._scatter.x.anchor, other._scatter.x.anchor
         if (ours.shape[-1], ours.dtype) != (theirs.shape[-1], theirs.dtype):
             raise ValueError(

@@ -64,9 +64,9 @@ class NegativeBinomial(Poisson):
         return rows.weights * (first + y * second)
 
     def _least(self, rows: Observed) -> Array:
-        alpha, excess = self.dispersion, self.dispersion * rows.y
-        remainders = stirling_remainder(alpha) - stirling_remainder(alpha / (1 + excess))
-        return super()._least(rows) + rows.weights * (jnp.log1p(excess) / 2 + remainders)
+        alpha, extra = self.dispersion, self.dispersion * rows.y
+        remainders = stirling_remainder(alpha) - stirling_remainder(alpha / (1 + extra))
+        return super()._least(rows) + rows.weights * (jnp.log1p(extra) / 2 + remainders)
 
     def _gradient(self, rows: Observed, predictor: Array) -> Array:
         mean = _bounded_mean(predictor)[0]

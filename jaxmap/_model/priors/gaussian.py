@@ -69,7 +69,7 @@ class Gaussian(FormedPrior):
     def _penalty(self, noise: Array) -> Penalty:
         if self._is_matrix:
             return Penalty(noise, cov=self.cov, precision=self.precision)
-        ones = np.ones((1,) * self.loc.ndim, noise.dtype)
+        ones: Any = np.ones((1,) * self.loc.ndim, noise.dtype)
         return Penalty(noise, gaussian_scale=ones if self.scale is None else self.scale)
 
     def _rescaled(self, factor: Array, widening: Array) -> dict[str, Array]:

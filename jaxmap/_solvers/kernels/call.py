@@ -195,7 +195,7 @@ def run(
         target, attributes, scratch = cuda.TARGET, {"launches": launches}, [memory]
     aliases = {len(inputs) + k: k for k in range(len(answers))}
     call = jax.ffi.ffi_call(target, [*results.values(), *scratch], input_output_aliases=aliases)
-    found = call(*inputs.values(), *answers, plan=job.encoded(), **attributes)
+    found = list(call(*inputs.values(), *answers, plan=job.encoded(), **attributes))
     return dict(zip(results, found, strict=False))
 
 

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from typing import Any
 
 import numpy as np
 from jax import ShapeDtypeStruct
@@ -22,7 +23,7 @@ from jaxmap._solvers.kernels.table import OPERANDS
 Arrays = dict[str, np.ndarray]
 Planner = Callable[[Arrays, tuple[int, ...]], Plan]
 
-_PIECE_BYTES = 2**20  # which stays in a core's own cache
+_PIECE_BYTES = 2**21  # enough to make long runs of each row of a time-first array
 # XLA takes over an array with no copy if it starts on such a boundary.
 _ALIGNMENT = 64
 # With fewer entries than this, a job ends before another thread could wake.
@@ -77,18 +78,15 @@ class _Job:
     def __init__(self, planner: Planner, arrays: Arrays, types: Mapping, batch: tuple) -> None:
         self._planner, self._types, self._batch = planner, types, batch
         self._handed_out, self._plans = np.zeros(1, np.int64), dict[tuple, np.ndarray]()
-        corner = (0,) * len(batch)
+        corner: Any = (*[0] * len(batch), ...)
         moved = {
             name: x.size * types[name].dtype.itemsize
             for name, x in arrays.items()
             if not (
-                x.dtype == types[name].dtype
-                and x.flags.aligned
-                and x[(*corner, ...)].flags.c_contiguous
+                x.dtype == types[name].dtype and x.flags.aligned and x[corner].flags.c_contiguous
             )
         }
-        whole = planner(dict(types), batch)
-        splittable = len(batch) - (whole.shape.path_length > 1)
+        splittable = len(batch) - bool(moved and planner(dict(types), batch).shape.path_length > 1)
         varies = {k for k in moved if math.prod(arrays[k].shape[:splittable]) > 1}
         self._staged = [name for name in varies if moved[name] > _PIECE_BYTES]
         self._arrays = arrays | {
@@ -97,7 +95,7 @@ class _Job:
         }
         if self._staged:
             # Each piece repeats the work on a shared design, and must be large enough to repay it.
-            room = max(_PIECE_BYTES, 8 * math.prod(arrays["X"].shape[-2:]) * ("X" not in varies))
+            room = max(_PIECE_BYTES, 64 * math.prod(arrays["X"].shape[-2:]) * ("X" not in varies))
             most = room * math.prod(batch) // sum(moved[name] for name in self._staged)
             self._pieces = list(_pieces(batch, max(most, 1), splittable))
             self._waiting, self.shares = iter(self._pieces), len(self._pieces)

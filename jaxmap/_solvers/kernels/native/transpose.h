@@ -12,7 +12,7 @@ template <class Entry>
 void transpose(const Entry* from, Index stride, Entry* to, Index rows, Index columns) {
   typedef Entry Vector __attribute__((vector_size(16), aligned(1), may_alias));
   constexpr Index kSide = sizeof(Vector) / sizeof(Entry);
-  // A band of columns fills a cache line of each row, and is few enough streams to prefetch.
+  // A band of columns fills a cache line of each row.
   constexpr Index kBand = 4 * kSide;
   const Index whole_rows = rows - rows % kSide, whole_columns = columns - columns % kSide;
   for (Index band = 0; band < whole_columns; band += kBand)
@@ -20,6 +20,9 @@ void transpose(const Entry* from, Index stride, Entry* to, Index rows, Index col
       for (Index j = band; j < std::min(band + kBand, whole_columns); j += kSide) {
         const auto in = [&](Index k) { return *(const Vector*)(from + (j + k) * stride + i); };
         const auto out = [&](Index k, Vector v) { *(Vector*)(to + (i + k) * columns + j) = v; };
+        // Each column is too short a run for the processor to fetch the next band by itself.
+        if (j + kBand < whole_columns)
+          __builtin_prefetch(from + (j + kBand + i / kSide % kSide) * stride + i);
         const Vector a = in(0), b = in(1);
         if constexpr (kSide == 2) {
           out(0, Vector{a[0], b[0]}), out(1, Vector{a[1], b[1]});
