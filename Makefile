@@ -31,13 +31,18 @@ notebooks: $(VENV)/installed-notebooks
 	PATH="$(abspath $(BIN)):$$PATH" jupyter-execute $(ARGS) notebooks/*.ipynb
 
 # Python itself is not instrumented, so it needs the runtime preloaded, and its leaks are its own.
+# The tests would skip if the library did not load, so that is tried first.
+SANITIZED = PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+    $(BIN)/python
 sanitize: $(VENV)/installed-test
 	cmake -S . -B build/sanitized -DJAXMAP_SANITIZE=ON $(CMAKE_ARGS) \
 	    -DPython_EXECUTABLE=$(abspath $(BIN))/python
 	cmake --build build/sanitized --parallel $(WORKERS)
-	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
-	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    $(BIN)/python -m pytest --capture=sys --timeout=900 tests/test_kernels.py $(ARGS)
+	$(SANITIZED) -c "from jaxmap._solvers.kernels import library; library.built()"
+	$(SANITIZED) -m pytest --capture=sys --timeout=900 tests/test_kernels.py \
+	    tests/test_tables.py::test_each_window_is_the_posterior_of_its_rows \
+	    tests/test_eager.py::test_responses_that_are_stored_time_first $(ARGS)
 
 # This one installs nothing, since a machine with a GPU may be offline. It uses PYTHON's packages.
 gpu-check:

@@ -36,6 +36,7 @@ def four_fits_and_their_gradient(p, method):
 
 
 @pytest.mark.parametrize(("p", "method"), [(16, "auto"), (16, "jax"), (72, "jax")])
+@pytest.mark.slow
 def test_four_fits_and_their_gradient_in_one_jit_finish(p, method):
     # No signal interrupts a hung native call, but a child process can be ended.
     child = subprocess.run(

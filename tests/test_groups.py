@@ -31,6 +31,7 @@ def assert_optimal(descent, offset, scales, bound):
             assert scale * (np.linalg.norm(descent[members]) - bound) <= 1
 
 
+@pytest.mark.slow
 def test_coefficients_and_zeros_agree_with_skglm():
     X, y = data(8, 31)
     weights = np.array([1, 2, 1.5, 0.5])

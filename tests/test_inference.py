@@ -256,6 +256,7 @@ def test_pooling_recovers_the_prior_of_the_noise(dof):
     assert_allclose([pooled.scale, 1 / pooled.dof], [2, 1 / dof], atol=0.025)
 
 
+@pytest.mark.slow
 def test_derivatives_to_second_order(x64):
     point = (np.float64(X[:12]), np.float64(Y[:2, :12]), np.float64(W[:2, :12]), 0.4, 2.0, 0.8, 3.0)
     change = [x * np.random.default_rng(1).normal(size=np.shape(x)) / 10 for x in point]

@@ -179,6 +179,7 @@ def zeros_ending_in(values, shape):
 
 @on_cpu
 @pytest.mark.parametrize(("kind", "datasets"), [("gaussian", 2**16), ("laplace", 0)])
+@pytest.mark.slow
 def test_more_than_two_to_the_31_entries(kind, datasets):
     case = random_case(kind, n=4097, p=8, fit_intercept=False).but(sample_weight=None)
     case = case.but(loc=np.zeros(8)).astype(np.float32)
@@ -314,6 +315,24 @@ def test_groups_need_no_other_solver(n, p, designs, dtype, instruction_set, monk
     lengths, pulls = (np.sqrt(x**2 @ together) for x in (coef, descent))
     assert 0 < np.mean(lengths == 0) < 1 and (pulls[lengths == 0] <= 1).all()
     np.testing.assert_allclose(descent * lengths, coef, atol=by_dtype(dtype, 1e-5, 1e-11))
+
+
+@on_cpu
+@pytest.mark.parametrize(("q", "p"), [(1, 1), (2, 7), (9, 9), (5, 35)])
+def test_contrasts_of_shared_and_of_masked_designs(q, p, dtype, instruction_set):
+    rng = np.random.default_rng(0)
+    X, y, rows = (dtype(rng.normal(size=shape)) for shape in [(83, p), (2, 3, 83), (3, q, p)])
+    present, rows[2, -1] = (
+        rng.random((2, 1, 83)) > 0.2,
+        rows[2, 0],
+    )  # the last has a dependent contrast
+    test = jm.posterior(X, y, jm.Gaussian(), noise_scale=1.0, sample_weight=present).f_test(rows)
+    cov = np.linalg.inv(np.float64(X.T * present[..., None, :]) @ X + np.eye(p))
+    effect, joint = rows @ cov @ X.T @ (present * y)[..., None], rows @ cov @ rows.mT
+    wald = (effect.mT @ np.linalg.pinv(joint, 1e-10) @ effect)[..., 0, 0]
+    rtol = by_dtype(dtype, 1e-5, 1e-9)
+    np.testing.assert_allclose(test.statistic, wald / [q, q, max(q - 1, 1)], rtol)
+    np.testing.assert_allclose(test.std, np.sqrt(np.diagonal(joint, 0, -2, -1)), rtol)
 
 
 @on_cpu

@@ -88,6 +88,7 @@ def in_blocks(kind, arrays):
     ],
     ids=["updates in scan", "wide", "cov", "precision"],
 )
+@pytest.mark.slow
 def test_first_and_second_derivatives(kind, shape, build, x64):
     cases = awkward_cases(kind, **shape)
     X_new = np.random.default_rng(1).normal(size=(2, cases[0].X.shape[1]))

@@ -132,6 +132,7 @@ def test_a_wide_posterior_takes_a_block_of_shared_rows():
         assert_allclose(result.log_evidence[0, index], wanted.log_evidence, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_twenty_thousand_float32_updates_from_no_rows():
     n, p = 20_000, 63
     case = random_case("gaussian", n=n, p=p, correlation=0.9).astype(np.float32)

@@ -103,6 +103,20 @@ def test_bad_rows_spoil_only_their_own_windows(method):
     assert_array_equal(fit.coef[untouched], clean.coef[untouched])
 
 
+@pytest.mark.parametrize(
+    "model",
+    [{"likelihood": jm.Poisson()}, {"autocorrelation": 0.5}, {}],
+    ids=["counts", "ρ", "plain"],
+)
+def test_a_window_under_any_model_is_the_fit_of_its_rows(model):
+    X, y = series(30, p=2)
+    y, offset, prior = np.round(np.abs(y)), X[:, 0] ** 2 / 9, jm.Gaussian(scale=2.0)
+    rows = np.lib.stride_tricks.sliding_window_view(np.arange(30), 12)
+    found = jm.rolling(X, y, prior, 12, offset=offset, fit_intercept=True, **model)
+    wanted = jm.fit(X[rows], y[rows], prior, offset=offset[rows], fit_intercept=True, **model)
+    assert_allclose(stacked(found)[11:], stacked(wanted), atol=1e-4)
+
+
 def test_a_lasso_agrees_with_scikit_learn():
     X, y = series(45, p=4)
     fit = jm.rolling(X, y, jm.Laplace(scale=0.25), 12, fit_intercept=True)
@@ -112,6 +126,7 @@ def test_a_lasso_agrees_with_scikit_learn():
     assert_array_equal(fit.coef[11:] == 0, np.equal(wanted, 0))
 
 
+@pytest.mark.slow
 def test_vmap_and_derivatives(x64):
     X, y = series(2, 14, p=2, dtype=np.float64)
     y[0, 6] = np.nan

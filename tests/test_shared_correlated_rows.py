@@ -125,3 +125,16 @@ def test_derivatives(x64):
         return jnp.sum(belief.log_evidence + belief.intercept + belief.t_test(CONTRASTS[0]).effect)
 
     assert_allclose(jax.grad(loss)(0.0), (loss(1e-6) - loss(-1e-6)) / 2e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("prior", [jm.Gaussian(), jm.Laplace()], ids=["ridge", "lasso"])
+def test_paths_and_searches_are_those_of_whitened_rows(prior, x64):
+    rng, rho, scales = np.random.default_rng(0), 0.6, np.geomspace(0.01, 3, 7)
+    X = rng.normal(size=(40, 3))
+    y = X[:, 0] / 2 + rng.normal(size=(4, 40))
+    lags = np.abs(np.arange(40) - np.arange(40)[:, None])
+    whiten = np.linalg.inv(np.linalg.cholesky(rho**lags))
+    for search in (jm.path, jm.tune):
+        found = search(X, y, prior, scales=scales, autocorrelation=rho).fit
+        wanted = search(whiten @ X, y @ whiten.T, prior, scales=scales).fit
+        np.testing.assert_allclose(found.coef, wanted.coef, atol=1e-8)

@@ -234,6 +234,7 @@ def test_damaged_and_foreign_files_are_refused(file):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
+@pytest.mark.slow
 def test_no_damage_loads_wrong_data_or_takes_much_memory_or_time(tmp_path):
     program = [sys.executable, Path(__file__).parent / "stored" / "damage.py", tmp_path]
     ran = subprocess.run(program, capture_output=True, text=True, timeout=240, check=False)

@@ -173,6 +173,7 @@ def test_a_store_goes_to_a_store(tmp_path):
     xr.testing.assert_identical(xr.load_dataset(tmp_path / "out.nc"), wanted)
 
 
+@pytest.mark.slow
 def test_a_cluster_survives_the_death_of_a_worker(tmp_path):
     X, y = cube(np.float64)
     marker = tmp_path / "killed"

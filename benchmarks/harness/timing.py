@@ -31,10 +31,10 @@ def timed(call: Call) -> Timed:
     return result if isinstance(result, Timed) else Timed(result, time.perf_counter() - start)
 
 
-def shortest(call: Call) -> float:
+def shortest(call: Call, least: int = 1) -> float:
     """The shortest time in a burst of calls, since disturbance only ever adds time."""
     time.sleep(SETTLE_SECONDS)
     end, times = time.perf_counter() + BURST_SECONDS, [timed(call).seconds]
-    while time.perf_counter() < end and len(times) < MOST_REPEATS:
+    while len(times) < least or (time.perf_counter() < end and len(times) < MOST_REPEATS):
         times.append(timed(call).seconds)
     return min(times)

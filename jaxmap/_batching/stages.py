@@ -161,7 +161,8 @@ def _loop_over_pending(
         return _map_chunk(function, (groups, (pending, previous)), level.size)
     wanted = pending.reshape(level.size, -1).any(1)
     waiting = jnp.sum(wanted, dtype=jnp.int32)
-    queue = jnp.nonzero(wanted, size=level.size)[0]
+    turns = jnp.where(wanted, jnp.cumsum(wanted, dtype=jnp.int32) - 1, level.size)
+    queue = jnp.zeros_like(turns).at[turns].set(lax.iota(jnp.int32, level.size), mode="drop")
 
     def step(index: Array, result: Any) -> Any:
         # The last chunk is filled by repeating its last dataset.

@@ -21,6 +21,8 @@ _CALL = 1000
 # The largest array that a step may make, where XLA might have fused it away.
 _LARGEST_ARRAY = 2**25
 _LARGEST_FOLDED = 2**10
+# About how many steps a solver has, which is not known until it is traced.
+_SOLVER_STEPS = 500
 # The primitives that only call a jaxpr, and how to get that from an equation.
 CALLS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("jit", "remat2"), lambda equation: equation.params["jaxpr"]),
@@ -58,7 +60,7 @@ class Budget:
         """Count a plan before it runs."""
         if plan not in self._seen:
             self._seen.add(plan)
-            self.credit += len(plan.steps) * self._credit_per_step
+            self.credit += plan.size * self._credit_per_step
         self.spent += plan.work
         self.foresee(0)
 
@@ -89,14 +91,14 @@ class Plan:
         used = used or [True] * len(outputs)
         self._outputs = [k if wanted else None for k, wanted in zip(outputs, used, strict=True)]
         self.steps: list[tuple] = []
-        self.work, live = 0.0, set(self._outputs)
+        self.size, self.work, live = 0, 0.0, set(self._outputs)
         for equation, inputs, outputs in reversed(self._pending):
             if any(needed := [k in live for k in outputs]):
                 spent, many = set(inputs) - live, equation.primitive.multiple_results
                 live |= spent
                 operation = _operation(equation, needed)
                 self.steps.append((operation, inputs, outputs if many else outputs[0], spent))
-                self.work += _work(equation)
+                self.size, self.work = self.size + _size(equation), self.work + _work(equation)
         self.steps.reverse()
         del self._pending
 
@@ -175,6 +177,13 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 def _strides(array: np.ndarray) -> list[int]:
     return [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
+
+
+def _size(equation: Any) -> int:
+    """About how many steps XLA would compile for it, since that takes every branch."""
+    branches = equation.params.get("branches", ())
+    inner = [one.primitive.name for branch in branches for one in branch.jaxpr.eqns]
+    return 1 + len(inner) + _SOLVER_STEPS * inner.count("jaxmap_deferred")
 
 
 def _work(equation: Any) -> float:

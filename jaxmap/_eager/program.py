@@ -20,7 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 # What compiling would cost, in the interpreter's units of work; and what a call costs beside its
-# steps. A first call may spend that much. A later one may spend less, since more will come.
+# steps. Two calls may spend half of that each. Later ones may spend less, since more will come.
 _PER_PROGRAM, _PER_STEP, _PER_CALL = 5e7, 2e6, 3e5
 # Calls are taken to go on for up to this many times as long again.
 _HORIZON = 8
@@ -44,7 +44,7 @@ class _Interpreted:
     def __call__(self, leaves: Sequence[Any]) -> Any:
         self.calls += 1
         copied = sum(x.size for x in leaves if isinstance(x, np.ndarray)) * _PER_HOST_ENTRY
-        share = 1 / self.calls / min(self.calls, _HORIZON)
+        share = 1 / 2 if self.calls <= 2 else 1 / self.calls / min(self.calls, _HORIZON)
         token = BUDGET.set(Budget(_PER_PROGRAM * share + copied - _PER_CALL, _PER_STEP * share))
         try:
             with np.errstate(all="ignore"):

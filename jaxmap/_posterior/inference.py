@@ -7,11 +7,9 @@ from jax.typing import ArrayLike
 
 from jaxmap._data.problem import Options
 from jaxmap._eager.program import program
-from jaxmap._linalg.products import apply, dot
-from jaxmap._linalg.semidefinite import pseudo_inverse, symmetrised
 from jaxmap._model.significance import Significance
 from jaxmap._model.status import blanked, is_valid
-from jaxmap._posterior.factor import CovarianceFactor
+from jaxmap._posterior.contrasts import contrasted
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.queries import Belief
 from jaxmap._solvers.kernels import tails
@@ -20,20 +18,9 @@ from jaxmap._solvers.kernels import tails
 def _read(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> tuple:
     """Return the noise, each effect and its error, and if `jointly` Wald's statistic and rank."""
 
-    def errors(factor: CovarianceFactor, contrasts: Array) -> tuple:
-        joint = pseudo_inverse(symmetrised(factor.cov(contrasts))) if jointly else None
-        return contrasts, factor.std(contrasts), joint
-
-    def effects(shared: tuple, mean: tuple[Array, Array]) -> list[Array]:
-        (contrasts, std, joint), (high, low) = shared, mean
-        effect = apply(contrasts, high + low)
-        more = [dot(effect, dot(joint.inverse, effect)), joint.rank] if jointly else []
-        return [effect, std, *more]
-
     belief, contrasts, finite = belief.against(contrasts)
-    shapes = [belief.blank(contrasts.shape[-2])] * 2 + [belief.blank()] * 2 * jointly
-    steps = (errors, contrasts), (effects, (belief.mean, belief.estimate.remainder))
-    effect, std, *more = belief.read(options, shapes, *steps)
+    effect, std, sums, _ = contrasted(options, belief, contrasts, jointly)
+    more = () if sums is None else jnp.unstack(sums, axis=-1)
     return belief.estimate.noise, effect, jnp.where(finite, std, jnp.nan), *more
 
 

@@ -44,10 +44,13 @@ class Belief(NamedTuple):
         """The mean with zeros for NaN, which must not reach a shared array's gradient."""
         return jnp.where(is_valid(self.estimate.status)[..., None], self.estimate.mean, 0)
 
-    def read(self, options: Options, shapes: Any, *steps: tuple[Callable, Any]) -> Any:
+    def read(
+        self, options: Options, shapes: Any, *steps: tuple[Callable, Any], from_factor: Any = None
+    ) -> Any:
         """Take each dataset's factor through functions that have arguments of their own.
 
-        A stored factor is a constant, so derivatives factorise the design again.
+        A stored factor is a constant, so derivatives factorise the design again. Otherwise
+        `from_factor(factor, arguments)` may take the place of the steps.
         """
         batch, (functions, arguments) = self.estimate.status.shape, zip(*steps, strict=True)
         floats, rank = 3 * sum(x.size for x in jax.tree.leaves(shapes)), len(batch)
@@ -66,6 +69,8 @@ class Belief(NamedTuple):
         def run(
             factor: CovarianceFactor | None, system: tuple[KeptDesign, Penalty], arguments: tuple
         ) -> Any:
+            if factor and from_factor:
+                return from_factor(factor, arguments)
             return map_widely(pipeline, options, (factor or system, arguments), rank, shapes)
 
         def tangent(_: Any, primals: tuple, tangents: tuple) -> Any:

@@ -42,6 +42,8 @@ class Task(NamedTuple):
     # For a task that needs the rows one by one, and has no intercept: from its answers for whitened
     # rows and from what those left out, the answers for the correlated rows.
     unwhitened: Callable[[Any, LeftOut], Any] | None = None
+    # Whether the solvers before the last only put off compiling it, so that `jit` can skip them.
+    last_suffices: bool = False
 
 
 def blank(dtype: Any, *shape: int) -> Any:
@@ -125,6 +127,7 @@ def run(
         problem, answers = tree
         problem = problem._replace(penalty=decomposed(problem.penalty, options))
         chain = task.solvers(problem, options)
+        chain = chain[-1:] if turn is None and task.last_suffices else chain
         in_jax = options.platform.interpreted and chain[turn or 0] not in pieces.WHOLE_BATCH_SOLVERS
         if in_jax and (cut := pieces.cut_for(tree[0])):
             shapes = _batched(task.shapes(tree[0], options), batch_shape(tree, problem.rank))

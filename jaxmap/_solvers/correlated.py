@@ -1,5 +1,6 @@
 """Any task on correlated rows: make a chunk independent, and hand it to the cascade."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.products import apply, dot, roundoff
 from jaxmap._model.model import Correlation
-from jaxmap._solvers.cascade import Task, blank, differentiable, map_widely, staged
+from jaxmap._solvers.cascade import Task, blank, differentiable, map_widely, run, staged
 from jaxmap._solvers.kernels import call as kernels
 
 
@@ -26,20 +27,24 @@ def task_for(task: Task) -> Task:
         # The JAX route centres a shared X without its weights, which condensed rows cannot bear.
         condenses = task.unwhitened is None and repays(*problem.design, problem.correlation)
         stages = _condensing if condenses and kernels.serve(problem, options) else _whitening
-        return [staged(partial(stages, task), wide=True)]
+        ways = partial(run, task, turn=0), partial(differentiable, task)
+        return [staged(partial(stages, task, way), wide=True) for way in ways]
 
     def smooth(moving: Problem, _standing: Problem, _answers: Any, options: Options) -> dict:
         shapes = task.shapes(moving, options)
-        found = map_widely(partial(_whitening, task), options, moving, moving.rank, shapes)
+        stages = partial(_whitening, task, partial(differentiable, task))
+        found = map_widely(stages, options, moving, moving.rank, shapes)
         return {k: x for k, x in found._asdict().items() if k not in ("status", "num_steps")}
 
-    return Task(solvers, task.shapes, task.smooth and smooth)
+    return Task(solvers, task.shapes, task.smooth and smooth, last_suffices=True)
 
 
-def _hand_on(task: Task, options: Options, one: Problem, response: tuple, shift: Any) -> Any:
+def _hand_on(
+    task: Task, solve: Callable, options: Options, one: Problem, response: tuple, shift: Any
+) -> Any:
     """Solve the task on the independent rows, and convert its answers to the correlated ones."""
     target = one.target._replace(y=response[0], left_out=response[1])
-    found = differentiable(task, options, one._replace(target=target, correlation=None))
+    found = solve(options, one._replace(target=target, correlation=None))
     if task.unwhitened is not None:
         return task.unwhitened(found, response[1])
     if shift is None:
@@ -47,7 +52,7 @@ def _hand_on(task: Task, options: Options, one: Problem, response: tuple, shift:
     return found._replace(intercept=found.intercept - dot(shift, found[0]))  # the coefficients
 
 
-def _whitening(task: Task, problem: Problem, options: Options) -> list[Stage]:
+def _whitening(task: Task, solve: Callable, problem: Problem, options: Options) -> list[Stage]:
     n, p = problem.X.shape[-2:]
 
     def whiten(X: Array, own: tuple[Array | None, Correlation]) -> tuple:
@@ -57,7 +62,7 @@ def _whitening(task: Task, problem: Problem, options: Options) -> list[Stage]:
         X, whitening = rows
         response = whitening.response(rest.target.y, roundoff(options.dtype))
         one = rest._replace(X=X, weights=whitening.weights)
-        return _hand_on(task, options, one, response, whitening.shift)
+        return _hand_on(task, solve, options, one, response, whitening.shift)
 
     rest = problem.without_design._replace(correlation=None)
     return [
@@ -67,14 +72,14 @@ def _whitening(task: Task, problem: Problem, options: Options) -> list[Stage]:
     ]
 
 
-def _condensing(task: Task, problem: Problem, options: Options) -> list[Stage]:
+def _condensing(task: Task, solve: Callable, problem: Problem, options: Options) -> list[Stage]:
     n, p = problem.X.shape[-2:]
 
     def hand_on(rows: Condensed, rest: Problem) -> Any:
         assert isinstance(rest.correlation, Autocorrelation)
         response = rows.response(rest.target.y, rest.correlation.rho, roundoff(options.dtype))
         one = rest._replace(X=rows.X, weights=rows.weights(rest.correlation.rho))
-        return _hand_on(task, options, one, response, rows.shift)
+        return _hand_on(task, solve, options, one, response, rows.shift)
 
     return [
         Stage(lambda _, X: condensed(X, options.fit_intercept), problem.X, 4 * n * p),

@@ -140,6 +140,7 @@ def _inputs(problem: Problem) -> dict[str, Array | None]:
     """The batch's arrays, by their names in `operands.def`."""
     X, penalty = problem.X, problem.penalty
     given = {"X": X, "weights": problem.weights} | penalty._asdict() | problem.target._asdict()
+    given |= problem.extra if isinstance(problem.extra, dict) else {}
     if isinstance(penalty.other, Box):
         given |= penalty.other._asdict()
     elif isinstance(penalty.other, Grouping):
