@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
 from sklearn.datasets import load_sample_image
@@ -66,22 +65,24 @@ def psnr(picture: np.ndarray, clean: np.ndarray) -> float:
 def fit_and_report(name: str, X: np.ndarray, patches: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """Fit every patch under one prior, print how it went, and return the denoised patches."""
     prior = getattr(jm, name)(scale=scale)
-    problem = jnp.asarray(X), jnp.asarray(patches), prior
+    problem = X, patches, prior
     first_seconds, _ = timed(jm.fit, *problem, noise_scale=NOISE, fit_intercept=True)
     seconds, fit = timed(jm.fit, *problem, noise_scale=NOISE, fit_intercept=True)
 
     some = np.random.default_rng(0).permutation(len(patches))[:SAMPLE]
-    coef, y = fit.coef[some], patches[some]
-    check = jm.check_gradient(coef, X, y, prior, noise_scale=NOISE, intercept=fit.intercept[some])
+    coef, intercept, y = np.asarray(fit.coef)[some], np.asarray(fit.intercept)[some], patches[some]
+    check = jm.check_gradient(coef, X, y, prior, noise_scale=NOISE, intercept=intercept)
     their_coef = with_sklearn(name, X, y, scale)  # its first call is not timed either
     their_seconds, _ = timed(with_sklearn, name, X, y, scale)
 
     rate, their_rate = len(patches) / seconds, len(some) / their_seconds
     print(f"\n{name} prior")
-    print(f"  fits a second   {rate:,.0f} ({seconds:.2f} s; {first_seconds:.2f} s with compiling)")
-    print(f"  converged       {int(fit.converged.sum()):,} of {len(patches):,}")
-    print(f"  exact zeros     {float(jnp.mean(fit.coef == 0)):.0%} of the coefficients")
-    print(f"  gradient check  {float(check.max()):.1e}, the worst of {len(some):,} patches")
+    print(
+        f"  fits a second   {rate:,.0f} ({seconds:.2f} s; {first_seconds:.2f} s at the first call)"
+    )
+    print(f"  converged       {np.count_nonzero(fit.converged):,} of {len(patches):,}")
+    print(f"  exact zeros     {np.mean(np.asarray(fit.coef) == 0):.0%} of the coefficients")
+    print(f"  gradient check  {np.asarray(check).max():.1e}, the worst of {len(some):,} patches")
     print(f"  scikit-learn    {their_rate:,.0f} fits a second on those patches, in one call")
     print(f"  speed-up        {rate / their_rate:,.1f}×, same coefficients to ", end="")
     print(f"{np.abs(their_coef - coef).max():.0e}")

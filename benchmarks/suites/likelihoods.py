@@ -92,8 +92,7 @@ def pixels(noise: float | None, tiny: bool) -> Job:
     seen = rng.random(y.shape) < 0.7
 
     def with_jaxmap(X: Array, y: Array, seen: Array) -> jm.Fit:
-        scale = noise or jm.UnknownNoise()
-        return jm.fit(X, y, FLAT, likelihood=jm.Huber(), noise_scale=scale, sample_weight=seen)
+        return jm.fit(X, y, FLAT, likelihood=jm.Huber(), noise_scale=noise, sample_weight=seen)
 
     def rlm(X: np.ndarray, y: np.ndarray, seen: np.ndarray) -> np.ndarray:
         return sm.RLM(y[seen > 0], X[seen > 0]).fit().params
