@@ -80,6 +80,7 @@ EXPRESSIONS = {
         lax.cumsum(x, 1, reverse=True),
         lax.top_k(abs(x.round()), 2),
     ),
+    "gammas": lambda x, _: (lax.lgamma(abs(x) ** 5), lax.lgamma(x)),
     "no rule": lambda x, _: jnp.arctan(x),
     "factorisations": lambda x, _: factorised(x),
     "integers": lambda _, k: (lax.div(k, 2), lax.rem(k, 4), k // 2, k % 4, ~k & 5, k**2, k >> 1),

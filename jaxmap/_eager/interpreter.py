@@ -17,7 +17,7 @@ from jax.extend.core import Literal, Primitive
 from jaxmap._eager.operations import RULES, VIEWS, Operation
 
 # Work is counted in entries of arrays, which take about a nanosecond each. This is that of a call.
-_CALL = 1000
+_CALL = 2500
 # The largest array that a step may make, where XLA might have fused it away.
 _LARGEST_ARRAY = 2**25
 _LARGEST_FOLDED = 2**10

@@ -16,6 +16,8 @@ from jaxmap._eager.factorisations import FACTORISATIONS, Operation
 _LONGEST_PLAIN_SUM = 1024
 # Along a last axis up to this long, whole columns are quicker to combine than NumPy's reduction.
 _SHORT_AXIS = 16
+# From here on, five terms of Stirling's series have a double's digits.
+_STIRLING_FROM = 16
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -29,6 +31,19 @@ def _select(which: Any, *cases: Any) -> Any:
 def _special(name: str) -> Operation:
     """SciPy imports the module at its first use, which a plain fit never makes."""
     return lambda x: getattr(scipy.special, name)(x)
+
+
+def _log_gamma(given: Any) -> Any:
+    """By Stirling's series, since importing SciPy's would double a first posterior's wait."""
+    x, passed = np.asarray(given, np.float64), np.float64(1)
+    if not ((x > 0) & (x < np.inf)).all():
+        return scipy.special.gammaln(given)
+    while (small := x < _STIRLING_FROM).any():
+        x, passed = x + small, np.where(small, passed * x, passed)
+    series = np.polyval([1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12], 1 / x / x) / x
+    return ((x - 0.5) * np.log(x) - x + series - np.log(passed / np.sqrt(2 * np.pi))).astype(
+        given.dtype
+    )
 
 
 _ELEMENTWISE: dict[str, Operation] = {
@@ -49,7 +64,7 @@ _ELEMENTWISE: dict[str, Operation] = {
     "pow": lambda x, y: np.power(x, y, dtype=x.dtype, casting="unsafe"),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "is_finite": np.isfinite,
-    "lgamma": _special("gammaln"),
+    "lgamma": _log_gamma,
     "logistic": _special("expit"),
     "erf_inv": _special("erfinv"),
     "polygamma": lambda order, x: scipy.special.polygamma(order, x).astype(x.dtype),

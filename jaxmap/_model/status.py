@@ -68,7 +68,7 @@ class Failures:
     def add(self, status: np.ndarray, explain: Explain, start: int = 0) -> Self:
         """Count a batch that begins at this index of the leading axis."""
         self.datasets += status.size
-        for kind in map(Status, np.unique(status[status != Status.CONVERGED])):
+        for kind in map(Status, np.unique(status[status != Status.CONVERGED.value])):
             where = np.argwhere(status == kind)
             self.counts[kind] = self.counts.get(kind, 0) + len(where)
             if kind not in self.first:
