@@ -35,7 +35,7 @@ def _special(name: str) -> Operation:
 
 def _log_gamma(given: Any) -> Any:
     """By Stirling's series, since importing SciPy's would double a first posterior's wait."""
-    x, passed = np.asarray(given, np.float64), np.float64(1)
+    x, passed = np.asarray(given, np.float64), np.ones(())
     if not ((x > 0) & (x < np.inf)).all():
         return scipy.special.gammaln(given)
     while (small := x < _STIRLING_FROM).any():
