@@ -34,6 +34,15 @@ def pytest_configure(config):
         program.is_eager = lambda: False
 
 
+@pytest.fixture(autouse=True)
+def uncounted_calls(monkeypatch):
+    """Keep a shape from being compiled for being called often, which changes its last digits.
+
+    Otherwise a test that compares two calls bit for bit would depend on the tests before it.
+    """
+    monkeypatch.setattr(program, "_share_of_compiling", lambda calls: 1 / 2)
+
+
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
 def dtype(request):
     with jax.enable_x64(request.param == np.float64):

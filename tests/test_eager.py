@@ -101,6 +101,7 @@ def test_the_interpreter_agrees_with_xla(name, compilations):
 
 
 @pytest.mark.parametrize(("length", "calls"), [(9, range(10, 50)), (10**7, range(2))])
+@pytest.mark.parametrize("uncounted_calls", [None])
 def test_a_program_is_compiled_only_once_that_would_repay(length, calls, compilations):
     chain, ones = program()(lambda x: jnp.exp(x) * x + x), jax.device_put(np.ones(length, "f4"))
     counts = [(chain(ones), len(compilations))[1] for _ in range(calls.stop)]

@@ -30,6 +30,11 @@ _SIGNATURES = 256
 _NO_TRANSFORMATION = get_opaque_trace_state()
 
 
+def _share_of_compiling(calls: int) -> float:
+    """How much of the cost of compiling a signature's latest call may spend in the interpreter."""
+    return 1 / 2 if calls <= 2 else 1 / calls / min(calls, _HORIZON)
+
+
 class _Interpreted:
     """A function at one signature, until a call of it runs over its budget."""
 
@@ -44,7 +49,7 @@ class _Interpreted:
     def __call__(self, leaves: Sequence[Any]) -> Any:
         self.calls += 1
         copied = sum(x.size for x in leaves if isinstance(x, np.ndarray)) * _PER_HOST_ENTRY
-        share = 1 / 2 if self.calls <= 2 else 1 / self.calls / min(self.calls, _HORIZON)
+        share = _share_of_compiling(self.calls)
         token = BUDGET.set(Budget(_PER_PROGRAM * share + copied - _PER_CALL, _PER_STEP * share))
         try:
             with np.errstate(all="ignore"):
