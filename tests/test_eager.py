@@ -255,6 +255,7 @@ def test_pieces_give_the_answers_of_a_whole_batch(job, monkeypatch):
     assert mock.called
 
 
+@pytest.mark.parametrize("uncounted_calls", [None])
 def test_another_large_batch_reuses_the_program_of_its_pieces(compilations):
     X, y = rng.standard_normal((2000, 2), "f4"), rng.standard_normal((4000, 2000), "f4")
     for _ in range(3):
