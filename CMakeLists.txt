@@ -44,9 +44,9 @@ endforeach()
 string(SHA256 digest ${digests})
 set_property(SOURCE ${native}/handlers.cc PROPERTY COMPILE_DEFINITIONS JAXMAP_DIGEST="${digest}")
 
-# One build of `cpu.cc` for each row of the table, with its twofold rungs or with its others.
+# One build of `cpu.cc` for each of a CPU's rows of the table, with its twofold rungs or with its others.
 function(add_builds name vector_bytes twofold)
-  file(STRINGS ${native}/kernels.def rows REGEX "^SOLVER" ENCODING UTF-8)
+  file(STRINGS ${native}/kernels.def rows REGEX "^SOLVER.*kCpu" ENCODING UTF-8)
   foreach(row ${rows})
     if(twofold AND NOT row MATCHES kTwofold)
       continue()

@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 NATIVE := $(wildcard jaxmap/_solvers/kernels/native/*)
 
-.PHONY: test demo benchmark lint docs notebooks sanitize gpu-check
+.PHONY: test demo benchmark lint docs notebooks sanitize races gpu-plan gpu-check
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
@@ -43,6 +43,16 @@ sanitize: $(VENV)/installed-test
 	$(SANITIZED) -m pytest --capture=sys --timeout=900 tests/test_kernels.py \
 	    tests/test_tables.py::test_each_window_is_the_posterior_of_its_rows \
 	    tests/test_eager.py::test_responses_that_are_stored_time_first $(ARGS)
+
+# Only the emulated kernels are instrumented. ThreadSanitizer needs its addresses left unshuffled.
+# The tests read its reports themselves, since some make a race on purpose.
+races: $(VENV)/installed-test
+	TSAN_OPTIONS="ignore_noninstrumented_modules=1 detect_deadlocks=0 exitcode=0 abort_on_error=1" \
+	    setarch -R env LD_PRELOAD="$$($(CXX) -print-file-name=libtsan.so)" \
+	    $(BIN)/python -m pytest tests/test_cuda.py $(ARGS)
+
+gpu-plan: $(VENV)/installed-nvrtc
+	$(BIN)/python -m benchmarks.gpu_plan $(ARGS)
 
 # This one installs nothing, since a machine with a GPU may be offline. It uses PYTHON's packages.
 gpu-check:

@@ -67,12 +67,14 @@ def fit_case(case, dtype, **options):
     return jax.tree.map(np.asarray, fit)
 
 
-def first_turn(case, dtype, factors=None, solver=None):
+def first_turn(case, dtype, factors=None, solver=None, **options):
     """What the first solver of the cascade makes of a case, with no other to finish for it."""
     arrays = case.astype(dtype).arrays
     given = {name: arrays.get(name) for name in ("X", "y", "noise_scale", "sample_weight")}
     prior = prior_of(case.kind, arrays)
-    call = Call.of(Fitting, prior=prior, fit_intercept=case.fit_intercept, **given).read()
+    call = Call.of(
+        Fitting, prior=prior, fit_intercept=case.fit_intercept, **given, **options
+    ).read()
 
     def run(call):
         task = SOLVE._replace(solvers=lambda *_: [solver]) if solver else SOLVE

@@ -1,99 +1,154 @@
-"""The CUDA route with no card: compiled by NVRTC, and run through an emulated driver."""
+"""The CUDA route with no card, through an emulated driver. `make races` runs this file too."""
 
 import ctypes
+import os
 import re
+import shutil
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import numpy as np
 import pytest
-from calls import SOLVER_SHAPES, assert_every_rung_right, fit_arrays, fit_case
-from cases import broadcast_case, random_case
+from calls import SOLVER_SHAPES, assert_every_rung_right, first_turn, fit_arrays, fit_case
+from cases import broadcast_case, conditioned_case, random_case
 from differences import direction, readout, slope
 from reference import assert_right
-from test_bounded import SIMPLEX, assert_fractions_right
-from test_posterior_reference import expected, posterior_of
+from test_bounded import assert_fractions_right
+from test_kernels import assert_groups_right, assert_likelihoods_right
+from test_rolling import assert_windows_right
+from test_tiles import FITS, POSTERIORS, assert_first_posterior_right, assert_first_rung_right
 
 import jaxmap as jm
-from jaxmap._solvers.kernels import cuda, library, table
+from jaxmap._solvers import routes
+from jaxmap._solvers.kernels import cuda, launches, library, table
 
 EMULATOR = Path(__file__).with_name("emulator")
+PROCESS = ctypes.CDLL(None) if sys.platform == "linux" else None
+WATCHED = hasattr(PROCESS, "__tsan_init")
+TRIAL = cuda.obstacle.__wrapped__
 
 pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or sys.platform != "linux" or not library.library(),
+    jax.default_backend() != "cpu" or not PROCESS or not library.library(),
     reason="the emulator takes the place of a Linux driver, beside the built kernels",
 )
 
 
-@pytest.fixture(scope="module")
-def emulated_image(tmp_path_factory):
-    """What stands in for NVRTC: a build of the CUDA source for this processor."""
-    folder = tmp_path_factory.mktemp("emulator")
+def emulating_compiler(folder, *options):
+    """Load the emulated driver, and return what stands in for NVRTC: a build for this processor."""
 
     @cache
     def build(source, *flags):
         target = folder / f"{abs(hash(flags))}.so"
         common = ["c++", "-std=c++17", "-ffp-contract=off", "-w", "-fPIC", "-shared"]
-        subprocess.run([*common, *flags, EMULATOR / source, "-o", target], check=True)
+        unwatched = os.environ | {"LD_PRELOAD": ""}
+        subprocess.run(
+            [*common, *flags, EMULATOR / source, "-o", target], check=True, env=unwatched
+        )
         return str(target)
 
-    def image(preamble, _architecture):
-        fixed = re.findall(r"#define (JAXMAP_(?!CONSTANT_SHAPE|THREADS|SHARED)\w+) (.*)", preamble)
-        flags = (f"-D{name}={value}" for name, value in fixed)
-        return build("kernel.cc", f"-I{cuda.SOURCE.parent}", "-Wl,-Bsymbolic", *flags).encode()
+    def compiled(source, _capability):
+        macros = dict(re.findall(r"#define (JAXMAP_\w+) (.*)", source))
+        if (
+            macros["JAXMAP_IN_STEP"] == "0"
+        ):  # read at run time, so that one build serves many shapes
+            macros |= {"JAXMAP_THREADS": 256, "JAXMAP_SHARED": "launch.shared_bytes"}
+            macros.pop("JAXMAP_CONSTANT_SHAPE", None)
+        flags = [f"-D{name}={value}" for name, value in macros.items()]
+        flags += [f"-I{cuda.SOURCE.parent}", "-Wl,-Bsymbolic", "-fno-gnu-unique", *options]
+        return build("kernel.cc", *flags).encode(), ""
 
     ctypes.CDLL(build("driver.cc", "-Wl,-soname,libcuda.so.1"))
     handler = jax.ffi.pycapsule(library.built().jaxmap_emulated_cuda)
     jax.ffi.register_ffi_target("jaxmap_emulated_cuda", handler, "cpu")
-    return image
+    return compiled
+
+
+@pytest.fixture(scope="module")
+def compiler(tmp_path_factory):
+    flags = ["-fsanitize=thread", "-g1"] * WATCHED
+    return emulating_compiler(tmp_path_factory.mktemp("emulator"), *flags)
 
 
 @pytest.fixture
-def card(emulated_image, pretend_backend, monkeypatch):
+def races(tmp_path):
+    """Takes what ThreadSanitizer has reported, of which nothing may be left after the test."""
+    log = tmp_path / f"races.{os.getpid()}"
+    if WATCHED:
+        getattr(PROCESS, "__sanitizer_set_report_path")(bytes(tmp_path / "races"))
+
+    def reported():
+        text = log.read_text() if log.exists() else ""
+        log.unlink(missing_ok=True)
+        return text
+
+    yield reported
+    assert not reported()
+
+
+@pytest.fixture
+def card(compiler, races, pretend_backend, monkeypatch):
     pretend_backend("gpu")
     monkeypatch.setattr(cuda, "TARGET", "jaxmap_emulated_cuda")
     monkeypatch.setattr(cuda, "card", lambda: jax.devices()[0])
-    monkeypatch.setattr(cuda, "architecture", lambda: "sm_90")
-    monkeypatch.setattr(cuda, "compiled", emulated_image)
-    monkeypatch.setattr(cuda, "team_size", lambda shape: 4)
-    cuda.obstacle.cache_clear()  # another test may have found that there is no card
+    monkeypatch.setattr(cuda, "capability", lambda: 90)
+    monkeypatch.setattr(cuda, "compiled", Mock(wraps=compiler))
+    monkeypatch.setattr(cuda, "_kept", lambda source: cuda.compiled(source, 90)[0])
+    monkeypatch.setattr(launches, "team_size", lambda shape: 1 if shape.window else 4)
+    monkeypatch.setattr(cuda, "obstacle", lambda _: None)
     yield
-    cuda.obstacle.cache_clear()
     cuda._loaded.cache_clear()
 
 
+@pytest.mark.parametrize("way", FITS)
+def test_a_first_rung_finishes_ordinary_fits(way, card):
+    assert_first_rung_right(way)
+
+
+@pytest.mark.parametrize("way", POSTERIORS)
+def test_a_first_rung_finishes_ordinary_posteriors(way, card, monkeypatch):
+    assert_first_posterior_right(way, monkeypatch)
+
+
 @pytest.mark.parametrize(("kind", "n", "p"), SOLVER_SHAPES)
-def test_every_rung_is_right_under_the_emulator(kind, n, p, dtype, card):
+def test_every_rung_is_right(kind, n, p, dtype, card):
     assert_every_rung_right(kind, n, p, dtype)
 
 
 @pytest.mark.parametrize(
-    ("kind", "batched", "n", "p"),
+    ("kind", "batched", "n", "p", "team"),
     [
-        ("gaussian", {"y": (9,)}, 20, 3),
-        ("gaussian", {"y": (2,), "sample_weight": (2,)}, 300, 4),
-        ("elastic", {"y": (5,)}, 6, 35),
-        ("positive", {"X": (2, 1), "scale": (3,)}, 12, 5),
+        ("gaussian", {"y": (9,)}, 20, 3, 4),
+        ("gaussian", {"y": (2,), "sample_weight": (2,)}, 300, 4, 4),
+        ("elastic", {"y": (5,)}, 6, 35, 4),
+        ("positive", {"X": (2, 1), "scale": (3,)}, 12, 5, 4),
+        ("laplace", {"y": (2,)}, 9, 70, 64),
     ],
-    ids=["panels", "slabs", "scratch in global memory", "two axes"],
+    ids=["one X", "slabs", "scratch in global memory", "two axes", "a team of two warps"],
 )
-def test_shared_and_large_designs_under_the_emulator(kind, batched, n, p, card):
+def test_an_older_card_takes_the_later_rungs_alone(kind, batched, n, p, team, card, monkeypatch):
+    monkeypatch.setattr(cuda, "capability", lambda: 75)
+    monkeypatch.setattr(launches, "team_size", lambda shape: team)
     case = broadcast_case(kind, batched, n=n, p=p)
     assert_right(case, fit_case(case, np.float32, method="kernel"))
+    assert not any("Tiled" in call.args[0] for call in cuda.compiled.call_args_list)
 
 
-def test_a_team_may_be_a_whole_warp(card, monkeypatch):
-    monkeypatch.setattr(cuda, "obstacle", cache(lambda _: None))
-    monkeypatch.setattr(cuda, "team_size", lambda shape: 32)
-    case = random_case("laplace", n=40, p=35)
-    assert_right(case, fit_case(case, np.float32, method="kernel"))
+def test_later_rungs_are_compiled_when_first_needed_and_for_every_shape(card):
+    def compiles(condition, n):
+        cuda.compiled.reset_mock()
+        case = conditioned_case("gaussian", condition, n=n, p=5).but(fit_intercept=True)
+        assert fit_case(case, np.float32).converged
+        return cuda.compiled.call_count
+
+    assert [compiles(2, 13), compiles(2, 21), compiles(1e5, 13), compiles(1e5, 21)] == [1, 0, 2, 0]
 
 
-def test_a_gradient_under_the_emulator(card):
-    case = random_case("gaussian", n=12, p=4).astype(np.float32)
+def test_a_gradient(card):
+    case = random_case("gaussian", n=13, p=5).astype(np.float32)
 
     def loss(X):
         fit = fit_arrays("gaussian", case.arrays | {"X": X}, method="kernel")
@@ -104,87 +159,68 @@ def test_a_gradient_under_the_emulator(card):
     np.testing.assert_allclose(found, slope(case.astype(np.float64), {"X": change}), rtol=1e-3)
 
 
-def test_a_posterior_under_the_emulator(card):
-    case = random_case("gaussian", n=13, p=5).with_entry("scale", [0, 1], [np.inf, 0])
-    case = case.with_entry("sample_weight", 2, 0).astype(np.float32)
-    belief, wanted = posterior_of("gaussian", case.arrays), expected(case, case.X)
-    assert cuda._loaded.cache_info().currsize == 4  # the trial's three rungs, and this kernel
-    for name in ("mean", "std", "log_evidence"):
-        np.testing.assert_allclose(getattr(belief, name), getattr(wanted, name), rtol=1e-5)
+def test_a_posterior_that_floats_cannot_settle_takes_the_rung_in_doubles(card, monkeypatch):
+    assert_first_posterior_right("thread", monkeypatch, rungs=3, faint=True)
+    assert cuda.compiled.call_count == 2
 
 
-def test_fractions_under_the_emulator(card, dtype):
-    assert_fractions_right(21, 7, 5, dtype)
+def test_fractions(card):
+    assert_fractions_right(21, 7, 5, np.float32)
+
+
+def test_groups(card, monkeypatch):
+    monkeypatch.setattr(routes, "_jax_solvers", lambda *_: [None])
+    assert_groups_right(21, 7, 5, np.float32)
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "laplace"])
+def test_likelihoods(kind, card, monkeypatch):
+    case = broadcast_case(kind, {"X": (3,), "y": (3,)}, n=37, p=5, correlation=0.05)
+    assert_likelihoods_right(case, np.float32, monkeypatch)
+
+
+def test_windows(card):
+    assert_windows_right(161, 3, 9, np.float32, "kernel")
+
+
+@pytest.mark.skipif(not WATCHED, reason="this needs ThreadSanitizer, as in `make races`")
+@pytest.mark.parametrize(
+    ("file", "whole", "broken", "capability"),
+    [
+        ("tile_gram.h", "if (kChanged && kTeam > 1) barrier();", "", 90),
+        ("tile_rows.h", "finish_copies(), barrier();", "finish_copies();", 90),
+        ("team.h", "barrier();  // for later reads to see it", "", 75),
+    ],
+)
+def test_a_missing_barrier_is_a_race(
+    file, whole, broken, capability, card, races, monkeypatch, tmp_path
+):
+    sources = shutil.copytree(cuda.SOURCE.parent, tmp_path / "native")
+    (sources / file).write_text((sources / file).read_text().replace(whole, broken))
+    monkeypatch.setattr(cuda, "SOURCE", sources / "gpu.cu")
+    monkeypatch.setattr(cuda, "capability", lambda: capability)
+    first_turn(random_case("gaussian", n=40, p=12), np.float32)
+    assert "data race" in races()
 
 
 def test_the_table_alone_decides_which_kernels_serve_a_card(card, monkeypatch):
     rows = [row._replace(platforms="kCpu") if row.name == "Dual" else row for row in table.SOLVERS]
     monkeypatch.setattr(table, "SOLVERS", rows)
-    monkeypatch.setattr(cuda, "obstacle", cache(lambda _: None))
-    X, y = np.eye(2, 3, dtype="f4"), np.ones(2, "f4")
     with pytest.raises(ValueError, match="the Dual kernel runs only on CPUs"):
-        jm.fit(X, y, jm.Gaussian(), method="kernel")
-    with pytest.raises(ValueError, match="the Windows kernel runs only on CPUs"):
-        jm.rolling(X, y, jm.Gaussian(), 2, method="kernel")
+        jm.fit(np.eye(2, 3, dtype="f4"), np.ones(2, "f4"), jm.Gaussian(), method="kernel")
 
 
-def no_compiler(*_):
-    raise ImportError("No module named 'cuda'")
-
-
-@pytest.mark.parametrize("fault", ["no NVRTC", "wrong answer"])
-def test_a_failed_trial_gives_one_warning_and_the_jax_route(fault, card, monkeypatch):
+@pytest.mark.parametrize("fault", [None, "no NVRTC", "wrong answer"])
+def test_a_failed_trial_gives_one_warning_and_the_jax_route(fault, card, monkeypatch, recwarn):
+    monkeypatch.setattr(cuda, "obstacle", cache(TRIAL))
     if fault == "no NVRTC":
-        monkeypatch.setattr(cuda, "compiled", no_compiler)
-    else:
+        monkeypatch.setattr(cuda, "compiled", Mock(side_effect=ImportError("No module 'cuda'")))
+    elif fault:
         monkeypatch.setattr("jaxmap._solvers.kernels.call._known_answer", lambda: ([1.0], [2.0]))
-    cases = [random_case(kind) for kind in ("gaussian", "laplace")]
-    with pytest.warns(RuntimeWarning, match="JAX route") as caught:
-        for case in cases:
-            assert_right(case, fit_case(case, np.float32))
-    assert sum("JAX route" in str(warning.message) for warning in caught) == 1
-    with pytest.raises(ValueError, match="failed on this CUDA device"):
-        fit_case(cases[0], np.float32, method="kernel")
-
-
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize(
-    ("kind", "n", "p"), [("gaussian", 128, 16), ("gaussian", 25, 64), ("laplace", 64, 6)]
-)
-def test_nvrtc_compiles_every_rung(kind, n, p, architecture, monkeypatch):
-    pytest.importorskip("cuda.bindings.nvrtc", reason="this needs the nvrtc extra")
-    images = []
-
-    def loaded(preamble):
-        images.append(cuda.compiled(preamble, architecture))
-        return 0, b""
-
-    monkeypatch.setattr(cuda, "obstacle", lambda _: None)
-    monkeypatch.setattr(cuda, "_loaded", loaded)
-    jax.clear_caches()
-    # Between them, the two architectures cover both kinds of input.
-    dtype = np.float32 if architecture == "sm_90" else np.float64
-    with jax.enable_x64(dtype == np.float64):
-        arrays = broadcast_case(kind, {"X": (8,)}, n=n, p=p).astype(dtype).arrays
-        traced = jax.jit(lambda arrays: fit_arrays(kind, arrays)).trace(arrays)
-        assert "jaxmap_cuda" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    jax.clear_caches()
-    assert [image[:4] for image in images] == [b"\x7fELF"] * (3 if dtype == np.float32 else 2)
-
-
-@pytest.mark.parametrize("kernel", ["posterior", "bounds"])
-def test_nvrtc_compiles_the_other_kernels(kernel, monkeypatch):
-    pytest.importorskip("cuda.bindings.nvrtc", reason="this needs the nvrtc extra")
-    images = []
-    monkeypatch.setattr(cuda, "obstacle", lambda _: None)
-    monkeypatch.setattr(
-        cuda, "_loaded", lambda text: (images.append(cuda.compiled(text, "sm_90")) or 0, b"")
-    )
-    arrays = broadcast_case("gaussian", {"X": (8,)}, n=128, p=16).astype(np.float32).arrays
-    calls = {
-        "posterior": lambda arrays: posterior_of("gaussian", arrays).std,
-        "bounds": lambda arrays: jm.fit(arrays["X"], arrays["y"], SIMPLEX).coef,
-    }
-    traced = jax.jit(calls[kernel]).trace(arrays)
-    assert "jaxmap_cuda" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert {image[:4] for image in images} == {b"\x7fELF"}
+    cases = [random_case(kind, n=n, p=p) for kind, n, p in SOLVER_SHAPES[:2]]
+    for case in cases:
+        assert_right(case, fit_case(case, np.float32))
+    assert sum("JAX route" in str(warning.message) for warning in recwarn) == bool(fault)
+    if fault:
+        with pytest.raises(ValueError, match="failed on this CUDA device"):
+            fit_case(cases[0], np.float32, method="kernel")

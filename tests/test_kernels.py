@@ -262,11 +262,14 @@ def test_the_posterior_kernel_needs_no_other_solver(way, dtype, monkeypatch):
     assert belief.converged.all() and belief.std[last][1] == 0
 
 
-@on_cpu
 @pytest.mark.parametrize("way", ["interleaved", "interleaved, masks", "primal", "dual", "lasso"])
 def test_newtons_method_finishes_ordinary_data_by_itself(way, dtype, instruction_set, monkeypatch):
+    assert_likelihoods_right(case_of(way), dtype, monkeypatch)
+
+
+def assert_likelihoods_right(case, dtype, monkeypatch):
     monkeypatch.setattr(newton, "solve", lambda *_: pytest.fail("the kernel left a dataset"))
-    case = case_of(way).astype(dtype)
+    case = case.astype(dtype)
     X, weights = case.X / 4, case.arrays["sample_weight"]
     rng, shape = np.random.default_rng(0), case.y.shape
     prior = (jm.Laplace if case.kind == "laplace" else jm.Gaussian)(0.125, 0.5)
@@ -303,10 +306,13 @@ def test_bounds_need_no_other_solver(n, p, designs, dtype, instruction_set, monk
     assert_fractions_right(n, p, designs, dtype)
 
 
-@on_cpu
 @ODD_SHAPES
 def test_groups_need_no_other_solver(n, p, designs, dtype, instruction_set, monkeypatch):
     monkeypatch.setattr(routes, "_jax_solvers", lambda *_: [None])
+    assert_groups_right(n, p, designs, dtype)
+
+
+def assert_groups_right(n, p, designs, dtype):
     rng, groups = np.random.default_rng(0), np.arange(p) % (p // 2 + 1)
     X, y = dtype(rng.normal(size=(designs, n, p))), dtype(rng.normal(size=(5, n)))
     coef = np.float64(jm.fit(X, y, jm.GroupLaplace(groups, scale=n**-0.5), method="kernel").coef)
@@ -335,7 +341,6 @@ def test_contrasts_of_shared_and_of_masked_designs(q, p, dtype, instruction_set)
     np.testing.assert_allclose(test.std, np.sqrt(np.diagonal(joint, 0, -2, -1)), rtol)
 
 
-@on_cpu
 @pytest.mark.parametrize(("n", "p", "window"), [(1, 1, 1), (61, 3, 9), (333, 9, 150), (17, 2, 99)])
 def test_windows(n, p, window, dtype, instruction_set):
     assert_windows_right(n, p, window, dtype, "kernel")

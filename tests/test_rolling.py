@@ -7,7 +7,6 @@ import pytest
 from calls import by_dtype, strict_promotion
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import Lasso
-from statsmodels.regression.rolling import RollingOLS
 
 import jaxmap as jm
 
@@ -70,6 +69,8 @@ def test_the_shortest_and_the_longest_windows(window):
 
 
 def test_least_squares_agree_with_statsmodels(x64):
+    from statsmodels.regression.rolling import RollingOLS  # which `make races` cannot import
+
     X, y = series(300, dtype=np.float64)
     wanted = RollingOLS(y, np.c_[X, np.ones(300)], 40).fit(params_only=True).params
     assert_allclose(stacked(jm.rolling(X, y, FLAT, 40, fit_intercept=True)), wanted, atol=1e-10)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxmap._linalg.products import dot, row_dot
+
 
 def _looping(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make `vmap` of `function(matrix, *sides)` a loop, unless the matrix is shared."""
@@ -45,6 +47,21 @@ def _lower_from_qr(matrix: Array) -> Array:
     return jnp.linalg.qr(matrix, mode="r").T
 
 
+def _lower_from_reflections(matrix: Array) -> Array:
+    return jnp.tril(jnp.linalg.qr(matrix, mode="raw")[0][:, : min(matrix.shape)])
+
+
+def qr_by_products(matrix: Array) -> tuple[Array, Array]:
+    """The thin QR of a tall matrix. A GPU's library would form each Q of a batch by itself."""
+    packed, gains = jnp.linalg.qr(matrix, mode="raw")
+    size, identity = len(packed), jnp.eye(*matrix.shape, dtype=matrix.dtype)
+    # Together the reflections are `I − V T Vᵀ`. `upper` is T's inverse (Joffrain et al. 2006).
+    normals = jnp.where(gains[None] == 0, 0, jnp.tril(packed.T, -1) + identity)
+    upper = jnp.triu(row_dot(normals, normals), 1) + jnp.diag(1 / jnp.where(gains == 0, 1, gains))
+    shares = lax.linalg.triangular_solve(upper, normals[:size].T, left_side=True)
+    return identity - dot(normals, shares), jnp.triu(packed.T[:size])
+
+
 def _triangular_solve(lower: Array, side: Array, transpose: bool) -> Array:
     return lax.linalg.triangular_solve(
         lower, side, left_side=True, lower=True, transpose_a=transpose
@@ -52,11 +69,11 @@ def _triangular_solve(lower: Array, side: Array, transpose: bool) -> Array:
 
 
 cholesky = looping_on_cpu(_cholesky)
-lower_from_qr = looping_on_cpu(_lower_from_qr)
+lower_from_qr = partial(looping_on_cpu(_lower_from_qr), cuda=_lower_from_reflections)
 solve_lower = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, False))
 solve_lower_transposed = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, True))
 solve = looping_on_cpu(lambda matrix, side: jnp.linalg.solve(matrix, side))
-qr = looping_on_cpu(lambda matrix: tuple(jnp.linalg.qr(matrix)))
+qr = partial(looping_on_cpu(lambda matrix: tuple(jnp.linalg.qr(matrix))), cuda=qr_by_products)
 eigh = looping_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 
 

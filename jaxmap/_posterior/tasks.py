@@ -150,8 +150,10 @@ def _stages(problem: Problem[History], options: Options) -> list[Stage]:
 
 
 @takes_whole_batch
-def _by_kernel(problem: Problem[History], options: Options, _previous: None) -> Any:
-    """Call the kernel, and unpack its numbers in the order of `posterior.h`."""
+def _by_kernel(
+    problem: Problem[History], options: Options, _previous: Any, most_rungs: int | None = None
+) -> Any:
+    """Call the kernel on every dataset, and unpack its numbers in the order of `posterior.h`."""
     p, (arrival, _, _, wanted) = problem.X.shape[-1], problem.extra
     sizes = {"coef": [p], "intercept": [], "optimality": [], "remainder": [p], "slope": [p]}
     sizes = (sizes | {"sums": [4 + len(Terms._fields)]}) if arrival else {}
@@ -161,7 +163,11 @@ def _by_kernel(problem: Problem[History], options: Options, _previous: None) -> 
     sizes |= {"root": [p, p], "root_low": [p, p]} if wanted.scatter else {}
     shapes = {name: blank(problem.X.dtype, *shape) for name, shape in sizes.items()}
     shapes |= dict.fromkeys(("status", "num_steps"), blank(np.int32))
-    found, parts = kernels.run("Posterior", problem, options, shapes), None
+    learns = int(arrival is not None and arrival.noise is not None)
+    found = kernels.run(
+        "Posterior", problem, options, shapes, None, most_rungs, learns_noise=learns
+    )
+    parts = None
     if wanted.uncertainty:
         std, totals = found["std"], [found["totals"][..., k] for k in range(8)]
         parts = Uncertainty(found["status"], std, totals[0], None, None)
@@ -195,7 +201,7 @@ def _solvers(problem: Problem[History], options: Options) -> list[Solver]:
     n, p = problem.X.shape[-2:]
     plain = problem.extra.design is None and problem.correlation is None and p <= n
     quick = plain and kernels.serve(problem, options, "Posterior")
-    return [*[_by_kernel] * quick, staged(_stages, wide=True)]
+    return [*kernels.in_turns(_by_kernel, options) * quick, staged(_stages, wide=True)]
 
 
 def _shapes(problem: Problem[History], _options: Options) -> Estimate | Uncertainty:

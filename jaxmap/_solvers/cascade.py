@@ -42,8 +42,15 @@ class Task(NamedTuple):
     # For a task that needs the rows one by one, and has no intercept: from its answers for whitened
     # rows and from what those left out, the answers for the correlated rows.
     unwhitened: Callable[[Any, LeftOut], Any] | None = None
-    # Whether the solvers before the last only put off compiling it, so that `jit` can skip them.
-    last_suffices: bool = False
+
+
+class Stopgap(NamedTuple):
+    """A solver that only puts off compiling the next, so that `jit` skips it."""
+
+    solver: Solver
+
+    def __call__(self, problem: Problem, options: Options, previous: Any) -> Any:
+        return self.solver(problem, options, previous)
 
 
 def blank(dtype: Any, *shape: int) -> Any:
@@ -127,7 +134,7 @@ def run(
         problem, answers = tree
         problem = problem._replace(penalty=decomposed(problem.penalty, options))
         chain = task.solvers(problem, options)
-        chain = chain[-1:] if turn is None and task.last_suffices else chain
+        chain = [x for x in chain if turn is not None or not isinstance(x, Stopgap)]
         in_jax = options.platform.interpreted and chain[turn or 0] not in pieces.WHOLE_BATCH_SOLVERS
         if in_jax and (cut := pieces.cut_for(tree[0])):
             shapes = _batched(task.shapes(tree[0], options), batch_shape(tree, problem.rank))

@@ -15,7 +15,7 @@ from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.products import apply, dot, roundoff
 from jaxmap._model.model import Correlation
-from jaxmap._solvers.cascade import Task, blank, differentiable, map_widely, run, staged
+from jaxmap._solvers.cascade import Stopgap, Task, blank, differentiable, map_widely, run, staged
 from jaxmap._solvers.kernels import call as kernels
 
 
@@ -28,7 +28,8 @@ def task_for(task: Task) -> Task:
         condenses = task.unwhitened is None and repays(*problem.design, problem.correlation)
         stages = _condensing if condenses and kernels.serve(problem, options) else _whitening
         ways = partial(run, task, turn=0), partial(differentiable, task)
-        return [staged(partial(stages, task, way), wide=True) for way in ways]
+        quick, whole = (staged(partial(stages, task, way), wide=True) for way in ways)
+        return [Stopgap(quick), whole]
 
     def smooth(moving: Problem, _standing: Problem, _answers: Any, options: Options) -> dict:
         shapes = task.shapes(moving, options)
@@ -36,7 +37,7 @@ def task_for(task: Task) -> Task:
         found = map_widely(stages, options, moving, moving.rank, shapes)
         return {k: x for k, x in found._asdict().items() if k not in ("status", "num_steps")}
 
-    return Task(solvers, task.shapes, task.smooth and smooth, last_suffices=True)
+    return Task(solvers, task.shapes, task.smooth and smooth)
 
 
 def _hand_on(

@@ -54,25 +54,25 @@ def _products_dominate(problem: Problem, options: Options) -> bool:
     (n, p), designs = problem.X.shape[-2:], count(problem.design, problem.rank)
     shared = count(problem, problem.rank) >= _MANY_RESPONSES * designs
     if options.platform.name != "cpu":
-        return (shared and designs < _FEW_DESIGNS) or spectral.suits(problem)
+        return shared or spectral.suits(problem)
     large = designs < _FEW_DESIGNS and n * p * min(n, p) > _LARGE_GRAM
     return large or (p > n and ((shared and n * p > _LARGE_WIDE_DESIGN) or spectral.suits(problem)))
 
 
 def solvers(problem: Problem, options: Options) -> list[Solver]:
     """The solvers to try, quickest first."""
+    native = kernels.in_turns(kernels.solve, options) * kernels.serve(problem, options)
     if problem.observation is not None:
-        return [*[kernels.solve] * kernels.serve(problem, options), partial(newton.solve, SOLVE)]
+        return [*native, partial(newton.solve, SOLVE)]
     in_jax, penalty = _jax_solvers(problem, options), problem.penalty
-    if not kernels.serve(problem, options):
-        return in_jax
-    if penalty.other is not None and not isinstance(penalty.other, Box):
-        return [kernels.solve, *in_jax]
+    if not native or (penalty.other is not None and not isinstance(penalty.other, Box)):
+        return [*native, *in_jax]
     if penalty.is_sparse or penalty.other is not None:
         outgrows = penalty.gaussian_scale is not None and may_outgrow(*problem.X.shape[-2:])
-        return [kernels.solve, *in_jax[-1:] * outgrows]
-    xla_first = options.method == "auto" and _products_dominate(problem, options)
-    return [*in_jax[:xla_first], kernels.solve]
+        return [*native, *in_jax[-1:] * outgrows]
+    if options.method == "auto" and _products_dominate(problem, options):
+        return [in_jax[0], kernels.solve]
+    return native
 
 
 def _shapes(problem: Problem, _: Options) -> Solution:

@@ -158,7 +158,7 @@ def _by_summaries(windows: Windows, call: Call) -> _Rolled:
 
 @cache
 def _ridge_task(windows: Windows) -> cascade.Task:
-    """A CPU has a kernel for a Gaussian's scales. Derivatives go by the summaries."""
+    """A kernel takes a Gaussian's scales. Derivatives go by the summaries."""
 
     def by_summaries(problem: Problem, options: Options) -> _Rolled:
         X, weights, penalty, target, *_ = problem
@@ -167,11 +167,11 @@ def _ridge_task(windows: Windows) -> cascade.Task:
 
     @takes_whole_batch
     def solve(problem: Problem, options: Options, _: None) -> _Rolled:
-        if not kernels.serve(problem, options, "Windows"):
+        if not kernels.serve(problem, options, "Windows", window=windows.length):
             return by_summaries(problem, options)
         settings = {"window": windows.length, "min_rows": windows.min_rows}
         shapes = _shapes(problem.X)._asdict()
-        return _Rolled(**kernels.run("Windows", problem, options, shapes, None, **settings))
+        return _Rolled(**kernels.run("Windows", problem, options, shapes, **settings))
 
     def smooth(moving: Problem, _: Problem, __: _Rolled, options: Options) -> dict[str, Array]:
         found = by_summaries(moving, options)

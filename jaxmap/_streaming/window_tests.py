@@ -43,7 +43,11 @@ def window_tests(windows: Windows, call: Call) -> WindowTests:
     def run(call: Call, options: Options) -> WindowTests:
         call, model = replace(call, options=options), call.model
         is_ridge = model.likelihood is None and model.noise.correlation is None
-        if is_ridge and n and kernels.serve(call.problem(), options, "Windows"):
+        if (
+            is_ridge
+            and n
+            and kernels.serve(call.problem(), options, "Windows", window=windows.length)
+        ):
             return _by_kernel(windows, call)
         return _in_jax(windows, call)
 
@@ -76,7 +80,7 @@ def _by_kernel(windows: Windows, call: Call) -> WindowTests:
     shapes = {name: blank(dtype, n, *size) for name, size in sizes.items()}
     shapes |= dict.fromkeys(("status", "num_steps", "num_rows"), blank(np.int32, n))
     settings = {"window": windows.length, "min_rows": windows.min_rows}
-    found = kernels.run("Windows", problem, options, shapes, None, **settings)
+    found = kernels.run("Windows", problem, options, shapes, **settings)
 
     given, prior = jax.tree.map(
         lambda x: x[..., None], (call.model.noise.scale, call.model.noise.unknown)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.control import when
-from jaxmap._linalg import lapack
+from jaxmap._linalg import batched_svd, lapack
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 
 # A decomposition moves a matrix by about this many roundings of its norm.
@@ -27,20 +27,10 @@ def _svd_on_cpu(matrix: Array) -> tuple[Array, ...]:
     return tuple(lax.linalg.svd(matrix, full_matrices=False, algorithm=lax.linalg.SvdAlgorithm.QR))
 
 
-def _svd_by_qr(matrix: Array) -> tuple[Array, ...]:
-    # On a GPU a thin SVD of few columns makes all n × n of U, so it gets only a square.
-    if matrix.shape[0] < matrix.shape[1]:
-        right, singular, left = _svd_by_qr(matrix.T)
-        return left.T, singular, right.T
-    orthonormal, upper = jnp.linalg.qr(matrix)
-    left, singular, right = lax.linalg.svd(upper)
-    return dot(orthonormal, left), singular, right
-
-
 svd = partial(
     lax.platform_dependent,
-    cuda=_svd_by_qr,
-    tpu=_svd_by_qr,
+    cuda=batched_svd.svd,
+    tpu=batched_svd.svd,
     default=lapack.looping_on_cpu(_svd_on_cpu),
 )
 

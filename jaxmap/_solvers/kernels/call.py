@@ -1,7 +1,7 @@
 """Say whether a kernel serves a batch, and call it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,8 @@ from jaxmap._model.likelihoods.poisson import Poisson
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._solvers.kernels import cuda, host, library, plan, table
+from jaxmap._solvers.cascade import Solver, Stopgap
+from jaxmap._solvers.kernels import cuda, host, launches, library, plan, table
 from jaxmap._solvers.pieces import takes_whole_batch
 
 # The shape and dtype of each of one dataset's results, by its name in `operands.def`.
@@ -37,8 +38,7 @@ _WIDEST_FULLY_INTERLEAVED = 30
 _WIDEST_TRIANGLE = 128
 # Columns are counted in floats, which hold whole numbers up to this.
 _MOST_COLUMNS = 2**24
-# A team of threads has a dataset to itself. XLA would give a larger one the whole card.
-_LARGEST_CUDA_DESIGN = 2**17
+# A team of threads has a dataset to itself. XLA would give a larger system the whole card.
 _LARGEST_CUDA_SYSTEM = 128
 # As `Likelihood` in `job.h`.
 _LIKELIHOODS = {Huber: 1, Bernoulli: 2, Poisson: 3, NegativeBinomial: 3}
@@ -57,15 +57,16 @@ def _kernel_for(problem: Problem) -> str:
     return "Lasso" if penalty.is_sparse else "Dual" if p > n else "Primal"
 
 
-def serve(problem: Problem, options: Options, kernel: str | None = None) -> bool:
-    """Whether a kernel, by default the one that fits this batch, serves it.
+def serve(problem: Problem, options: Options, kernel: str | None = None, **settings: int) -> bool:
+    """Whether a kernel, by default the one that fits this batch, serves it with these settings.
 
     Raises:
         ValueError: If the kernels were asked for and cannot serve.
     """
     if options.method not in ("auto", "kernel"):
         return False
-    kernel = kernel or _kernel_for(problem)
+    if kernel is None:
+        kernel, settings = _kernel_for(problem), _fit_settings(problem)
     reason = _model_obstacle(problem) or _obstacle(
         kernel, problem.X, batch_shape(problem, problem.rank), options
     )
@@ -74,6 +75,10 @@ def serve(problem: Problem, options: Options, kernel: str | None = None) -> bool
         raise ValueError(
             f"The kernels cannot serve this call, because {reason}. Use method='auto'."
         )
+    if reason is None and options.method == "auto" and options.platform.name == "cuda":
+        batch = batch_shape(problem, problem.rank)
+        job = plan.make_plan(kernel, _inputs(problem), batch, options, False, **settings)
+        return launches.fills_the_card(job, cuda.capability())
     return reason is None
 
 
@@ -109,7 +114,7 @@ def _obstacle(kernel: str, X: Array, batch: tuple[int, ...], options: Options) -
     if p > _MOST_COLUMNS:
         return f"X has more than {_MOST_COLUMNS:,} columns"
     on_cuda, optional = platform.name == "cuda", options.method == "auto"
-    if on_cuda and optional and (n * p > _LARGEST_CUDA_DESIGN or min(n, p) > _LARGEST_CUDA_SYSTEM):
+    if on_cuda and optional and min(n, p) > _LARGEST_CUDA_SYSTEM:
         return "the datasets are too large for one team of threads each"
     if reason := library.obstacle(math.prod(batch) * n * p, warn=optional):
         return reason
@@ -122,7 +127,7 @@ def _known_answer() -> tuple[Array, list[float]]:
     X, y, loc, noise, scale = (jax.device_put(np.array(x, "f4"), cuda.card()) for x in given)
     problem: Problem[None] = Problem(X, None, Penalty(noise, laplace_scale=scale), Target(y, loc))
     options = Options(Chunking(None, on_cpu=False), platform=Platform("cuda"))
-    fit = jax.jit(lambda problem: solve(problem, options, None).coef[0])
+    fit = jax.jit(lambda problem: solve(problem, options, None, most_rungs=1).coef[0])
     return fit(problem), [2.25, 0.0]
 
 
@@ -136,7 +141,7 @@ def _instruction_set(shape: plan.Shape) -> int:
     return min(library.instruction_set(), library.AVX2 if narrow else library.AVX512)
 
 
-def _inputs(problem: Problem) -> dict[str, Array | None]:
+def _inputs(problem: Problem) -> dict[str, Array]:
     """The batch's arrays, by their names in `operands.def`."""
     X, penalty = problem.X, problem.penalty
     given = {"X": X, "weights": problem.weights} | penalty._asdict() | problem.target._asdict()
@@ -153,7 +158,7 @@ def _inputs(problem: Problem) -> dict[str, Array | None]:
         parameter = next(iter(likelihood._arrays().values()), None)
         given |= {"offset": offset, "parameter": parameter, "sigma": sigma}
         given |= {"sigma": unknown.scale, "sigma_dof": unknown.dof} if unknown else {}
-    return given
+    return {name: array for name in table.INPUTS if (array := given.get(name)) is not None}
 
 
 def run(
@@ -162,6 +167,7 @@ def run(
     options: Options,
     shapes: Shapes,
     previous: Solution | None = None,
+    most_rungs: int | None = None,
     **settings: int,
 ) -> dict[str, Array]:
     """Call any kernel of the table that serves this batch, and return its results by name.
@@ -169,8 +175,7 @@ def run(
     With `previous`, it works only on the datasets which that left unfinished. The `settings` are
     those of `plan.make_plan`.
     """
-    batch, given = batch_shape(problem, problem.rank), _inputs(problem)
-    inputs = {name: array for name in table.INPUTS if (array := given.get(name)) is not None}
+    batch, inputs = batch_shape(problem, problem.rank), _inputs(problem)
     results = {
         name: ShapeDtypeStruct((*batch, *one.shape), one.dtype)
         for name in table.RESULTS
@@ -180,10 +185,9 @@ def run(
 
     def planned(operands: plan.Operands, batch: tuple[int, ...]) -> plan.Plan:
         job = plan.make_plan(kernel, operands, batch, options, bool(answers), **settings)
-        if not on_cpu:
-            return job
-        shape = job.shape._replace(most_rungs=MOST_RUNGS)
-        return job._replace(shape=shape._replace(instruction_set=_instruction_set(shape)))
+        shape = job.shape._replace(most_rungs=most_rungs or MOST_RUNGS)
+        shape = shape._replace(instruction_set=_instruction_set(shape) if on_cpu else 0)
+        return job._replace(shape=shape)
 
     if options.platform.interpreted:
         types = {name: ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.items()}
@@ -192,8 +196,8 @@ def run(
         return dict(zip(results, found, strict=True))
     job, target, attributes, scratch = planned(inputs | results, batch), "jaxmap_cpu", {}, []
     if not on_cpu:
-        launches, memory = cuda.launches(job)
-        target, attributes, scratch = cuda.TARGET, {"launches": launches}, [memory]
+        loaded, memory = cuda.loaded(job)
+        target, attributes, scratch = cuda.TARGET, {"launches": loaded}, [memory]
     aliases = {len(inputs) + k: k for k in range(len(answers))}
     call = jax.ffi.ffi_call(target, [*results.values(), *scratch], input_output_aliases=aliases)
     found = list(call(*inputs.values(), *answers, plan=job.encoded(), **attributes))
@@ -207,22 +211,35 @@ def _fit_shapes(X: Array, **more: tuple[int, ...]) -> Shapes:
     return {name: ShapeDtypeStruct(shape, X.dtype) for name, shape in floats.items()} | counts
 
 
+def _fit_settings(problem: Problem) -> dict[str, int]:
+    if problem.observation is not None:
+        step = table.index(_kernel_for(problem._replace(observation=None)))
+        return {
+            "likelihood": _LIKELIHOODS.get(type(problem.observation.likelihood), 0),
+            "step_kernel": step,
+        }
+    return {} if problem.path is None else {"path_length": batch_shape(problem, problem.rank)[-1]}
+
+
 @takes_whole_batch
-def solve(problem: Problem, options: Options, previous: Solution | None) -> Solution:
+def solve(
+    problem: Problem, options: Options, previous: Solution | None, most_rungs: int | None = None
+) -> Solution:
     """The kernels as a solver of the cascade: fit every dataset, or those that `previous` left."""
     more: dict[str, tuple[int, ...]] = {}
-    settings = {}
     if problem.target.tilt is not None:
         more["residual"] = problem.X.shape[-2:-1]
     if problem.observation is not None:
         more["sigma_found"] = ()
-        settings["likelihood"] = _LIKELIHOODS[type(problem.observation.likelihood)]
-        settings["step_kernel"] = table.index(_kernel_for(problem._replace(observation=None)))
-    elif problem.path is not None:
-        settings["path_length"] = batch_shape(problem, problem.rank)[-1]
-    shapes = _fit_shapes(problem.X, **more)
-    found = run(_kernel_for(problem), problem, options, shapes, previous, **settings)
+    shapes, settings = _fit_shapes(problem.X, **more), _fit_settings(problem)
+    found = run(_kernel_for(problem), problem, options, shapes, previous, most_rungs, **settings)
     return Solution(noise=found.pop("sigma_found", None), **found)
+
+
+def in_turns(solver: Callable, options: Options) -> list[Solver]:
+    """A solver that takes `most_rungs`. On a GPU, its later rungs are compiled only when needed."""
+    limits = (1, -1) if options.platform.name == "cuda" else ()  # the last compiles slowest
+    return [*(Stopgap(partial(solver, most_rungs=limit)) for limit in limits), solver]
 
 
 def can_run(kernel: str, problem: Problem, options: Options) -> bool:

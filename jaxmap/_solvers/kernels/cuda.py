@@ -1,4 +1,4 @@
-"""Compile the kernels with NVRTC for the shape at hand, and size their launches."""
+"""Compile the kernels with NVRTC, keep their code, and try them on the card."""
 
 import ctypes
 import hashlib
@@ -6,35 +6,21 @@ import math
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxmap._solvers.kernels import library, table
-from jaxmap._solvers.kernels.plan import Plan, Shape
+from jaxmap._solvers.kernels import launches, library
+from jaxmap._solvers.kernels.plan import Plan
 
 TARGET = "jaxmap_cuda"
 SOURCE = library.SOURCES / "gpu.cu"
-_WARP = 32
-_LARGEST_BLOCK = 128
-# What any card gives a block without being asked for more.
-_SHARED_BYTES = 48 * 2**10
-# Scratch that does not fit shared memory limits the number of teams, which then take turns.
-_SCRATCH_BYTES = 2**29
-# Several times what the largest card runs at once.
-_MOST_BLOCKS = 2**13
-
-
-class Launch(NamedTuple):
-    """One rung's launch, as in `native/launch.h`."""
-
-    key: int
-    blocks: int
-    threads: int
-    shared_bytes: int
-    scratch_bytes: int  # of each team
+# Twofold numbers need each product rounded as it is written.
+_FLAGS = ("-std=c++17", "-default-device", "--fmad=false")
 
 
 def card() -> Any:
@@ -42,9 +28,9 @@ def card() -> Any:
     return jax.local_devices(backend="cuda")[0]
 
 
-def architecture() -> str:
-    """The card's, as NVRTC names it."""
-    return "sm_" + card().compute_capability.replace(".", "")
+def capability() -> int:
+    """The card's compute capability, such as 90."""
+    return int(card().compute_capability.replace(".", ""))
 
 
 @cache
@@ -72,13 +58,14 @@ def obstacle(known_answer: Callable[[], tuple[Any, Any]]) -> str | None:
     return None
 
 
-def team_size(shape: Shape) -> int:
-    """The threads that share a dataset: one for each column, up to a warp."""
-    return min(max(1 << (shape.p - 1).bit_length(), 4), _WARP)
+def source_of(rung: launches.Rung) -> str:
+    """The program that NVRTC compiles for a rung."""
+    macros = "".join(f"#define JAXMAP_{name} {value}\n" for name, value in rung.macros.items())
+    return macros + SOURCE.read_text("utf-8")
 
 
-def compiled(preamble: str, architecture: str) -> bytes:
-    """Machine code for an architecture such as `sm_90`. This needs no card."""
+def compiled(source: str, capability: int, *flags: str) -> tuple[bytes, str]:
+    """The machine code and the compiler's log. This needs no card."""
     from cuda.bindings import nvrtc
 
     def checked(answer: tuple) -> Any:
@@ -91,68 +78,56 @@ def compiled(preamble: str, architecture: str) -> bytes:
         checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
         return buffer
 
-    text = preamble.encode() + SOURCE.read_bytes()
-    program = checked(nvrtc.nvrtcCreateProgram(text, b"gpu.cu", 0, [], []))
-    flags = [f"-I{SOURCE.parent}", f"-arch={architecture}", "-std=c++17", "-default-device"]
-    flags.append("--fmad=false")  # twofold numbers need each product rounded as it is written
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"gpu.cu", 0, [], []))
+    # Loops of unknown length take several times as long to optimise fully.
+    flags += ("--Ofast-compile=min",) * ("#define JAXMAP_CONSTANT_SHAPE" not in source)
+    flags = (f"-I{SOURCE.parent}", f"-arch=sm_{capability}", *_FLAGS, *flags)
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])[0]:
-            raise RuntimeError(fetched("ProgramLog").decode())
-        return fetched("CUBIN")
+        failed = nvrtc.nvrtcCompileProgram(program, len(flags), [x.encode() for x in flags])[0]
+        log = fetched("ProgramLog").decode()
+        if failed:
+            raise RuntimeError(log)
+        return fetched("CUBIN"), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def _kept(source: str) -> bytes:
+    """The machine code, from the folder of JAX's own cache if that is on this machine."""
+    folder = jax.config.jax_compilation_cache_dir
+    if not folder or "://" in str(folder) or not jax.config.jax_enable_compilation_cache:
+        return compiled(source, capability())[0]
+    # Code for one version of CUDA may not load with the driver of another.
+    made_by = library.sources_digest(), capability(), _FLAGS, card().client.platform_version
+    name = hashlib.sha256(repr((source, made_by)).encode()).hexdigest()
+    path = Path(folder).expanduser() / "jaxmap" / f"{name}.cubin"
+    with suppress(OSError):
+        kept = path.read_bytes()
+        if hashlib.sha256(code := kept[:-32]).digest() == kept[-32:]:
+            return code
+    code = compiled(source, capability())[0]
+    with suppress(OSError):  # the checksum tells a file that is not whole
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(code + hashlib.sha256(code).digest())
+    return code
+
+
 @cache
-def _loaded(preamble: str) -> tuple[int, bytes]:
+def _loaded(source: str) -> tuple[int, bytes]:
     """The key under which the launcher knows this kernel, and the code, which must outlive it."""
-    code = compiled(preamble, architecture())
+    code = _kept(source)
     key = int.from_bytes(hashlib.sha256(code).digest()[:8], signed=True)
     if error := library.built().jaxmap_load_cuda(ctypes.c_int64(key), code):
         raise RuntimeError(error.decode())
     return key, code
 
 
-def rungs(job: Plan) -> list[tuple[str, Launch]]:
-    """The macros that specialise `gpu.cu` for each rung, and its launch, still with no key."""
-    shape, team = job.shape, team_size(job.shape)
-    fields = (ctypes.c_int64 * len(shape))(*shape)
-    constants = ", ".join(f"{name} = {value}" for name, value in shape._asdict().items())
-    kernel, found = table.SOLVERS[shape.kernel].name, []
-    for rung, (solver, arithmetic) in enumerate(table.rungs(kernel, bool(shape.doubles), "cuda")):
-        place = table.index(solver.name), list(table.ARITHMETICS).index(arithmetic)
-        size = library.built().jaxmap_scratch_bytes(fields, *place, team)
-        warps = min(_SHARED_BYTES // (size * _WARP // team), _LARGEST_BLOCK // _WARP)
-        threads = _WARP * max(warps, 1)
-        teams = threads // team
-        blocks = min(math.ceil(job.datasets / job.grain / teams), _MOST_BLOCKS)
-        if not warps:
-            blocks = min(blocks, max(_SCRATCH_BYTES // (size * teams), 1))
-        launch = Launch(0, blocks, threads, size * teams if warps else 0, size)
-        macros = {
-            "BUILD": "cuda",
-            "HEADER": f'"{solver.header}"',
-            "RUNG": f"{solver.name}Rung",
-            "INPUT": "double" if shape.doubles else "float",
-            "REAL": table.ARITHMETICS[arithmetic],
-            "FIRST": int(rung == 0),
-            "TEAM": team,
-            "THREADS": threads,
-            "SHARED": int(warps > 0),
-            "CONSTANT_SHAPE": constants,
-        }
-        preamble = "".join(f"#define JAXMAP_{name} {value}\n" for name, value in macros.items())
-        found.append((preamble, launch))
-    return found
-
-
-def launches(job: Plan) -> tuple[np.ndarray, jax.ShapeDtypeStruct]:
+def loaded(job: Plan) -> tuple[np.ndarray, jax.ShapeDtypeStruct]:
     """The launches of a job as the handler reads them, and the scratch memory that they share."""
-    preambles, planned = zip(*rungs(job), strict=True)
+    rungs = launches.rungs(job, capability())
+    rungs = rungs[: job.shape.most_rungs] or rungs[:1]
     with ThreadPoolExecutor() as threads:
-        keys = [key for key, _ in threads.map(_loaded, preambles)]
-    team = team_size(job.shape)
-    sizes = (x.blocks * x.threads // team * x.scratch_bytes for x in planned if not x.shared_bytes)
-    keyed = [launch._replace(key=key) for key, launch in zip(keys, planned, strict=True)]
-    scratch = jax.ShapeDtypeStruct((max(sizes, default=64) // 64, 64), np.uint8)
-    return np.array(keyed, np.int64).ravel(), scratch
+        keys = [key for key, _ in threads.map(_loaded, map(source_of, rungs))]
+    keyed = [x._replace(key=k) for k, rung in zip(keys, rungs, strict=True) for x in rung.launches]
+    lines = math.ceil(max(1, *(rung.scratch_bytes for rung in rungs)) / 64)
+    return np.array(keyed, np.int64).ravel(), jax.ShapeDtypeStruct((lines, 64), np.uint8)

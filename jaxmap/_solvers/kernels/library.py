@@ -23,7 +23,7 @@ _REMEDY = (
 )
 
 
-def _sources_digest() -> str:
+def sources_digest() -> str:
     """The checksum of the kernels' source files, as `CMakeLists.txt` computes it."""
     files = (file for kind in ("h", "cc", "def") for file in SOURCES.glob(f"[a-z]*.{kind}"))
     digests = (hashlib.sha256(file.read_bytes()).hexdigest() for file in sorted(files))
@@ -42,7 +42,7 @@ def _loaded() -> ctypes.CDLL | str:
     except OSError as error:
         return f"the kernel library does not load ({error})"
     is_built_from = getattr(native, "jaxmap_is_built_from", None)
-    if is_built_from is None or not is_built_from(_sources_digest().encode()):
+    if is_built_from is None or not is_built_from(sources_digest().encode()):
         return f"{spec.origin} was built from another version of the kernels"
     native.jaxmap_scratch_bytes.restype = ctypes.c_int64
     native.jaxmap_load_cuda.restype = ctypes.c_char_p

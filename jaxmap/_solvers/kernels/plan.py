@@ -43,10 +43,11 @@ class Hardware(NamedTuple):
     held_entries: int  # a design up to this size stays in scratch memory whole
     slab_entries: int  # of a larger one, this much is held at a time
     grains: int  # the batch is cut into at least about this many parts, if it can be
+    tails: int  # of windows, at least this many are held at a time
 
 
-CPU = Hardware(panel=48, held_entries=2**20, slab_entries=2**15, grains=256)
-CUDA = Hardware(panel=4, held_entries=2**10, slab_entries=2**9, grains=2**14)
+CPU = Hardware(panel=48, held_entries=2**20, slab_entries=2**15, grains=256, tails=64)
+CUDA = Hardware(panel=1, held_entries=2**10, slab_entries=2**9, grains=2**14, tails=1)
 # Sums along a slab are not blocked, so its length bounds their rounding.
 _LONGEST_SLAB = 4096
 _SHORTEST_SLAB = 32
@@ -64,6 +65,7 @@ class Shape(NamedTuple):
     fit_intercept: int
     positive: int
     resumes: int
+    learns_noise: int
     slab: int
     panel: int
     whole_gram: int
@@ -97,14 +99,14 @@ class Plan(NamedTuple):
         return np.array([*self.shape, *counts, *sizes, *np.ravel(strides)], np.int64)
 
 
-def history(n: int, p: int) -> int:
+def history(n: int, p: int, spare: int) -> int:
     """Room for a full support to enter, and for as many pivots again."""
-    return 2 * min(p, max(n, _SPARE_ENTRIES // (2 * p))) + 16
+    return 2 * min(p, max(n, spare // (2 * p))) + 16
 
 
 def may_outgrow(n: int, p: int) -> bool:
     """Whether an elastic net, whose support is not limited by n, may find too little room."""
-    return history(n, p) < 2 * p + 16
+    return history(n, p, _SPARE_ENTRIES) < 2 * p + 16
 
 
 def _axes(operands: Operands, batch: tuple[int, ...]) -> list[tuple[int, list[int]]]:
@@ -132,7 +134,7 @@ def _axes(operands: Operands, batch: tuple[int, ...]) -> list[tuple[int, list[in
     return axes
 
 
-def _run_length(axes: list[tuple[int, list[int]]], *names: str) -> int:
+def run_length(axes: list[tuple[int, list[int]]], *names: str) -> int:
     """How many neighbouring datasets share these operands."""
     length = 1
     for size, strides in axes:
@@ -149,19 +151,20 @@ def make_plan(
     options: Options,
     resumes: bool,
     *,
+    learns_noise: int = 0,
     path_length: int = 1,
     likelihood: int = 0,
     step_kernel: int = 0,
     window: int = 0,
     min_rows: int = 0,
 ) -> Plan:
-    """Plan a job. The last six arguments are fields of `Shape`."""
+    """Plan a job. The keyword arguments are fields of `Shape`."""
     X, (n, p) = operands["X"], operands["X"].shape[-2:]
     hardware = CPU if options.platform.name == "cpu" else CUDA
     solver = table.SOLVERS[step_kernel].name if likelihood else kernel
     axes, datasets = _axes(operands, batch), math.prod(batch)
-    uses = _run_length(axes, "X", "weights")
-    solves = _run_length(axes, "X", "weights", "noise", "gaussian_scale")
+    uses = run_length(axes, "X", "weights")
+    solves = run_length(axes, "X", "weights", "noise", "gaussian_scale")
     if likelihood:  # each dataset has its own weights at each step
         uses = solves = 1
 
@@ -169,17 +172,21 @@ def make_plan(
     rows = _SHORTEST_SLAB * max(hardware.slab_entries // (p * _SHORTEST_SLAB), 1)
     held &= solver != "Triangle" or n * p <= hardware.slab_entries
     slab = n if held else min(n, rows, _LONGEST_SLAB)
+    if window:
+        slab = min(window, n, max(hardware.tails, math.isqrt(min(window, n))))
+    # A GPU needs scratch for thousands of teams. Without a ridge, a support is at most n.
+    spare = _SPARE_ENTRIES if hardware is CPU or "gaussian_scale" in operands else 0
     whole_gram = solver in ("Primal", "Posterior")
     gram_rows = p * whole_gram
     if solver in ("Lasso", "Bounded", "Groups"):
         whole_gram = slab < n or p <= _LARGEST_WHOLE_GRAM or (uses >= p and p <= n)
-        gram_rows = p if whole_gram else min(p, max(n, _SPARE_ENTRIES // p))
+        gram_rows = p if whole_gram else min(p, max(n, spare // p))
     # Projecting costs a product of the Gram matrix's size, and saves two solves at each use.
     projects = solver == "Primal" and slab == n and solves > 2 * n and "tilt" not in operands
     plain_ridge = hardware is CPU and solver == "Primal" and "tilt" not in operands
     strengths = uses // solves if plain_ridge and slab == n else 0
     if strengths and operands["gaussian_scale"].shape[-1] > 1:
-        strengths *= _run_length(axes, "X", "weights", "gaussian_scale") == uses
+        strengths *= run_length(axes, "X", "weights", "gaussian_scale") == uses
     diagonalises = strengths >= _FEWEST_STRENGTHS
     interleaved = plain_ridge and p <= _LARGEST_INTERLEAVED
     interleaved &= bool(axes) and axes[0][0] >= _FEWEST_INTERLEAVED
@@ -199,11 +206,12 @@ def make_plan(
         fit_intercept=int(options.fit_intercept),
         positive=int(options.positive),
         resumes=int(resumes),
+        learns_noise=learns_noise,
         slab=slab,
         panel=min(uses, hardware.panel),
         whole_gram=int(whole_gram),
         gram_rows=gram_rows,
-        history=history(n, p) if solver in ("Lasso", "Bounded") else 0,
+        history=history(n, p, spare) if solver in ("Lasso", "Bounded") else 0,
         projects=int(projects and solves == uses),
         diagonalises=int(diagonalises and not interleaved),
         interleaved=min(n, _INTERLEAVED_ROWS) if interleaved else 0,
@@ -216,7 +224,7 @@ def make_plan(
     if window:  # the units of work are blocks of rows, a register of them at a time
         blocks = datasets * math.ceil(n / shape.window)
         grain = _WIDEST_REGISTER // 2 * math.ceil(blocks / hardware.grains / _WIDEST_REGISTER)
-        return Plan(shape, blocks, grain, axes)
+        return Plan(shape, blocks, grain if hardware is CPU else 1, axes)
     return Plan(shape, datasets, _grain(shape, datasets, uses, hardware), axes)
 
 

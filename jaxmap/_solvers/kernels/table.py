@@ -19,6 +19,15 @@ class Solver(NamedTuple):
     for_float64: str
     platforms: str
 
+    @property
+    def is_tiled(self) -> bool:
+        """Whether it is built on `tile_rows.h`."""
+        return self.header.startswith("tile_")
+
+    def arithmetics(self, doubles: bool) -> list[str]:
+        """Those of its rungs for one type of input, in their order."""
+        return [x for x in ARITHMETICS if x in (self.for_float64 if doubles else self.for_float32)]
+
 
 def _rows(file: str, macro: str) -> list[list[str]]:
     calls = re.findall(rf"^{macro}\((.*)\)", (SOURCES / file).read_text("utf-8"), re.MULTILINE)
@@ -42,6 +51,5 @@ def rungs(kernel: str, doubles: bool, platform: str) -> list[tuple[Solver, str]]
         (solver, arithmetic)
         for solver in SOLVERS
         if solver.kernel == kernel and f"k{platform.title()}" in solver.platforms
-        for arithmetic in ARITHMETICS
-        if arithmetic in (solver.for_float64 if doubles else solver.for_float32)
+        for arithmetic in solver.arithmetics(doubles)
     ]

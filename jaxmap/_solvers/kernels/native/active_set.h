@@ -15,39 +15,53 @@ namespace JAXMAP_BUILD {
 
 enum class Outcome { kSettled, kFull, kOutOfSteps };
 
-template <class In, class Real>
-struct ActiveSet : Shaped {
-  using Rough = RoughPart<Real>;
+// Rounding hardly ever makes a pivot this large.
+constexpr double kClearPivot = 0.01;
+
+// The column with the largest `score(j)` above `floor`, or −1.
+template <class Real, class Score>
+INLINE int best_column(int p, Plain<Real> floor, Score score) {
+  RoughPart<Real> best = floor, places = 0, counted = indices<Real>(1);
+  for (int j : parts<Real>(p)) {
+    const RoughPart<Real> own = score(j);
+    places = maximum(places, where(own > best, counted, 0));
+    best = maximum(best, own), counted = counted + kPartSize<Real>;
+  }
+  return largest(where(best == largest(best), places, 0)) - 1;
+}
+
+// The active column that reaches zero first as the driven one changes by up to `reach`, or −1.
+template <class Real, class Values, class Signs>
+INLINE int blocking_column(int p, const Values& value, const Values& driven, const Signs& signs,
+                           Real reach) {
   using Number = Plain<Real>;
-  static constexpr Number kHuge = Digits<Real>::kHuge;
-  // Rounding hardly ever makes a pivot this large.
-  static constexpr Number kClearPivot = 0.01;
+  auto crosses = [&](int j) { return rough(value(j) - driven(j) * reach) * signs(j) < 0; };
+  auto crossing = crosses(0);
+  for (int j = kPartSize<Real>; j < p; j += kPartSize<Real>) crossing = crossing | crosses(j);
+  if (!some_team(any(crossing))) return -1;
+  const Number direction = rough(reach) < 0 ? -1 : 1, least = 1 / Digits<Real>::kHuge;
+  return best_column<Real>(p, 0, [&](int j) {
+    const RoughPart<Real> rate = rough(driven(j)) * signs(j) * direction;
+    return where(crosses(j) & (rate > 0), rate / maximum(rough(value(j)) * signs(j), least), 0);
+  });
+}
 
-  Design<In, Real>& design;
-  const Penalty<In, Real>& penalty;
+// Makes it negative exactly where active. The others keep their digits, for `least_pivot`.
+template <class P, class Flags>
+INLINE P settled_diagonal(P diagonal, Flags active) {
+  const auto own = rough(diagonal);
+  return where(active, P(-maximum(-own, 1)), where(own > 0, diagonal, P(0)));
+}
 
-  Row<Real> point, neg_gradient;  // x, and b − A x
-  Row<Real> diagonal;             // the tableau's; after `minimise`, negative exactly where active
-  Row<Number> l1;
-  Row<Number> signs;  // of the active coefficients that have a kink at zero
-  int steps = 0, step_limit = 0;
-  Number slack = 0;       // a smaller violation brings no column in
-  bool singular = false;  // whether the columns with no penalty depend on each other
+// A point under a penalty with a kink at zero, and what the certificate asks of it.
+template <class Real, class Values, class Numbers>
+struct Kinked : Shaped {
+  using Rough = RoughPart<Real>;
 
-  INLINE ActiveSet(Design<In, Real>& design, const Penalty<In, Real>& penalty, Arena& arena)
-      : Shaped(design.shape),
-        design(design),
-        penalty(penalty),
-        point(arena.row<Real>(p)),
-        neg_gradient(arena.row<Real>(p)),
-        diagonal(arena.row<Real>(p)),
-        l1(arena.row<Number>(p)),
-        signs(arena.row<Number>(p)),
-        active(arena.row<Number>(p)),
-        bar(arena.row<Number>(p)),
-        driven(arena.row<Real>(p)),
-        changes(arena.matrix<Real>(shape.history, p)),
-        shares(arena.matrix<Real>(shape.history, p)) {}
+  Values point, neg_gradient;  // x, and b − A x
+  Values diagonal;             // the tableau's; in the end, negative exactly where active
+  Numbers l1;
+  Numbers signs;  // of the active coefficients that have a kink at zero
 
   // By how much a gradient exceeds `limit`, in a direction that its coefficient may take.
   INLINE Rough excess(Part<Real> gradient, Rough limit) const {
@@ -58,18 +72,48 @@ struct ActiveSet : Shaped {
       return magnitude(gradient) - limit;
   }
 
-  // What the certificate asks, of this method and of `BoundedSet`.
   INLINE Rough excess_at(int j) const { return excess(neg_gradient(j), l1(j)); }
   INLINE Rough violation(int j) const {
     const Rough x = rough(point(j)), away = rough(neg_gradient(j) - where(x < 0, -l1(j), l1(j)));
     return where(x == 0, maximum(excess_at(j), 0), magnitude(away));
   }
-  INLINE Rough room(int j) const { return where(signs(j) == 0, kHuge, magnitude(rough(point(j)))); }
+  INLINE Rough room(int j) const {
+    return where(signs(j) == 0, Digits<Real>::kHuge, magnitude(rough(point(j))));
+  }
   INLINE bool strays(int j) const {
     return any((rough(diagonal(j)) >= 0) & (rough(point(j)) != 0));
   }
+  INLINE Plain<Real> constraint_error() const { return 0; }
+};
+
+template <class In, class Real>
+struct ActiveSet : Kinked<Real, Row<Real>, Row<Plain<Real>>> {
+  using Number = Plain<Real>;
+  using Base = Kinked<Real, Row<Real>, Row<Number>>;
+  using Base::diagonal, Base::excess, Base::l1, Base::neg_gradient, Base::p, Base::point,
+      Base::shape, Base::signs;
+  using typename Base::Rough;
+  static constexpr Number kHuge = Digits<Real>::kHuge;
+
+  Design<In, Real>& design;
+  const Penalty<In, Real>& penalty;
+
+  int steps = 0, step_limit = 0;
+  Number slack = 0;       // a smaller violation brings no column in
+  bool singular = false;  // whether the columns with no penalty depend on each other
+
+  INLINE ActiveSet(Design<In, Real>& design, const Penalty<In, Real>& penalty, Arena& arena)
+      : Base{design.shape, arena.row<Real>(design.p), arena.row<Real>(design.p), arena.row<Real>(design.p),
+             arena.row<Number>(design.p), arena.row<Number>(design.p)},
+        design(design),
+        penalty(penalty),
+        active(arena.row<Number>(p)),
+        bar(arena.row<Number>(p)),
+        driven(arena.row<Real>(p)),
+        changes(arena.matrix<Real>(shape.history, p)),
+        shares(arena.matrix<Real>(shape.history, p)) {}
+
   INLINE void constrain_gradient() const {}
-  INLINE double constraint_error() const { return 0; }
 
   // Starts a fresh tableau from `point` and `neg_gradient`, and goes on until no column is
   // violated. This spoils `neg_gradient`.
@@ -89,7 +133,7 @@ struct ActiveSet : Shaped {
       while (next < 2 * p && !(next < p ? is_flat(next) : is_started(next - p))) ++next;
       const bool forced = next < 2 * p;
       const int k = forced ? next++ % p
-                           : best_column(slack, [&](int j) { return excess(value()(j), bar(j)); });
+                           : best_column<Real>(p, slack, [&](int j) { return excess(value()(j), bar(j)); });
       if (k < 0) break;
       outcome = drive(k, forced);
     }
@@ -104,7 +148,7 @@ struct ActiveSet : Shaped {
   // After `minimise`: about the largest eigenvalue of the active columns' inverse, by one step of
   // power iteration from the column with the largest diagonal entry.
   OUTLINE double largest_gain() {
-    const int k = best_column(0, [&](int j) { return -rough(diagonal(j)); });
+    const int k = best_column<Real>(p, 0, [&](int j) { return -rough(diagonal(j)); });
     tableau_row(driven, k);
     driven.put(k, diagonal[k]);
     return (growth_of_rounding() - 1) / -rough(diagonal[k]);
@@ -117,7 +161,7 @@ struct ActiveSet : Shaped {
     const int kept = count;
     Number least = 1;
     for (int k = -1; least > 0; ++count) {
-      k = best_column(0, [&](int j) {
+      k = best_column<Real>(p, 0, [&](int j) {
         const Rough place = indices<Real>(j);
         return where((chosen(j) > 0) & (place > Number(k)), Number(p) - place, 0);
       });
@@ -147,23 +191,8 @@ struct ActiveSet : Shaped {
   INLINE bool is_flat(int k) const { return !shape.positive && bar[k] == 0; }
   INLINE bool is_started(int k) const { return rough(point[k]) != 0 && bar[k] < kHuge; }
 
-  // Makes it negative exactly where active. The others keep their digits, for `least_pivot`.
   INLINE void settle_diagonal(int j) const {
-    const Rough own = rough(diagonal(j));
-    const Part<Real> left = where(own > 0, diagonal(j), Part<Real>(0));
-    diagonal.set(j, where(active(j) != 0, Part<Real>(-maximum(-own, 1)), left));
-  }
-
-  // The column with the largest `score(j)` above `floor`, or −1.
-  template <class Score>
-  INLINE int best_column(Number floor, Score score) const {
-    Rough best = floor, places = 0, counted = indices<Real>(1);
-    for (int j : parts<Real>(p)) {
-      const Rough own = score(j);
-      places = maximum(places, where(own > best, counted, 0));
-      best = maximum(best, own), counted = counted + kPartSize<Real>;
-    }
-    return largest(where(best == largest(best), places, 0)) - 1;
+    diagonal.set(j, settled_diagonal(diagonal(j), active(j) != 0));
   }
 
   INLINE void tableau_row(Row<Real> out, int k) {
@@ -189,20 +218,6 @@ struct ActiveSet : Shaped {
     ++count;
   }
 
-  // The active column that reaches zero first as the driven one changes by up to `reach`, or −1.
-  INLINE int first_to_block(Real reach) const {
-    auto crosses = [&](int j) { return rough(value()(j) - driven(j) * reach) * signs(j) < 0; };
-    auto crossing = crosses(0);
-    for (int j = kPartSize<Real>; j < p; j += kPartSize<Real>) crossing = crossing | crosses(j);
-    if (!any(crossing)) return -1;
-    const Number direction = rough(reach) < 0 ? -1 : 1;
-    return best_column(0, [&](int j) {
-      const Rough rate = rough(driven(j)) * signs(j) * direction;
-      return where(crosses(j) & (rate > 0), rate / maximum(rough(value()(j)) * signs(j), 1 / kHuge),
-                   0);
-    });
-  }
-
   // The driven column's pivot carries the rounding of each active column that goes to make it up.
   OUTLINE Number growth_of_rounding() const {
     const double length = norm<Real>(p, [&](int j) { return rough(driven(j)) * active(j); });
@@ -223,7 +238,7 @@ struct ActiveSet : Shaped {
     for (;;) {
       if (count == shape.history) return point.put(k, own), Outcome::kFull;
       const Real slope = own_neg_gradient - sign * l1[k], pivot = diagonal[k];
-      const Number growth = rough(pivot) < kClearPivot ? growth_of_rounding() : 1;
+      const Number growth = rough(pivot) < Number(kClearPivot) ? growth_of_rounding() : 1;
       const Number smallest = (kSmallestPivot + growth) * design.rounding;
       const bool curved = rough(pivot) > smallest;
       // Of dependent columns that tie, one may as well go to zero, and stay there.
@@ -233,7 +248,7 @@ struct ActiveSet : Shaped {
       Real change = slope / (curved ? pivot : Real(smallest));
       const bool returns = ties || rough(own + change) * sign < 0;
       if (returns) change = -own;
-      const int blocker = first_to_block(change);
+      const int blocker = blocking_column(p, value(), driven, signs, change);
       if (blocker >= 0) {
         const Real left = value()[blocker];
         change = rough(left) * signs[blocker] > 0 ? left / driven[blocker] : Real(0);

@@ -73,7 +73,7 @@ struct BoundedSet : ActiveSet<In, Real> {
       const Real missing = shortfall();
       const Number way = rough(missing) < 0 ? -1 : 1;
       const Row<Number> ends = way < 0 ? lower : upper;
-      const int k = this->best_column(-kHuge, [&](int j) {
+      const int k = best_column<Real>(p, -kHuge, [&](int j) {
         return where(rough(point(j)) != ends(j), rough(correlations(j)) * penalty.unit(j) * way,
                      -kHuge);
       });
@@ -96,7 +96,7 @@ struct BoundedSet : ActiveSet<In, Real> {
       store(data[kCoef] + j,
             where(moves & (x == lower(j)), low, where(moves & (x == upper(j)), high, coef)), p - j);
     }
-    const int k = this->best_column(0, [&](int j) { return normal(j) * active(j); });
+    const int k = best_column<Real>(p, 0, [&](int j) { return normal(j) * active(j); });
     if (k < 0) return;
     for (int j : parts<double>(p))
       total = total + where(indices<double>(j) == k, 0, load<double>(data[kCoef] + j, p - j));
@@ -156,7 +156,7 @@ struct BoundedSet : ActiveSet<In, Real> {
     for (int next = 0; outcome == Outcome::kSettled;) {
       while (next < p && (active[next] != 0 || is_at_rest(next))) ++next;
       const bool forced = next < p;
-      const int k = forced ? next++ : this->best_column(slack, [&](int j) {
+      const int k = forced ? next++ : best_column<Real>(p, slack, [&](int j) {
         return where(bar(j) < kHuge, excess_at(j), 0);
       });
       if (k < 0) break;
@@ -205,7 +205,7 @@ struct BoundedSet : ActiveSet<In, Real> {
   // The active column that first leaves its segment as the driven one changes by `reach`, or −1.
   INLINE int first_to_block(Real reach) const {
     if (has(shape, kTotal) && !members) return -1;
-    return this->best_column(0, [&](int j) {
+    return best_column<Real>(p, 0, [&](int j) {
       const Rough move = rough(-followed(j) * reach);
       const Rough room = maximum(
           where(move < 0, rough(value()(j) - floors(j)), -rough(value()(j) - ceilings(j))), 0);
@@ -229,7 +229,7 @@ struct BoundedSet : ActiveSet<In, Real> {
       // With no active column to make up the sum, only the multiplier can move.
       const bool alone = has(shape, kTotal) && !members;
       const Real rate = !has(shape, kTotal) ? Real(0) : alone ? Real(1) / tie[k] : -tie[k] / corner;
-      const Number growth = rough(diagonal[k]) < Base::kClearPivot ? this->growth_of_rounding() : 1;
+      const Number growth = rough(diagonal[k]) < kClearPivot ? this->growth_of_rounding() : 1;
       const Number smallest = (kSmallestPivot + growth) * design.rounding;
       const bool curved = rough(diagonal[k]) > smallest;
       if (!curved && (alone || magnitude(rough(slope)) <= slack * square_root(growth)))

@@ -28,7 +28,11 @@ struct Shaped {
 };
 #endif
 
-INLINE bool has(Known shape, Operand operand) { return shape.given >> operand & 1; }
+INLINE constexpr bool is_given(Known shape, Operand operand) { return shape.given >> operand & 1; }
+// The solvers see a likelihood's steps, which always have weights.
+INLINE constexpr bool has(Known shape, Operand operand) {
+  return is_given(shape, operand) || (operand == kWeights && shape.likelihood);
+}
 
 template <class In>
 struct Dataset {

@@ -17,21 +17,27 @@ constexpr double kLargestDrift = 0.05;
 // whenever ‖A⁻¹‖ is above this many times that of the identity.
 constexpr double kUnrefinedDouble = 10;
 
+// Of an offset of this length that was found by a product with the inverse.
+template <class Bound>
+INLINE Bound solve_error(Bound drift, Bound norm, Bound length, Bound loc_length, Bound y_length) {
+  return drift * (product_loss(norm) * length + loc_length + Bound(kNearZero) * y_length);
+}
+
 template <class In, class Real>
 struct Gaussian : Shaped {
   using Rough = RoughPart<Real>;
   using One = Response<In, Real>;
 
-  Design<In, Real> design;
+  Apart<Design<In, Real>> design;
   Responses<In, Real> responses;
-  Penalty<In, Real> penalty;
+  Apart<Penalty<In, Real>> penalty;
   Row<Real> offset, gradient;  // the answer, and minus the objective's gradient there
 
   INLINE Gaussian(Known shape, Arena& arena)
       : Shaped(shape),
-        design(shape, arena),
+        design(apart<Design<In, Real>>(arena.design, shape, arena)),
         responses(design, arena),
-        penalty(design, arena),
+        penalty(apart<Penalty<In, Real>>(arena.penalty, design, arena)),
         offset(arena.row<Real>(p)),
         gradient(arena.row<Real>(p)) {}
 

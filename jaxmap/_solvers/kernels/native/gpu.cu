@@ -1,22 +1,43 @@
-// One rung on a GPU. NVRTC compiles this for each shape, which `cuda.py` gives as macros.
+// One rung on a GPU. NVRTC compiles this with the macros of `../launches.py`.
+#include "rung.h"
 #include JAXMAP_HEADER
 
 using namespace JAXMAP_BUILD;
+using Rung = JAXMAP_RUNG<JAXMAP_INPUT, JAXMAP_REAL>;
 
-// A team's scratch memory is in `scratch`, or in shared memory if that is null.
-extern "C" __global__ void __launch_bounds__(JAXMAP_THREADS)
-    run_rung(const __grid_constant__ Job job, char* scratch, Index scratch_bytes) {
+// Asking for only one block on each multiprocessor lets the compiler use registers, and not spill.
+extern "C" __global__ void __launch_bounds__(JAXMAP_THREADS, 1)
+    run_rung(const __grid_constant__ Job job, const Launch launch, char* scratch) {
   extern __shared__ __align__(64) char shared_scratch[];
-  const int block_teams = JAXMAP_THREADS / JAXMAP_TEAM;
-  const int in_block = threadIdx.x / JAXMAP_TEAM;
-  const Index own = Index(blockIdx.x) * block_teams + in_block,
-              teams = Index(gridDim.x) * block_teams;
-  Arena arena{
-      JAXMAP_SHARED ? shared_scratch + in_block * scratch_bytes : scratch + own * scratch_bytes,
-      JAXMAP_TEAM};
-  Known shape = job.shape;
-  JAXMAP_RUNG<JAXMAP_INPUT, JAXMAP_REAL> rung(shape, arena);
-  const Index grain = job.batch.grain, datasets = job.batch.datasets;
-  for (Index first = own * grain; first < datasets; first += teams * grain)
-    rung.run(job, first, lesser(first + grain, datasets), JAXMAP_FIRST && !shape.resumes);
+  const int in_block = threadIdx.x / kTeam;
+  const Index own = Index(blockIdx.x) * (blockDim.x / kTeam) + in_block;
+#if JAXMAP_IN_STEP
+  run_in_step<Rung>(job, launch, own, shared_scratch, scratch);
+#else
+  // Lone threads interleave their memory, so that a warp's accesses are neighbours.
+  const Index place = JAXMAP_SHARED ? in_block : own, among = kTeam == 1 ? place % kWarp : 0;
+  char* const memory = JAXMAP_SHARED ? shared_scratch : scratch;
+  char* const base = memory + (place - among) * launch.team_bytes + among * sizeof(double);
+  alignas(8) char design[kApartBytes], penalty[kApartBytes];
+  Arena arena{base, kTeam, 0, design, penalty};
+  Rung rung(job.shape, arena);
+
+  const Index teams = Index(gridDim.x) * (blockDim.x / kTeam), datasets = job.batch.datasets;
+#ifdef JAXMAP_CONSTANT_SHAPE
+  constexpr bool kFresh = true;
+#else
+  const bool kFresh = launch.fresh;
+#endif
+  for (Index grain = job.batch.grain, first = own * grain; kFresh && first < datasets;
+       first += teams * grain)
+    rung.run(job, first, lesser(first + grain, datasets), true);
+  // Few datasets are unfinished, so each lane looks at another.
+  for (Index first = own; !kFresh && first < datasets; first += teams * kTeam) {
+    const Index index = first + lane() * teams;
+    const bool left =
+        index < datasets && *Cursor<JAXMAP_INPUT>(job, index).data.integer(kStatus) == kUnfinished;
+    each_lane(Mask<float>{left},
+              [&](int k) { rung.run(job, first + k * teams, first + k * teams + 1, false); });
+  }
+#endif
 }

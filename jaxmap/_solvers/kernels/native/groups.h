@@ -16,17 +16,17 @@ struct Groups : Shaped {
   static constexpr double kShortStep = 0.05;
   static constexpr double kAllowed = sizeof(In) == 4 ? 5e-5 : 1e-11, kWorstError = 1e-7;
 
-  Design<In, Real> design;
+  Apart<Design<In, Real>> design;
   Responses<In, Real> responses;
-  Penalty<In, Real> penalty;
+  Apart<Penalty<In, Real>> penalty;
 
   static INLINE bool suits(Known) { return true; }
 
   INLINE Groups(Known shape, Arena& arena)
       : Shaped(shape),
-        design(shape, arena),
+        design(apart<Design<In, Real>>(arena.design, shape, arena)),
         responses(design, arena),
-        penalty(design, arena),
+        penalty(apart<Penalty<In, Real>>(arena.penalty, design, arena)),
         inverse(arena, lesser(p, kMostActive)),
         order(arena.take<int>(p)),
         starts(arena.take<int>(p + 2)),
@@ -41,7 +41,7 @@ struct Groups : Shaped {
 
   INLINE void read(One* panel, int size) { responses.read(panel, size, design.rows); }
 
-  Status solve(const One& one, int slot, int steps, const In* start) {
+  OUTLINE Status solve(const One& one, int slot, int steps, const In* start) {
     if (!groups) sort(one.data[kLabels]);
     if (penalty.adopt(one.data)) lipschitz.fill(p, 0);
     if (!one.valid || !penalty.valid) return one.data.refuse(shape), kInvalidInput;
@@ -82,12 +82,17 @@ struct Groups : Shaped {
   Row<Real> units, side, step;
   double size = 1;
 
-  void sort(const In* labels) {
-    for (int g = 0; g <= p + 1; ++g) starts[g] = 0;
-    for (int j = 0; j < p; ++j)
-      ++starts[int(labels[j]) + 2], groups = greater(groups, int(labels[j]) + 1);
-    for (int g = 1; g <= p; ++g) starts[g + 1] += starts[g];
-    for (int j = 0; j < p; ++j) order[starts[int(labels[j]) + 1]++] = j;
+  OUTLINE void sort(const In* labels) {
+    for (int g = 0; g <= p + 1; ++g) write(starts + g, 0);
+    for (int j = 0; j < p; ++j) {
+      const int g = labels[j];
+      write(starts + g + 2, starts[g + 2] + 1), groups = greater(groups, g + 1);
+    }
+    for (int g = 1; g <= p; ++g) write(starts + g + 1, starts[g + 1] + starts[g]);
+    for (int j = 0; j < p; ++j) {
+      int* const next = starts + int(labels[j]) + 1;
+      write(order + *next, j), write(next, *next + 1);
+    }
   }
 
   // Calls `use(j)` for each column of a group that can move.
@@ -117,14 +122,14 @@ struct Groups : Shaped {
       neg_gradient.set(j, multiply_add(Each(-factor), gram(j), neg_gradient(j)));
   }
 
-  void update_gradient() {
+  OUTLINE void update_gradient() {
     for (int j : parts<Real>(p)) neg_gradient.set(j, correlations(j));
     for (int k = 0; k < p; ++k)
       if (point[k] != 0) subtract_row(k, point[k]);
   }
 
   // Returns the largest move, times its column's length.
-  double sweep() {
+  OUTLINE double sweep() {
     double moved = 0;
     for (int g = 0; g < groups; ++g) {
       const double slope = l1(g);
@@ -150,10 +155,10 @@ struct Groups : Shaped {
 
   // Inverts the Hessian of the active groups, scaled to a unit diagonal. Returns false if too
   // large.
-  bool factorise() {
+  OUTLINE bool factorise() {
     count = 0;
     for (int g = 0; g < groups; ++g)
-      if (l1(g) == 0 || length(g) > 0) each(g, [&](int j) { members[count++] = j; });
+      if (l1(g) == 0 || length(g) > 0) each(g, [&](int j) { write(members + count++, j); });
     if (count > kMostActive) return false;
     for (int a = 0; a < count; ++a) {
       const Row<Real> gram = design.gram_row(members[a]);
@@ -182,7 +187,7 @@ struct Groups : Shaped {
   }
 
   // Leaves the Newton step, in `units`, in `step`.
-  void find_step() {
+  OUTLINE void find_step() {
     for (int g = 0; g < groups; ++g) {
       const double radius = length(g), share = radius > 0 ? l1(g) / radius : 0;
       each(g, [&](int j) { before.put(j, neg_gradient[j] - share * point[j]); });
@@ -192,7 +197,7 @@ struct Groups : Shaped {
     combine(step, Into::kReplace, side, inverse.matrix, count, count);
   }
 
-  double objective() const {
+  OUTLINE double objective() const {
     double total = 0;
     for (int j = 0; j < p; ++j) total -= point[j] * (double(correlations[j]) + neg_gradient[j]) / 2;
     for (int g = 0; g < groups; ++g) total += l1(g) * length(g);
@@ -200,7 +205,7 @@ struct Groups : Shaped {
   }
 
   // Returns whether the step was so short that the Hessian still holds.
-  bool newton_step() {
+  OUTLINE bool newton_step() {
     find_step();
     const double old = objective();
     for (int j : parts<Real>(p)) before.set(j, point(j));
@@ -225,7 +230,7 @@ struct Groups : Shaped {
     return false;
   }
 
-  Verdict judge(const One& one, double& optimality) {
+  OUTLINE Verdict judge(const One& one, double& optimality) {
     find_step();
     const double scaled = norm<Real>(p, [&](int j) { return point(j) * design.lengths(j); });
     const double reference = responses.answer_size(one, point), left = norm<Real>(count, step);

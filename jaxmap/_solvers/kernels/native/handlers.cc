@@ -103,7 +103,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmap_cpu, run_on_cpu,
                               with_operands(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxmap_cuda, run_on_cuda,
-    with_operands(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()).Attr<Integers>("launches"));
+    with_operands(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>()).Attr<Integers>("launches"),
+    {ffi::Traits::kCmdBufferCompatible});
 // The same for a driver that is emulated on a CPU, where XLA has no stream.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmap_emulated_cuda, run_without_stream,
                               with_operands(ffi::Ffi::Bind()).Attr<Integers>("launches"));

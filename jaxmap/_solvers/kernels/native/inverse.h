@@ -11,15 +11,18 @@ namespace JAXMAP_BUILD {
 constexpr double kSmallestPivot = 16;
 
 // What the sweeps add to the error of each entry of the matrix.
-template <class Real>
-INLINE double sweep_error(int size) {
-  return Digits<Real>::kRoundoff * square_root(double(size)) / 2;
+template <class Real, class Bound = double>
+INLINE Bound sweep_error(int size) {
+  return Bound(Digits<Real>::kRoundoff) * square_root(Bound(size)) / 2;
 }
 
 // Multiplying by a swept inverse can lose more than a solve does: at worst, the root of its norm
 // more. Up to this root, the margin in the estimates of rounding covers that.
 constexpr double kCoveredLoss = 10;
-INLINE double product_loss(double norm) { return greater(square_root(norm) / kCoveredLoss, 1.0); }
+template <class Bound>
+INLINE Bound product_loss(Bound norm) {
+  return greater<Bound>(square_root(norm) / Bound(kCoveredLoss), 1);
+}
 
 template <class Real>
 struct Inverse {

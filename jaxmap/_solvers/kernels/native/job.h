@@ -17,7 +17,7 @@ enum Operand {
   kOperands
 };
 
-// What is the same for all datasets. On a GPU it is a constant of the compiled kernel.
+// What is the same for all datasets. On a GPU it is a constant of the first rung.
 struct Shape {
   Index kernel;  // the row of `kernels.def` that it is named after
   Index doubles, n, p;
@@ -25,7 +25,8 @@ struct Shape {
   Index per_feature;  // a bit for each parameter that has p entries rather than one
   Index fit_intercept, positive;
   Index resumes;       // the results hold another solver's answers, some of them unfinished
-  Index slab;          // the rows that are held in scratch at a time
+  Index learns_noise;  // a posterior's noise is 1, and stands for one that the rows will give
+  Index slab;          // the rows that are held in scratch at a time, or their windows' tails
   Index panel;         // the responses of one design that are correlated together
   Index whole_gram;    // form the Gram matrix at once, and not each row when it is wanted
   Index gram_rows;     // how many of its rows are kept
@@ -55,5 +56,16 @@ struct Job {
   Batch batch;
   char* operands[kOperands];
 };
+
+// One launch on a GPU. `launches.py` writes this field for field.
+struct Launch {
+  Index key, blocks, threads;
+  Index shared_bytes;  // of a block; if 0, the teams' scratch is in global memory
+  Index team_bytes;
+  Index fresh;  // whether it is to solve every dataset
+  Index uses;   // how many neighbours share a design, if a tiled rung forms its Gram matrix apart
+};
+
+static_assert(sizeof(Job) + sizeof(Launch) + sizeof(char*) <= 4096, "a kernel's arguments must fit");
 
 }  // namespace jaxmap

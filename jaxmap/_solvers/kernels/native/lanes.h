@@ -1,5 +1,5 @@
 // Lanes are a few neighbouring entries of a row: a vector register on a CPU, and one entry for each
-// thread of a team on a GPU. Only this file knows the hardware, and only it holds barriers.
+// thread of a team on a GPU. Only this file and `team.h` know the hardware.
 //
 // A team runs in step. Every value that is not a Lanes or a Mask is the same in all its threads.
 #pragma once
@@ -7,7 +7,13 @@
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+// A call would put a first rung's state in local memory. Later rungs should rather compile quickly.
+#ifdef JAXMAP_CONSTANT_SHAPE
+#define OUTLINE INLINE
+#else
 #define OUTLINE __device__ __noinline__
+#endif
 #else
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -27,90 +33,20 @@
 
 // Each build has its own namespace, or the linker would merge code for different processors.
 namespace JAXMAP_BUILD {
-
 using Index = long long;
+}
 
 #ifdef __CUDACC__
+#include "team.h"
+#endif
 
-template <class T>
-constexpr int kLanes = JAXMAP_TEAM;
-constexpr int kLargestPanel = 4;
-// Products in tiles of several parts would repay their compile time only on a CPU.
-constexpr bool kWideTiles = false;
-template <class T>
-using Native = T;
+namespace JAXMAP_BUILD {
 
-INLINE int lane() { return threadIdx.x % JAXMAP_TEAM; }
-INLINE unsigned team() { return (~0u >> (32 - JAXMAP_TEAM)) << (threadIdx.x % 32 - lane()); }
-INLINE double square_root(double x) { return sqrt(x); }
-INLINE double logarithm(double x) { return log(x); }
-INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
-template <class T>
-INLINE void prefetch(const T*, Index) {}
-INLINE int lowest_bit(unsigned bits) { return __ffs(bits) - 1; }
-
-// The barriers let earlier reads finish, and later ones see the entry, from any thread.
-template <class T>
-INLINE void write_if(bool wanted, T* place, T value) {
-  __syncwarp(team());
-  if (wanted) *place = value;
-  __syncwarp(team());
-}
-template <class T>
-INLINE void write(T* place, T value) {
-  write_if(lane() == 0, place, value);
-}
-
-namespace native {
-
-INLINE float root(float x) { return sqrtf(x); }
-INLINE double root(double x) { return sqrt(x); }
-INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
-INLINE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
-INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
-template <class T, class Entry>
-INLINE T make(Entry entry) {
-  return entry(lane());
-}
-template <class T>
-INLINE T load(const T* place) {
-  return place[lane()];
-}
-template <class T, class In>
-INLINE T load(const In* place, int count) {
-  return lane() < count ? place[lane()] : 0;
-}
-template <class T>
-INLINE void store(T* place, T value) {
-  write_if(true, place + lane(), value);
-}
-template <class Out, class T>
-INLINE void store(Out* place, T value, int count, int stride) {
-  write_if(lane() < count, place + lane() * stride, Out(value));
-}
-template <class Out, class T>
-INLINE T rounded(T value) {
-  return Out(value);
-}
-template <int kFlip, class T>
-INLINE T exchange(T value) {
-  return __shfl_xor_sync(team(), value, kFlip, JAXMAP_TEAM);
-}
-template <class T>
-INLINE T first(T value) {
-  return __shfl_sync(team(), value, 0, JAXMAP_TEAM);
-}
-template <class T>
-INLINE unsigned bits(bool flag) {
-  return (__ballot_sync(team(), flag) & team()) >> (threadIdx.x % 32 - lane());
-}
-
-}  // namespace native
-
-#else
+#ifndef __CUDACC__
 
 template <class T>
 constexpr int kLanes = JAXMAP_VECTOR_BYTES / sizeof(T);
+constexpr bool kOnGpu = false;
 constexpr int kLargestPanel = 48;
 constexpr bool kWideTiles = true;
 template <class T, int kCount>
@@ -122,6 +58,7 @@ template <class T>
 using Native = typename VectorOf<T, kLanes<T> >::Aligned;
 
 INLINE double square_root(double x) { return __builtin_sqrt(x); }
+INLINE float logarithm(float x) { return __builtin_logf(x); }
 INLINE double logarithm(double x) { return __builtin_log(x); }
 INLINE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
 // The entry may lie beyond the array, so its address is not formed as a pointer into it.
@@ -131,6 +68,7 @@ INLINE void prefetch(const T* place, Index ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 INLINE int lowest_bit(unsigned bits) { return __builtin_ctz(bits); }
+INLINE bool some_team(bool flag) { return flag; }
 template <class T>
 INLINE void write(T* place, T value) {
   *place = value;
@@ -240,6 +178,9 @@ INLINE Native<T> rounded(Native<T> value) {
   if constexpr (sizeof(Out) < sizeof(T)) __asm__("" : "+m"(narrow));
   return __builtin_convertvector(narrow, Native<T>);
 }
+INLINE Doubles lowest_bits_as_exponent(Doubles x) {
+  return Doubles(VectorOf<unsigned long long, kLanes<double>>::Aligned(x) << 52);
+}
 // Lane k is lane `source(k)` of a and b laid end to end.
 template <class T, class Source>
 INLINE Native<T> shuffle(Native<T> a, Native<T> b, Source source) {
@@ -259,6 +200,11 @@ INLINE Native<T> exchange(Native<T> value) {
 template <class T>
 INLINE T first(Native<T> value) {
   return value[0];
+}
+// Lane k, which on a GPU only its own thread may ask for.
+template <class T>
+INLINE T own(Native<T> value, int k) {
+  return value[k];
 }
 template <class T, class Flags>
 INLINE unsigned bits(Flags flags) {
@@ -340,6 +286,10 @@ INLINE Lanes<T> exchange(Lanes<T> lanes) {
 template <class T>
 INLINE T first_lane(Lanes<T> lanes) {
   return native::first<T>(lanes.value);
+}
+template <class T>
+INLINE T own_lane(Lanes<T> lanes, int k) {
+  return native::own<T>(lanes.value, k);
 }
 
 #ifndef __CUDACC__

@@ -1,14 +1,10 @@
 // Laplace, elastic net and bounded priors: pose the problem for the active-set method, and certify
-// its answer against the Gram matrix itself, so that no error of the tableau can pass.
+// its answer.
 #pragma once
 #include "bounded_set.h"
-#include "gaussian.h"
+#include "certificate.h"
 
 namespace JAXMAP_BUILD {
-
-// How far the objective may lie above its minimum, relative to the objective at `loc`.
-template <class In>
-constexpr double kPromisedGap = sizeof(In) == 4 ? 1e-6 : 1e-12;
 
 template <class In, class Real, class Method, bool kConfined>
 struct Pivoting : Shaped {
@@ -16,23 +12,13 @@ struct Pivoting : Shaped {
   using Number = Plain<Real>;
   using One = Response<In, Real>;
   static constexpr bool kLast = kIsTwofold<Real>, kSingle = sizeof(Real) == 4;
-  // A violation under this many roundings of ‖y‖ does not bring a column in.
-  static constexpr double kSlackRoundings = kLast ? 64 : 4;
+  static constexpr double kSlack = kLast ? 16 * kSlackRoundings : kSlackRoundings;
   // A fresh tableau is a step of refinement. In floats, the next rung is a better one.
   static constexpr int kMostAttempts = kSingle ? 1 : 3;
-  // The coefficients' errors, scaled by their columns' lengths, are held to this share of them all:
-  // the first even if all roundings fall the same way, and the second if they are independent.
-  static constexpr double kWorstError = 3e-3;
-  static constexpr double kAllowedError = kLast ? kWorstError : kPromisedError<float>;
-  // Columns tie if their gradients agree to this share of the penalty, and either may be active.
-  static constexpr double kTie = 1e-10;
-  // A column this much closer to the others' span than the inputs' rounding counts as in it: no
-  // coefficients that can be written down would make use of the difference.
-  static constexpr double kResolution = Digits<In>::kRoundoff / 1024;
 
-  Design<In, Real> design;
+  Apart<Design<In, Real>> design;
   Responses<In, Real> responses;
-  Penalty<In, Real> penalty;
+  Apart<Penalty<In, Real>> penalty;
   Method method;
   Row<Real> offset, change, before_rounding;
 
@@ -40,9 +26,9 @@ struct Pivoting : Shaped {
 
   INLINE Pivoting(Known shape, Arena& arena)
       : Shaped(shape),
-        design(shape, arena),
+        design(apart<Design<In, Real>>(arena.design, shape, arena)),
         responses(design, arena),
-        penalty(design, arena),
+        penalty(apart<Penalty<In, Real>>(arena.penalty, design, arena)),
         method(design, penalty, arena),
         offset(arena.row<Real>(p)),
         change(arena.row<Real>(p)),
@@ -72,14 +58,12 @@ struct Pivoting : Shaped {
     // Room for every column to leave, and for a full support to be exchanged many times over.
     const Index own_limit = steps + 100 + p + 20 * lesser(shape.history, shape.p);
     const Index user_limit = has(shape, kStepLimit) ? *one.data.integer(kStepLimit) : own_limit;
-    method.steps = steps, method.slack = kSlackRoundings * Digits<Real>::kRoundoff * size;
+    method.steps = steps, method.slack = kSlack * Digits<Real>::kRoundoff * size;
     method.step_limit =
         lesser(user_limit, kLast && has(shape, kStepLimit) ? user_limit : own_limit);
 
-    // A share of the objective at `loc` is a small difference of large numbers if `loc` fits well.
-    const double length =
-        greater((square_root(one.target_squares) + forced) / size - 2 * design.rounding, 0.0);
-    const double allowed = kPromisedGap<In> * length * length / (kLast ? 4 : 16);
+    const double allowed =
+        allowed_gap<In, Real>((square_root(one.target_squares) + forced) / size, design.rounding);
     Outcome outcome = Outcome::kSettled;
     double gap = Digits<double>::kHuge;
     bool outgrown = false;
@@ -103,7 +87,7 @@ struct Pivoting : Shaped {
       method.write_exactly(one.data);
     else if (sizeof(Real) > sizeof(In) || one.has_loc)
       gap += cost_of_rounding(correlations, size);
-    const double optimality = worst_violation() / size;
+    const double optimality = worst_violation<Real>(method) / size;
     const bool sound = usable && finite && !method.singular;
     const bool stopped = outcome == Outcome::kOutOfSteps && (kLast || method.steps >= user_limit);
     const bool final = kLast || (stopped && has(shape, kStepLimit));
@@ -148,13 +132,12 @@ struct Pivoting : Shaped {
       neg_gradient.set(j, correlations(j) - offset(j) * penalty.ridge(j));
     }
     for (int first : parts<Real>(p))
-      for (unsigned left = bits(rough(offset(first)) != 0); left; left &= left - 1) {
-        const int k = first + lowest_bit(left);
-        const Row<Real> gram = design.gram_row(k);
-        const Part<Real> factor = -offset[k];
+      each_lane(rough(offset(first)) != 0, [&](int k) {
+        const Row<Real> gram = design.gram_row(first + k);
+        const Part<Real> factor = -offset[first + k];
         for (int j : parts<Real>(p))
           neg_gradient.set(j, multiply_add(factor, gram(j), neg_gradient(j)));
-      }
+      });
     for (int j : parts<Real>(p)) neg_gradient.set(j, neg_gradient(j) * penalty.unit(j));
     method.constrain_gradient();
   }
@@ -172,108 +155,11 @@ struct Pivoting : Shaped {
     return square_root(double(sum(terms))) <= tolerance;
   }
 
-  INLINE double worst_violation() const {
-    Rough worst = 0;
-    for (int j : parts<Real>(p)) worst = maximum(worst, method.violation(j));
-    return largest(worst);
-  }
-
-  // Bounds how far the objective is above its minimum, in units of size². It is huge unless the
-  // coefficients are within the promise too.
-  //
-  // The tableau lends only its diagonal: minus that of the inverse in the active columns, and the
-  // curvature that is left in the others. A gradient g along a curvature c can gain g² / 2c.
   INLINE double certified_gap(const One& one, double size) {
-    const Number shrink = 1 / size;
-    Rough traces = 0, failings = 0, squares = 0, counts = 0;
-    bool stray = false;
-    for (int j : parts<Real>(p)) {
-      const Rough diagonal = rough(method.diagonal(j)), point = rough(method.point(j)) * shrink;
-      const Rough failing = where(diagonal < 0, method.violation(j) * shrink, 0);
-      traces = traces + maximum(-diagonal, 0), counts = counts + where(diagonal < 0, Rough(1), 0);
-      failings = multiply_add(failing, failing, failings);
-      squares = multiply_add(point, point, squares);
-      stray |= method.strays(j);
-    }
-    const double trace = sum(traces), length = square_root(double(sum(squares)));
-    const double drift = method.constraint_error() / size;
-    const double noise = design.rounding * (1 + length) / 2 + drift;
-    const double error = square_root(double(sum(failings))) + noise;  // of the active gradients
-    // With X and y both zero, constraints alone place the answer, and nothing else has a size.
-    const double reference = greater(responses.answer_size(one, offset) / size, 0x1p-53 * length);
-    if (stray || !(design.rounding * trace < kLargestDrift) ||
-        !(trace * error <= kWorstError * reference))
-      return Digits<double>::kHuge;
-
-    // An inactive column is doubtful if those errors could hide a violation.
-    const Number hidden = noise + square_root(trace) * error;
-    const Number pivot_error = design.rounding * (kSmallestPivot + trace);
-    Rough gains = 0, moves = 0, doubtful = 0;
-    for (int j : parts<Real>(p)) {
-      const Rough diagonal = rough(method.diagonal(j)), room = method.room(j) * shrink;
-      const Rough doubt = doubt_at(j, shrink, hidden);
-      const auto open = doubt > 0;
-      // An active one is, if its sign is in doubt.
-      const auto faint = (room * room < -diagonal * Number(trace * error * error));
-      if (!any(open | faint)) continue;
-      // A ridge decides between columns however alike they are.
-      const Rough ridge = scaled_ridge(j), unresolved = kResolution * kResolution;
-      const auto level = penalty.ridge(j) == 0;
-      const Rough least = where(level | (ridge > unresolved), unresolved, ridge);
-      const Rough curvature = maximum(diagonal - pivot_error, least);
-      const Rough l1 = method.l1(j) * shrink, reach = doubt / curvature;
-      // With no curvature, a column can still gain no more than its share of all the penalties.
-      const Rough share = doubt / l1, by_curvature = doubt * reach;
-      gains = gains + where(open, where(share < by_curvature, share, by_curvature), 0) / 2;
-      // If it entered, it would move this far, and the active ones would follow it. In a tie either
-      // answer is right, and the last rung takes any doubt for one. But a ridge leaves no ties.
-      const auto ties = (share < Number(kTie)) & level;
-      moves = moves + where(open & !(kLast ? level : ties), reach, 0);
-      // Floats vouch for the support too, with one doubtful column at most.
-      if constexpr (kSingle) doubtful = doubtful + where(faint, Rough(2), where(open, Rough(1), 0));
-    }
-    const double allowed = kAllowedError * reference, following = square_root(1 + trace);
-    const double spare = allowed - sum(moves) * following;
-    if (sum(doubtful) > 1 || !(spare >= 0)) return Digits<double>::kHuge;
-
-    // Each active gradient is off by the roundings of b and of A x, and by what the solve left.
-    const double variance = product_variance<Real>(shape.n) * (1 + length * length) +
-                            sum(failings) / greater<double>(sum(counts), 1);
-    const auto is_within = [&](double eigenvalue) {
-      const double growth = square_root(trace * eigenvalue) + kTailDeviations * eigenvalue;
-      return growth * (square_root(variance) + drift) <= spare;
-    };
-    if (!is_within(trace) && !is_within(method.largest_gain())) return Digits<double>::kHuge;
-    if constexpr (!kSingle)
-      if (hides_a_choice(shrink, hidden, pivot_error, allowed / following))
-        return Digits<double>::kHuge;
-    return trace * error * error / 2 + sum(gains);
-  }
-
-  INLINE Rough scaled_ridge(int j) const {
-    return penalty.ridge(j) * penalty.unit(j) * penalty.unit(j);
-  }
-
-  // By how much each inactive column's gradient may exceed its penalty, over `size`.
-  INLINE Rough doubt_at(int j, Number shrink, Number hidden) const {
-    const auto inactive = (rough(method.diagonal(j)) >= 0) & (penalty.unit(j) != 0);
-    return where(inactive, maximum(method.excess_at(j) * shrink + hidden, 0), 0);
-  }
-
-  // A penalty too faint to show still chooses among doubtful columns, so the data must pin them
-  // down, and together: an exact fit leaves many, and each alone may seem independent.
-  OUTLINE bool hides_a_choice(Number shrink, Number hidden, Number pivot_error, double furthest) {
-    const Number least_ridge = square_root(double(Digits<Real>::kRoundoff));
-    auto doubt = [&](int j) { return doubt_at(j, shrink, hidden); };
-    Rough doubts = 0;
-    bool faint = false;
-    for (int j : parts<Real>(p)) {
-      doubts = doubts + doubt(j);
-      faint |= any(((penalty.ridge(j) != 0) & (scaled_ridge(j) < least_ridge)) |
-                   ((penalty.slope(j) != 0) & (method.l1(j) * shrink < hidden / kWorstError)));
-    }
-    return faint && sum(doubts) > 0 &&
-           !(sum(doubts) <= furthest * (method.least_pivot(doubt) - pivot_error));
+    const double variance = product_variance<Real>(shape.n);
+    const Certificate<In, Real, double, Method, Penalty<In, Real>> certificate{
+        method, penalty, design.rounding, variance, size, responses.answer_size(one, offset)};
+    return certificate.gap();
   }
 
   // Moves the point to the coefficients as they were written, and returns what that may cost.

@@ -4,42 +4,55 @@
 
 #include <map>
 #include <mutex>
+#include <shared_mutex>
 #include <string>
 
 #include "job.h"
 
 namespace jaxmap {
 
-// `cuda.py` writes this field for field.
-struct Launch {
-  Index key, blocks, threads, shared_bytes, scratch_bytes;
-};
-
 // Each function returns an error message, which is empty on success.
 class Driver {
  public:
   std::string load(Index key, const char* image) {
-    const std::lock_guard<std::mutex> lock(mutex_);
     void *library = nullptr, *kernel = nullptr, *const none = nullptr;
     std::string error = call("cuLibraryLoadData", &library, image, none, none, 0u, none, none, 0u);
     if (error.empty()) error = call("cuLibraryGetKernel", &kernel, library, "run_rung");
     // Unlike a function, a kernel belongs to no one context, and so serves every card.
+    const std::unique_lock<std::shared_mutex> lock(mutex_);
     if (error.empty()) kernels_[key] = kernel;
     return error;
   }
 
-  std::string run(void* stream, const Launch& launch, Job job, void* scratch) {
-    const std::lock_guard<std::mutex> lock(mutex_);
-    const auto found = kernels_.find(launch.key);
-    if (found == kernels_.end()) return "this program was compiled by another process";
-    Index bytes = launch.scratch_bytes;
-    void* arguments[] = {&job, &scratch, &bytes};
-    return call("cuLaunchKernel", found->second, unsigned(launch.blocks), 1u, 1u,
-                unsigned(launch.threads), 1u, 1u, unsigned(launch.shared_bytes), stream,
-                static_cast<void**>(arguments), static_cast<void**>(nullptr));
+  // This never waits, and puts only a launch on the stream, so a CUDA graph may record it.
+  std::string run(void* stream, Launch launch, Job& job, void* scratch) {
+    void* const kernel = find(launch.key);
+    if (!kernel) return "this program was compiled by another process";
+    if (launch.shared_bytes > kUsualSharedBytes) {
+      int card = 0;
+      std::string error = call("cuCtxGetDevice", &card);
+      if (error.empty())
+        error = call("cuKernelSetAttribute", kMostDynamicShared, int(launch.shared_bytes), kernel, card);
+      if (!error.empty()) return error;
+    }
+    void* arguments[] = {&job, &launch, &scratch};
+    return call("cuLaunchKernel", kernel, unsigned(launch.blocks), 1u, 1u, unsigned(launch.threads),
+                1u, 1u, unsigned(launch.shared_bytes), stream, static_cast<void**>(arguments),
+                static_cast<void**>(nullptr));
   }
 
  private:
+  // What a block may have without asking, less room for a large team's own variables. Only first
+  // rungs ask for more, and each always for the same.
+  static constexpr Index kUsualSharedBytes = 44 << 10;
+  static constexpr int kMostDynamicShared = 8;  // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+  void* find(Index key) {
+    const std::shared_lock<std::shared_mutex> lock(mutex_);
+    const auto found = kernels_.find(key);
+    return found == kernels_.end() ? nullptr : found->second;
+  }
+
   template <class... Arguments>
   static std::string call(const std::string& name, Arguments... arguments) {
     static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -49,7 +62,7 @@ class Driver {
     return code ? name + " gave error " + std::to_string(code) : "";
   }
 
-  std::mutex mutex_;
+  std::shared_mutex mutex_;
   std::map<Index, void*> kernels_;
 };
 

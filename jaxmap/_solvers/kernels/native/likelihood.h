@@ -18,8 +18,7 @@ INLINE Doubles exponential(Doubles x) {
   Doubles series = 1;
   UNROLL
   for (int k = kTerms; k > 0; --k) series = multiply_add(series, rest * (1.0 / k), 1);
-  using Bits = VectorOf<unsigned long long, kLanes<double>>::Aligned;
-  return series * Doubles::of(Native<double>(Bits(shifted.value) << 52));
+  return series * Doubles::of(native::lowest_bits_as_exponent(shifted.value));
 }
 
 // Of a row of weight 1, times σ².

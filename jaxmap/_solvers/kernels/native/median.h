@@ -6,7 +6,7 @@ namespace JAXMAP_BUILD {
 
 // Of the `count` > 0 entries that are not huge. None is negative or NaN, and the padding is huge.
 // A good `guess` saves passes.
-inline double median(Row<double> values, int size, int count, double guess) {
+INLINE double median(Row<double> values, int size, int count, double guess) {
   using Doubles = Lanes<double>;
   constexpr double kHuge = Digits<double>::kHuge;
   const int wanted = (count + 1) / 2;
@@ -21,7 +21,7 @@ inline double median(Row<double> values, int size, int count, double guess) {
     }
     const double found = sum(tally), last = largest(below), next = -largest(above);
     if (found == wanted) return count % 2 ? last : last / 2 + next / 2;
-    (found < wanted ? low : high) = found < wanted ? next : last;
+    low = found < wanted ? next : low, high = found < wanted ? high : last;
     if (!(low < high)) return low;
     // Sizes of residuals are about uniformly distributed up to their median.
     guess *= wanted / greater(found, 0.5);

@@ -9,6 +9,8 @@
 
 namespace JAXMAP_BUILD {
 
+constexpr double kTwoPi = 6.283185307179586;
+
 template <class In, class Real>
 struct Posterior : Primal<In, Real> {
   using Base = Primal<In, Real>;
@@ -21,7 +23,6 @@ struct Posterior : Primal<In, Real> {
   static constexpr double kDowndatedDrift = 1e-8;
   // With less drift than this, one product finds floats' coefficients and their remainders.
   static constexpr double kNegligibleDrift = 1e-11;
-  static constexpr double kTwoPi = 6.283185307179586;
 
   Masked<In, Real> masked;
   Row<Real> stds;

@@ -57,8 +57,7 @@ struct Primal : Gaussian<In, Real> {
 
     const double drift = rounding * inverse.norm;
     const bool sound = drift < kLargestDrift && !inverse.singular;
-    double error =
-        drift * (product_loss(inverse.norm) * length + one.loc_length + kNearZero * one.y_length);
+    double error = solve_error(drift, inverse.norm, length, one.loc_length, one.y_length);
     double allowed = this->allowed_error(one);
     // Beside a Gram matrix that serves one response, a pass over the rows costs little.
     const bool spare =

@@ -9,16 +9,16 @@ constexpr int kBlock = 128;
 
 // The error of a sum of `terms` products, relative to the lengths of the two vectors. Roundings
 // usually cancel; the growing part covers repeated values, whose roundings do not.
-template <class T>
-INLINE double product_error(Index terms, Index block = kBlock) {
-  return Digits<T>::kRoundoff * (4 + double(lesser(terms, block) + terms / block) / 10);
+template <class T, class Bound = double>
+INLINE Bound product_error(Index terms, Index block = kBlock) {
+  return Bound(Digits<T>::kRoundoff) * (4 + Bound(lesser(terms, block) + terms / block) / 10);
 }
 // The variance of that error, if the roundings are independent. Each has a variance of about a
 // fifth of (roundoff · partial sum)², and the partial sums' squares average a third of the last's.
-template <class T>
-INLINE double product_variance(Index terms) {
-  return Digits<T>::kRoundoff * Digits<T>::kRoundoff *
-         (2 + double(lesser<Index>(terms, kBlock) + terms / kBlock) / 16);
+template <class T, class Bound = double>
+INLINE Bound product_variance(Index terms) {
+  return Bound(Digits<T>::kRoundoff * Digits<T>::kRoundoff) *
+         (2 + Bound(lesser<Index>(terms, kBlock) + terms / kBlock) / 16);
 }
 // A matrix turns independent errors of deviation 1 into a vector about as long as its Frobenius
 // norm. That length varies by the largest eigenvalue, so bounds add this many of those.

@@ -102,6 +102,17 @@ INLINE T largest(Lanes<T> part) {
   return reduce<kLanes<T> / 2>(part, [](Lanes<T> a, Lanes<T> b) { return maximum(a, b); });
 }
 
+// Calls `use(k)` for each lane k whose flag is set, in order.
+template <class T, class Use>
+INLINE void each_lane(Mask<T> mask, Use use) {
+  if constexpr (kLanes<T> <= 32) {
+    for (unsigned left = bits(mask); left; left &= left - 1) use(lowest_bit(left));
+  } else {
+    for (int k; any(mask); mask = mask & (indices<T>(0) > T(k)))
+      use(k = -largest(where(mask, -indices<T>(0), T(-kLanes<T>))));
+  }
+}
+
 // The user's arrays have no padding: `count` entries are left from `place` on.
 template <class T, class In>
 INLINE RoughPart<T> load(const In* place, int count) {
@@ -177,11 +188,12 @@ struct Arena {
   char* base;
   int lanes;
   Index used = 0;
+  char *design = nullptr, *penalty = nullptr;  // on a GPU, room for each: see `Apart`
 
   INLINE int padded(int size) const { return rounded_up(size, greater(lanes, kTileRows)); }
   template <class T>
   INLINE T* take(Index count) {
-    T* start = base ? reinterpret_cast<T*>(base + used) : nullptr;
+    T* start = kOnGpu || base ? reinterpret_cast<T*>(base + used) : nullptr;
     used += rounded_up<Index>(count * sizeof(T), 64);
 #ifdef __SANITIZE_ADDRESS__
     used += 64;
@@ -199,7 +211,7 @@ struct Arena {
   INLINE Matrix<T> matrix(int height, int width) {
     Index stride = padded(width);
     // Rows a large power of two apart would share a few of the cache's sets.
-    if (stride * sizeof(T) % 512 == 0) stride += greater<int>(64 / sizeof(T), lanes);
+    if (stride * sizeof(T) % 512 == 0 && lanes <= 16) stride += greater<int>(64 / sizeof(T), lanes);
     return {take<T>(rounded_up(height, kTileRows) * stride), stride};
   }
 };

@@ -13,6 +13,26 @@
 
 namespace JAXMAP_BUILD {
 
+// A member that its siblings refer to. An object that holds its own address cannot be kept in
+// registers, so on a GPU such a member lies apart, in a variable of `gpu.cu`.
+#ifdef __CUDACC__
+constexpr int kApartBytes = 512;
+template <class T>
+using Apart = T&;
+template <class T, class From>
+INLINE T& apart(char* place, const From& from, Arena& arena) {
+  static_assert(sizeof(T) <= kApartBytes);
+  return *new (place) T(from, arena);
+}
+#else
+template <class T>
+using Apart = T;
+template <class T, class From>
+INLINE T apart(char*, const From& from, Arena& arena) {
+  return T(from, arena);
+}
+#endif
+
 // The rung of a solver that takes one dataset at a time. It prepares the solver's `design` once for
 // the datasets that share it, has it `read` a panel of their responses, and then `solve` each.
 template <class In, class Real, template <class, class> class Solver>
@@ -36,16 +56,26 @@ struct PanelRung : Shaped {
           if (size) break;
           solver.design.adopt(cursor.data);
         }
-        panel[size].data = cursor.data, panel[size].index = cursor.index, ++size;
+        // A constant index keeps a lone response in registers.
+        Response<In, Real>& one = panel[kLargestPanel > 1 ? size : 0];
+        one.data = cursor.data, one.index = cursor.index, ++size;
       }
-      if (size) solver.read(panel, size);
+      if (size) solver.read(panel, kLargestPanel > 1 ? size : 1);
       for (int slot = 0; slot < size; ++slot) {
-        const Response<In, Real>& one = panel[slot];
+        const Response<In, Real>& one = panel[kLargestPanel > 1 ? slot : 0];
         const int steps = fresh ? 0 : *one.data.integer(kSteps);
         unfinished |= solver.solve(one, slot, steps, start_of(job, one, fresh)) == kUnfinished;
       }
     }
     return unfinished;
+  }
+
+  // One step of Newton's method: the places are those of the last, and so is the starting point.
+  INLINE Status solve_again(const Dataset<In>& data) {
+    Response<In, Real> one;
+    one.data = data;
+    solver.design.adopt(data), solver.read(&one, 1);
+    return solver.solve(one, 0, 0, data[kCoef]);
   }
 
  private:

@@ -1,25 +1,43 @@
-// Ridge fits of rolling windows on a CPU, with their standard errors if `std` is wanted.
+// Ridge fits of rolling windows, with their standard errors if `std` is wanted.
 //
 // Rows are cut into blocks as long as the window, so each window is the tail of one block and the
 // head of the next (van Herk). Heads and tails only ever gain rows, so nothing drifts, and a row
 // leaves no trace. Each lane has a block, and rows enter by Gentleman's rotations, in doubles.
+// On a GPU a team is one thread.
 #pragma once
-#include <algorithm>
-
 #include "dataset.h"
 
 namespace JAXMAP_BUILD {
 
 using Doubles = Lanes<double>;
 
+// Doubles in scratch memory. On a GPU, those of the warp's other threads lie between them.
+constexpr int kInterleavedThreads = 32;
+struct Stored : Doubles {
+#ifdef __CUDACC__
+  double others[kInterleavedThreads - 1];
+#endif
+  Stored() = default;
+  Stored(const Stored&) = delete;
+  INLINE Stored& operator=(Doubles lanes) { return value = lanes.value, *this; }
+  INLINE Stored& operator=(const Stored& other) { return value = other.value, *this; }
+};
+
+INLINE void copy(const Stored* from, Index count, Stored* to) {
+  for (Index k = 0; k < count; ++k) to[k] = from[k];
+}
+INLINE void fill(Stored* to, Index count, Doubles value) {
+  for (Index k = 0; k < count; ++k) to[k] = value;
+}
+
 // Rows of [X y] as their weighted mean, and the UᵀDU of their scatter about it. U is a unit upper
 // triangle, packed by rows, with D on its diagonal.
 struct Scatter {
   enum { kTotal, kRows, kInvalidRows, kFaintRows, kCounts };
-  Doubles *counts, *anchor, *mean, *upper;  // the mean is measured from one of the rows
+  Stored *counts, *anchor, *mean, *upper;  // the mean is measured from one of the rows
 
-  static Index size(Index p) { return kCounts + 2 * (p + 1) + (p + 1) * (p + 2) / 2; }
-  Scatter(Doubles* place, int p)
+  static INLINE Index size(Index p) { return kCounts + 2 * (p + 1) + (p + 1) * (p + 2) / 2; }
+  INLINE Scatter(Stored* place, int p)
       : counts(place), anchor(place + kCounts), mean(anchor + p + 1), upper(mean + p + 1) {}
 };
 
@@ -32,13 +50,12 @@ class WindowsRung : Shaped {
   // A square under the first may have underflowed, which a sum over the second would not notice.
   static constexpr double kFaint = 1e-280, kClear = 1e-240;
   // A column has a part in a dependence if it has more than this share of the squares.
-  static constexpr double kLeastShare = 1e-12, kNan = __builtin_nan("");
-  static constexpr Index kShortestSegment = 64;
+  static constexpr double kLeastShare = 1e-12;
 
   // Only every `segment`th tail is kept, and those between are found again when they are due.
   const Index window, blocks, segment, segments, size;
   const double rounding = 4 * Digits<double>::kRoundoff * (p + 2 + square_root(double(window)));
-  Doubles *head, *marks, *tails, *values, *row, *base, *unpinned, *flat, *blanks, *squares, *coef,
+  Stored *head, *marks, *tails, *values, *row, *base, *unpinned, *flat, *blanks, *squares, *coef,
       *work;
   Doubles squared_terms;  // the squared length of y and of the terms of its fit, about the anchors
   Dataset<In> data[kWidth];
@@ -47,53 +64,62 @@ class WindowsRung : Shaped {
  public:
   static bool suits(Known) { return true; }
 
-  WindowsRung(Known shape, Arena& arena)
+  INLINE WindowsRung(Known shape, Arena& arena)
       : Shaped(shape),
         window(shape.window),
         blocks((shape.n + window - 1) / window),
-        segment(lesser(window, greater<Index>(kShortestSegment, square_root(double(window))))),
+        segment(shape.slab),
         segments((window + segment - 1) / segment),
         size(Scatter::size(p)) {
-    head = arena.take<Doubles>(size);
-    marks = arena.take<Doubles>(segments * size), tails = arena.take<Doubles>(segment * size);
-    for (Doubles** one : {&values, &row, &base, &unpinned, &flat, &blanks, &squares, &coef, &work})
-      *one = arena.take<Doubles>(p + 1);
+    // Measured for a lone thread, this is its share of what the warp takes.
+    const Index entries = (1 + segments + segment) * size + 9 * (p + 1);
+    head = arena.lanes == 1 ? reinterpret_cast<Stored*>(arena.take<double>(entries))
+                            : arena.take<Stored>(entries);
+    if (!kOnGpu && !head) return;
+    marks = head + size, tails = marks + segments * size, values = tails + segment * size;
+    row = values + p + 1, base = row + p + 1, unpinned = base + p + 1, flat = unpinned + p + 1;
+    blanks = flat + p + 1, squares = blanks + p + 1, coef = squares + p + 1, work = coef + p + 1;
   }
 
   // `first` and `last` count blocks, through one series after another. Every status is final.
-  bool run(const Job& job, Index first, Index last, bool) {
+  OUTLINE bool run(const Job& job, Index first, Index last, bool) {
     for (; first < last; first += kWidth) {
       for (int k = 0; k < kWidth; ++k) {
         const Index block = lesser(first + k, last - 1);
         starts[k] = first + k < last ? block % blocks * window : shape.n + window;
-        data[k] = k && block % blocks ? data[k - 1] : Cursor<In>(job, block / blocks).data;
+        data[k] = k && block % blocks ? data[greater(k - 1, 0)] : Cursor<In>(job, block / blocks).data;
       }
       begin(marks + (segments - 1) * size);
       for (Index s = segments - 1; s > 0; --s) {
-        std::copy_n(marks + s * size, size, marks + (s - 1) * size);
+        copy(marks + s * size, size, marks + (s - 1) * size);
         for (Index i = end_of(s) - 1; i >= s * segment; --i)
           take(marks + (s - 1) * size, i - window);
       }
-      std::fill_n(head, size, 0.0);
+      fill(head, size, 0.0);
       for (Index s = 0; s < segments; ++s) roll(s);
     }
     return false;
   }
 
  private:
-  Index end_of(Index s) const { return lesser((s + 1) * segment, window); }
+  static INLINE double infinity() {
+    const double huge = Digits<double>::kHuge;
+    return huge * huge;
+  }
+  static INLINE double nan() { return 0 * infinity(); }
+  INLINE Index end_of(Index s) const { return lesser((s + 1) * segment, window); }
 
   // The prior, as the rows that every tail starts from. Coefficients are measured from `base`.
-  void begin(Doubles* place) {
+  OUTLINE void begin(Stored* place) {
     const auto parameter = [&](Operand operand, int j) {
       const int at = shape.per_feature >> operand & 1 ? j : 0;
       return Doubles::make([&](int k) { return data[k][operand][at]; });
     };
-    std::fill_n(place, size, 0.0);
+    fill(place, size, 0.0);
     const Scatter prior(place, p);
     const Doubles noise = parameter(kNoise, 0);
     Mask<double> valid = (noise > 0) & is_finite(noise);
-    Doubles* upper = prior.upper;
+    Stored* upper = prior.upper;
     for (int j = 0; j < p; upper += p + 1 - j++) {
       const Doubles loc = parameter(kLoc, j), scale = parameter(kGaussianScale, j);
       const Doubles ridge = noise / scale * (noise / scale);
@@ -106,20 +132,20 @@ class WindowsRung : Shaped {
   }
 
   // The windows that end in one segment of each block.
-  void roll(Index s) {
+  OUTLINE void roll(Index s) {
     const Index first = s * segment, count = end_of(s) - first;
-    std::copy_n(marks + s * size, size, tails + (count - 1) * size);
+    copy(marks + s * size, size, tails + (count - 1) * size);
     for (Index i = count - 1; i > 0; --i) {
-      std::copy_n(tails + i * size, size, tails + (i - 1) * size);
+      copy(tails + i * size, size, tails + (i - 1) * size);
       take(tails + (i - 1) * size, first + i - window);
     }
     for (Index i = 0; i < count; ++i) {
       take(head, first + i);
       const Scatter part(head, p), whole(tails + i * size, p);
       add(whole, part.anchor, part.mean, part.counts[Scatter::kTotal]);
-      const Doubles* upper = part.upper;
+      const Stored* upper = part.upper;
       for (int j = 0; j <= p; upper += p + 1 - j++) {
-        row[j] = 1, std::copy_n(upper + 1, p - j, row + j + 1);
+        row[j] = 1, copy(upper + 1, p - j, row + j + 1);
         rotate(whole.upper + (upper - part.upper), j, upper[0]);
       }
       for (int c = Scatter::kRows; c < Scatter::kCounts; ++c)
@@ -129,7 +155,7 @@ class WindowsRung : Shaped {
   }
 
   // Adds the row at this distance from the start of each block.
-  void take(Doubles* place, Index distance) {
+  OUTLINE void take(Stored* place, Index distance) {
     Index at[kWidth];
     const Doubles weight = Doubles::make([&](int k) -> double {
       const Index i = starts[k] + distance;
@@ -157,7 +183,7 @@ class WindowsRung : Shaped {
   }
 
   // Adds a row, given as the user's values and a correction that is measured as `mean` is.
-  INLINE void add(const Scatter& into, const Doubles* given, const Doubles* more, Doubles weight) {
+  INLINE void add(const Scatter& into, const Stored* given, const Stored* more, Doubles weight) {
     const Doubles before = into.counts[Scatter::kTotal], total = before + weight;
     Doubles fitted = 0;
     for (int j = 0; j <= p; ++j) {
@@ -180,7 +206,7 @@ class WindowsRung : Shaped {
   }
 
   // Moves `row`, from entry `first` on, into the triangle whose row `first` is at `upper`.
-  INLINE void rotate(Doubles* upper, int first, Doubles weight) {
+  INLINE void rotate(Stored* upper, int first, Doubles weight) {
     for (int j = first; j < p; upper += p + 1 - j++) {
       const Doubles lead = row[j], product = weight * lead,
                     pivot = multiply_add(product, lead, upper[0]);
@@ -196,14 +222,14 @@ class WindowsRung : Shaped {
     upper[0] = multiply_add(weight * row[p], row[p], upper[0]);
   }
 
-  INLINE Doubles* row_of(const Scatter& whole, int j) const {
+  INLINE Stored* row_of(const Scatter& whole, int j) const {
     return whole.upper + Index(j) * (2 * p + 3 - j) / 2;
   }
 
-  void solve(const Scatter& whole, Index distance) {
+  OUTLINE void solve(const Scatter& whole, Index distance) {
     const Mask<double> valid = (whole.counts[Scatter::kInvalidRows] == 0) &
                                (whole.counts[Scatter::kRows] >= shape.min_rows);
-    std::fill_n(blanks, p + 1, where(valid, Doubles(0), kNan));
+    fill(blanks, p + 1, where(valid, Doubles(0), nan()));
     Doubles intercept;
     const Mask<double> trusted = substitute(whole, intercept);
     if (any(valid & !trusted))
@@ -225,7 +251,7 @@ class WindowsRung : Shaped {
     Doubles sum = moved(whole, j);
     row[j] = 1;
     for (int k = j - 1; k >= 0; --k) {
-      const Doubles* upper = row_of(whole, k) - k;
+      const Stored* upper = row_of(whole, k) - k;
       row[k] = 0;
       for (int l = k + 1; l <= j; ++l) row[k] = multiply_add(-upper[l], row[l], row[k]);
       sum = multiply_add(row[k] * row[k], moved(whole, k), sum);
@@ -237,7 +263,7 @@ class WindowsRung : Shaped {
   // every coefficient that could change along with it.
   OUTLINE void drop_unsettled(const Scatter& whole, Mask<double> doubtful) {
     for (int j = 0; j < p; ++j) {
-      Doubles* upper = row_of(whole, j);
+      Stored* upper = row_of(whole, j);
       const Doubles sum = invert_column(whole, j), pivot = upper[0];
       const Mask<double> dropped =
           doubtful & (flat[j] > 0) &
@@ -249,12 +275,12 @@ class WindowsRung : Shaped {
             dropped & (row[k] * row[k] * moved(whole, k) >= kLeastShare * sum) & (row[k] != 0);
         const Doubles weight = where(joins, row[k], 0),
                       term = weight * (whole.anchor[k] + whole.mean[k]);
-        blanks[k] = where(joins, Doubles(kNan), blanks[k]);
+        blanks[k] = where(joins, Doubles(nan()), blanks[k]);
         level = level + term,
         terms = terms + term * term + weight * weight * whole.mean[k] * whole.mean[k];
       }
       blanks[p] =
-          where(level * level > kLeastShare * kLeastShare * terms, Doubles(kNan), blanks[p]);
+          where(level * level > kLeastShare * kLeastShare * terms, Doubles(nan()), blanks[p]);
       for (int l = j; l <= p; ++l)
         row[l] = where(dropped, upper[l - j], 0),
         upper[l - j] = where(dropped, Doubles(0), upper[l - j]);
@@ -267,7 +293,7 @@ class WindowsRung : Shaped {
     for (int j = 0; j <= p; ++j) squares[j] = row_of(whole, j)[0];
     intercept = whole.anchor[p] + whole.mean[p];
     for (int j = p - 1; j >= 0; --j) {
-      const Doubles* upper = row_of(whole, j) - j;
+      const Stored* upper = row_of(whole, j) - j;
       coef[j] = upper[p];
       for (int l = j + 1; l < p; ++l) coef[j] = multiply_add(-upper[l], coef[l], coef[j]);
       for (int l = j + 1; l <= p; ++l)
@@ -304,7 +330,7 @@ class WindowsRung : Shaped {
       trusted = trusted & is_finite(values[j]);
     }
     for (int j = p - 1; j >= 0; --j) {
-      const Doubles* upper = row_of(whole, j) - j;
+      const Stored* upper = row_of(whole, j) - j;
       Doubles left = upper[p] - (values[j] - base[j]);
       for (int l = j + 1; l < p; ++l) left = multiply_add(-upper[l], values[l] - base[l], left);
       work[j] = left = left * upper[j];
@@ -314,19 +340,19 @@ class WindowsRung : Shaped {
     const Doubles optimality = where(squares[p] > 0, square_root(violation / squares[p]), 0);
 
     const Doubles rows = whole.counts[Scatter::kRows];
-    const Doubles blank = where(valid, Doubles(0), kNan);
+    const Doubles blank = where(valid, Doubles(0), nan());
     const Doubles status =
         where(valid, where(trusted, Doubles(kConverged), kIllConditioned), kInvalidInput);
     for (int k = 0; k < kWidth; ++k) {
       const Index i = starts[k] + distance;
       if (i >= shape.n) continue;
       for (int j = 0; j < p; ++j)
-        data[k][kCoef][i * p + j] = values[j].value[k] + blanks[j].value[k];
-      data[k][kIntercept][i] = (shape.fit_intercept ? intercept.value[k] : 0) + blanks[p].value[k];
-      data[k][kOptimality][i] = optimality.value[k] + blank.value[k];
-      data[k].integer(kStatus)[i] = status.value[k];
+        data[k][kCoef][i * p + j] = own_lane(values[j], k) + own_lane(blanks[j], k);
+      data[k][kIntercept][i] = (shape.fit_intercept ? own_lane(intercept, k) : 0) + own_lane(blanks[p], k);
+      data[k][kOptimality][i] = own_lane(optimality, k) + own_lane(blank, k);
+      data[k].integer(kStatus)[i] = own_lane(status, k);
       data[k].integer(kSteps)[i] = 0;
-      data[k].integer(kRowCount)[i] = rows.value[k];
+      data[k].integer(kRowCount)[i] = own_lane(rows, k);
     }
   }
 
@@ -336,7 +362,7 @@ class WindowsRung : Shaped {
     const Doubles total = whole.counts[Scatter::kTotal];
     Doubles freedom = whole.counts[Scatter::kRows] - double(shape.fit_intercept);
     Doubles levels = (whole.anchor[p] + whole.mean[p]) * (whole.anchor[p] + whole.mean[p]);
-    std::fill_n(work, p, 0.0);
+    fill(work, p, 0.0);
     work[p] = shape.fit_intercept ? 1 / total : Doubles(0);
     for (int j = 0; j < p; ++j) {
       const Doubles pivot = row_of(whole, j)[0], inverse = where(pivot > 0, 1 / pivot, 0);
@@ -351,7 +377,7 @@ class WindowsRung : Shaped {
       freedom = freedom - where(pivot > 0, flat[j], 0), levels = multiply_add(term, term, levels);
     }
     for (int j = 0; j <= p; ++j)
-      work[j] = where(blanks[j] == 0, square_root(work[j]), __builtin_inf());
+      work[j] = where(blanks[j] == 0, square_root(work[j]), infinity());
     const double widening = greater(1.0, rounding / Digits<In>::kRoundoff);
     const Doubles sums[] = {square_root(row_of(whole, p)[0]), rounding * square_root(squared_terms),
                             maximum(freedom, Doubles(0)),
@@ -359,8 +385,9 @@ class WindowsRung : Shaped {
     for (int k = 0; k < kWidth; ++k) {
       const Index i = starts[k] + distance;
       if (i >= shape.n) continue;
-      for (int j = 0; j <= p; ++j) data[k][kStd][i * (p + 1) + j] = work[j].value[k];
-      for (int j = 0; j < 4; ++j) data[k][kSums][i * 4 + j] = sums[j].value[k];
+      for (int j = 0; j <= p; ++j) data[k][kStd][i * (p + 1) + j] = own_lane(work[j], k);
+      UNROLL
+      for (int j = 0; j < 4; ++j) data[k][kSums][i * 4 + j] = own_lane(sums[j], k);
     }
   }
 };
