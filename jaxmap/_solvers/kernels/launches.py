@@ -10,8 +10,8 @@ from jaxmap._solvers.kernels.plan import Plan, Shape, run_length
 WARP = 32
 # Tiled rungs copy rows asynchronously, which cards can from this compute capability on.
 _OLDEST_TILING_CARD = 80
-# A tiled rung's thread keeps up to this many floats of the tableau in its registers.
-_MOST_TILE_FLOATS = 128
+# A tiled rung's thread keeps up to this many of the tableau's floats, and rows, in registers.
+_MOST_TILE_FLOATS, _MOST_OWNED = 128, 3
 _WIDEST_TILED = 128
 # What each of those cards gives a block on request; and `kUsualSharedBytes` of `launch.h`.
 _MOST_SHARED_BYTES, _USUAL_SHARED_BYTES = 96 * 2**10, 44 * 2**10
@@ -61,11 +61,12 @@ def _has(shape: Shape, operand: str) -> bool:
 
 
 def tile_team(shape: Shape) -> int:
-    """The threads that share a dataset in a tiled rung: one, or one for every column or two."""
+    """The threads that share a dataset in a tiled rung: one, or one for every few columns."""
     floats = shape.p * (1 + shape.doubles)
     if floats <= 8:
         return 1
-    return max(_power_of_two(shape.p) // (2 if 2 * floats <= _MOST_TILE_FLOATS else 1), 4)
+    owned = min(max(_MOST_TILE_FLOATS // floats, 1), _MOST_OWNED)
+    return max(_power_of_two(math.ceil(shape.p / owned)), 4)
 
 
 def slab_rows(team: int) -> int:

@@ -72,23 +72,21 @@ struct Moments {
     const Held<T> sums = mean;
     const T* const all_sums = kCentred ? rows.spread(sums) : nullptr;
     const Held<T> before = diagonal();
-    T whole[kOwned][kColumns];
     each_part([&](int j) {
       mean.set(j, kCentred ? sums(j) * share : 0);
-      const int own = column_of(j);
+      if (!kCentred || !is_column(j)) return;
+      T* const row = rows.own.gram[j + lane()];
       UNROLL
-      for (int c = 0; c < kColumns; ++c) {
-        const T entry = c < j ? rows.own.gram[c][own] : rows.own.gram[own][c];
-        whole[j / kTeam][c] =
-            kCentred ? native::multiply_add(-mean(j).value, all_sums[c], entry) : entry;
-      }
+      for (int c = j; c < kColumns; ++c)
+        row[c] = native::multiply_add(-mean(j).value, all_sums[c], row[c]);
     });
     barrier();
     each_part([&](int j) {
       UNROLL
-      for (int c = 0; c < (kCentred ? kColumns : j); ++c)
-        if (is_column(j)) rows.own.gram[j + lane()][c] = whole[j / kTeam][c];
+      for (int c = 0; c < j; ++c)
+        if (is_column(j)) rows.own.gram[j + lane()][c] = rows.own.gram[c][j + lane()];
     });
+    barrier();
     squares = diagonal();
     if constexpr (kCentred) {
       y_mean = y_sum * share, y_squares -= y_mean * y_sum;
