@@ -16,9 +16,18 @@ from typing import NamedTuple
 BUILD = Path("build", "gpu-check").resolve()
 PYTHON = sys.executable
 PYTEST = [PYTHON, "-m", "pytest", "-q", "--tb=short"]
-# One dataset on every rung of each solver, in three small programs.
-SANITIZED = [*PYTEST, "tests/test_kernels.py", "-k", "every_rung and float32"]
+# The first rungs of every size of team, each kernel's later rungs, and the other kernels.
+OTHER_KERNELS = "(every_rung or posterior_kernel or newtons or no_other_solver or windows)"
+SANITIZED = {
+    "first": ["tests/test_tiles.py"],
+    "other": [
+        "tests/test_kernels.py",
+        "-k",
+        f"{OTHER_KERNELS} and float32 and not AVX and not 4099 and not slabs",
+    ],
+}
 LAST_LINES = 25
+SECONDS = 540
 
 
 class Step(NamedTuple):
@@ -28,16 +37,30 @@ class Step(NamedTuple):
 
 
 def stages(on_gpu: bool, output: Path, tiny: list[str]) -> list[list[Step]]:
-    """The steps of one stage run side by side. Their limits come to 525 seconds."""
-    workers = str(max((os.cpu_count() or 1) * 3 // 4, 2))
+    """The steps of one stage run side by side. Each gets its limit, or what time is left."""
+    workers = str(max((os.cpu_count() or 1) // 2, 2))
     configure = ["cmake", "-S", ".", "-B", str(BUILD), "-DCMAKE_BUILD_TYPE=Release"]
-    tests = [f"tests/test_{name}.py" for name in ("kernels", "hard_values", "awkward_designs")]
-    chosen = "not jax and not nan_spoils and not extreme_units and not matrix"
+    configure += ["-DJAXMAP_BASELINE_ONLY=ON"] * on_gpu  # a card needs none of a CPU's speed
+    names = "tiles", "kernels", "hard_values", "awkward_designs"
+    chosen = "not jax and not nan_spoils and not extreme_units and not matrix and not AVX"
     chosen += " and not cov and not precision and not float64"
-    accuracy = [*PYTEST, "-n", workers, "--dist", "load", "-k", chosen, *tests]
+    accuracy = [*PYTEST, "-n", workers, "--dist", "load", "-k", chosen]
+    accuracy += [f"tests/test_{name}.py" for name in names]
+    # XLA's own allocator cuts every array from one pool, within which no overrun would show.
+    sanitizer = ["env", "XLA_PYTHON_CLIENT_ALLOCATOR=platform", "compute-sanitizer"]
+    # Only jaxmap's kernels are watched, and XLA's probing of the driver is no error.
+    sanitizer += [
+        "--kernel-name",
+        "kns=run_rung",
+        "--report-api-errors",
+        "no",
+        "--error-exitcode",
+        "1",
+    ]
     sanitizers = [
-        Step(tool, ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", *SANITIZED], 150)
+        Step(f"{tool}-{name}", [*sanitizer, "--tool", tool, *PYTEST, *tests], 210)
         for tool in ("memcheck", "racecheck", "synccheck")
+        for name, tests in SANITIZED.items()
     ]
 
     def benchmark(suite: str, *options: str) -> list[str]:
@@ -47,19 +70,20 @@ def stages(on_gpu: bool, output: Path, tiny: list[str]) -> list[list[Step]]:
     peers = ["--peers", "numpy", "spams", "jax", "torch"]
     return [
         [Step("configure", [*configure, f"-DPython_EXECUTABLE={PYTHON}"], 10)],
-        [Step("build", ["cmake", "--build", str(BUILD), "-j", workers], 35 if on_gpu else 150)],
-        [Step("accuracy", accuracy, 150), *(sanitizers if on_gpu else [])],
-        [Step("teams", benchmark("teams", "--jobs", "gauss-small", "lasso-small"), 90)],
-        [Step("speed", benchmark("speed", *peers, "--seconds", "190"), 240)],
+        [Step("build", ["cmake", "--build", str(BUILD), "-j", workers], 150)],
+        [Step("accuracy", accuracy, 210), *(sanitizers if on_gpu else [])],
+        [Step("speed", benchmark("speed", *peers, "--seconds", "130"), 170)],
+        [Step("teams", benchmark("teams", "--jobs", "gauss-small", "lasso-small"), 60)],
     ]
 
 
-def run(stage: list[Step], output: Path) -> dict[str, str]:
+def run(stage: list[Step], output: Path, deadline: float) -> dict[str, str]:
     """Run steps side by side, print the ends of their logs, and return how each ended."""
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(BUILD), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "JAX_COMPILATION_CACHE_DIR": str(BUILD / "compiled"),  # so that steps share NVRTC's work
         # The JAX route must not stand in for kernels that failed their trial.
         "PYTHONWARNINGS": "error:jaxmap takes its slower",
     }
@@ -73,7 +97,7 @@ def run(stage: list[Step], output: Path) -> dict[str, str]:
             )
     for step, process in zip(stage, running, strict=True):
         try:
-            code = process.wait(max(start + step.seconds - time.monotonic(), 0))
+            code = process.wait(max(min(start + step.seconds, deadline) - time.monotonic(), 0))
             endings[step.name] = "failed" if code else "passed"
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
@@ -89,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a smoke test, not a measurement")
     parser.add_argument("--output", type=Path, default=Path("output"), help="folder for results")
-    options = parser.parse_args()
+    options, deadline = parser.parse_args(), time.monotonic() + SECONDS
     options.output.mkdir(parents=True, exist_ok=True)
     # Asked of a child, so that this process holds none of the card.
     backend = [PYTHON, "-c", "import jax; print(jax.default_backend())"]
@@ -99,7 +123,7 @@ def main() -> None:
     )
     endings: dict[str, str] = {}
     for stage in stages(on_gpu, options.output, ["--tiny"] * options.tiny):
-        endings |= run(stage, options.output)
+        endings |= run(stage, options.output, deadline)
         if endings.get("build", endings["configure"]) != "passed":
             break
     print(*(f"{name}: {ending}" for name, ending in endings.items()), sep="\n")

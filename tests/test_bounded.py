@@ -50,16 +50,6 @@ def quadratic_program(X, y, lower, upper, total=None, ridge=0.0, slope=0.0, loc=
     return np.array(clarabel.DefaultSolver(*problem).solve().x[:p])
 
 
-def assert_fractions_right(n, p, designs, dtype):
-    """By the kernel, for the tests of its builds."""
-    X, y = data(5, n, p, dtype)
-    prior = jm.Bounded(jm.Gaussian(scale=2.0), 0.0, 0.6, 1.0)
-    fit = jm.fit(X[:designs], y, prior, method="kernel")
-    wanted = [quadratic_program(X[k % designs], y[k], 0.0, 0.6, 1, ridge=0.25) for k in range(5)]
-    assert fit.converged.all()
-    np.testing.assert_allclose(fit.coef, wanted, atol=1e-5)
-
-
 @methods
 def test_a_box_agrees_with_scipy_and_its_bounds_are_met_exactly(method, dtype):
     X, y = data(12, 21, 7, dtype)

@@ -10,7 +10,7 @@ from calls import SOLVER_SHAPES, assert_every_rung_right, by_dtype, first_turn, 
 from cases import Case, broadcast_case, conditioned_case, random_case, rescaled, stack
 from differences import direction, readout, slope
 from reference import assert_right, assert_right_where_promised, coefficient_error, objective_excess
-from test_bounded import assert_fractions_right
+from scipy import optimize
 from test_posterior_reference import posterior_of
 from test_rolling import assert_windows_right
 
@@ -304,6 +304,27 @@ ODD_SHAPES = pytest.mark.parametrize(("n", "p", "designs"), [(21, 7, 5), (4099, 
 def test_bounds_need_no_other_solver(n, p, designs, dtype, instruction_set, monkeypatch):
     monkeypatch.setattr(routes, "_jax_solvers", lambda *_: [None])
     assert_fractions_right(n, p, designs, dtype)
+
+
+def assert_fractions_right(n, p, designs, dtype):
+    rng = np.random.default_rng(0)
+    X, y = dtype(rng.normal(size=(designs, n, p))), dtype(rng.normal(size=(5, n)))
+    y += 0.7 * X[..., 0] + 0.3 * X[..., 1]
+    fit = jm.fit(X, y, jm.Bounded(jm.Gaussian(scale=2.0), 0.0, 0.6, 1.0), method="kernel")
+    assert fit.converged.all()
+    for k in range(5):
+        rows = np.float64(X[k % designs])
+        hessian, side = (rows.T @ rows + np.eye(p) / 4) / n, rows.T @ y[k] / n
+        wanted = optimize.minimize(
+            lambda w, a=hessian, b=side: (w @ a @ w / 2 - w @ b, a @ w - b),
+            np.full(p, 1 / p),
+            jac=True,
+            method="SLSQP",
+            bounds=[(0, 0.6)] * p,
+            constraints=optimize.LinearConstraint(np.ones(p), 1, 1),
+            tol=1e-15,
+        )
+        np.testing.assert_allclose(fit.coef[k], wanted.x, atol=1e-5)
 
 
 @ODD_SHAPES

@@ -1,4 +1,4 @@
-"""The CUDA kernels with each size of team, to choose `team_size` by. This needs a card."""
+"""The tiled CUDA rungs with each size of team, to choose `tile_team` by. This needs a card."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,10 +10,10 @@ import jax
 from benchmarks.fits import fit, fit_job
 from benchmarks.harness import Job, ours
 from benchmarks.workloads import WORKLOADS, Workload
-from jaxmap._solvers.kernels import cuda
+from jaxmap._solvers.kernels import launches
 
 TEAMS = (4, 8, 16, 32)
-SWEPT = ("gauss-tiny", "gauss-small", "gauss-masked", "lasso-small", "lasso-shared")
+SWEPT = ("gauss-tiny", "gauss-small", "gauss-masked", "gauss-32", "lasso-small")
 COPIES = 16
 
 
@@ -26,7 +26,7 @@ def sweep(workload: Workload, tiny: bool) -> Job:
     lowered = []
     for team in TEAMS:
         jax.clear_caches()
-        with patch.object(cuda, "team_size", lambda _, team=team: team):
+        with patch.object(launches, "tile_team", lambda _, team=team: team):
             lowered.append(jax.jit(partial(fit, workload.prior)).lower(**job.each, **job.shared))
     jax.clear_caches()  # or the default would take the last size of team
     with ThreadPoolExecutor() as threads:
