@@ -40,7 +40,7 @@ def stages(on_gpu: bool, output: Path, tiny: list[str]) -> list[list[Step]]:
     """The steps of one stage run side by side. Each gets its limit, or what time is left."""
     workers = str(max((os.cpu_count() or 1) // 2, 2))
     configure = ["cmake", "-S", ".", "-B", str(BUILD), "-DCMAKE_BUILD_TYPE=Release"]
-    configure += ["-DJAXMAP_BASELINE_ONLY=ON"] * on_gpu  # a card needs none of a CPU's speed
+    configure += ["-DJAXMAP_BASELINE_ONLY=ON"]  # a card needs none of a CPU's speed
     names = "tiles", "kernels", "hard_values", "awkward_designs"
     chosen = "not jax and not nan_spoils and not extreme_units and not matrix and not AVX"
     chosen += " and not cov and not precision and not float64"

@@ -54,7 +54,7 @@ def _lower_from_reflections(matrix: Array) -> Array:
 def qr_by_products(matrix: Array) -> tuple[Array, Array]:
     """The thin QR of a tall matrix. A GPU's library would form each Q of a batch by itself."""
     packed, gains = jnp.linalg.qr(matrix, mode="raw")
-    size, identity = len(packed), jnp.eye(*matrix.shape, dtype=matrix.dtype)
+    size, identity = len(packed), jnp.eye(len(matrix), len(packed), dtype=matrix.dtype)
     # Together the reflections are `I − V T Vᵀ`. `upper` is T's inverse (Joffrain et al. 2006).
     normals = jnp.where(gains[None] == 0, 0, jnp.tril(packed.T, -1) + identity)
     upper = jnp.triu(row_dot(normals, normals), 1) + jnp.diag(1 / jnp.where(gains == 0, 1, gains))

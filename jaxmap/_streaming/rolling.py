@@ -171,7 +171,7 @@ def _ridge_task(windows: Windows) -> cascade.Task:
             return by_summaries(problem, options)
         settings = {"window": windows.length, "min_rows": windows.min_rows}
         shapes = _shapes(problem.X)._asdict()
-        return _Rolled(**kernels.run("Windows", problem, options, shapes, **settings))
+        return _Rolled(**kernels.run("Windows", problem, options, shapes, None, None, **settings))
 
     def smooth(moving: Problem, _: Problem, __: _Rolled, options: Options) -> dict[str, Array]:
         found = by_summaries(moving, options)

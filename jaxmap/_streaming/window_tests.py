@@ -80,7 +80,7 @@ def _by_kernel(windows: Windows, call: Call) -> WindowTests:
     shapes = {name: blank(dtype, n, *size) for name, size in sizes.items()}
     shapes |= dict.fromkeys(("status", "num_steps", "num_rows"), blank(np.int32, n))
     settings = {"window": windows.length, "min_rows": windows.min_rows}
-    found = kernels.run("Windows", problem, options, shapes, **settings)
+    found = kernels.run("Windows", problem, options, shapes, None, None, **settings)
 
     given, prior = jax.tree.map(
         lambda x: x[..., None], (call.model.noise.scale, call.model.noise.unknown)

@@ -239,7 +239,8 @@ def solve(
 def in_turns(solver: Callable, options: Options) -> list[Solver]:
     """A solver that takes `most_rungs`. On a GPU, its later rungs are compiled only when needed."""
     limits = (1, -1) if options.platform.name == "cuda" else ()  # the last compiles slowest
-    return [*(Stopgap(partial(solver, most_rungs=limit)) for limit in limits), solver]
+    early: list[Solver] = [Stopgap(partial(solver, most_rungs=limit)) for limit in limits]
+    return [*early, solver]
 
 
 def can_run(kernel: str, problem: Problem, options: Options) -> bool:

@@ -103,8 +103,12 @@ struct ActiveSet : Kinked<Real, Row<Real>, Row<Plain<Real>>> {
   bool singular = false;  // whether the columns with no penalty depend on each other
 
   INLINE ActiveSet(Design<In, Real>& design, const Penalty<In, Real>& penalty, Arena& arena)
-      : Base{design.shape, arena.row<Real>(design.p), arena.row<Real>(design.p), arena.row<Real>(design.p),
-             arena.row<Number>(design.p), arena.row<Number>(design.p)},
+      : Base{design.shape,
+             arena.row<Real>(design.p),
+             arena.row<Real>(design.p),
+             arena.row<Real>(design.p),
+             arena.row<Number>(design.p),
+             arena.row<Number>(design.p)},
         design(design),
         penalty(penalty),
         active(arena.row<Number>(p)),
@@ -132,8 +136,9 @@ struct ActiveSet : Kinked<Real, Row<Real>, Row<Plain<Real>>> {
     for (int next = any_flat ? 0 : any_started ? p : 2 * p; outcome == Outcome::kSettled;) {
       while (next < 2 * p && !(next < p ? is_flat(next) : is_started(next - p))) ++next;
       const bool forced = next < 2 * p;
-      const int k = forced ? next++ % p
-                           : best_column<Real>(p, slack, [&](int j) { return excess(value()(j), bar(j)); });
+      const int k =
+          forced ? next++ % p
+                 : best_column<Real>(p, slack, [&](int j) { return excess(value()(j), bar(j)); });
       if (k < 0) break;
       outcome = drive(k, forced);
     }

@@ -71,7 +71,8 @@ struct Certificate {
     const Bound error = square_root(failing) + noise;  // of the active gradients
     // With X and y both zero, constraints alone place the answer, and nothing else has a size.
     const Bound reference = greater(answer_size / size, Bound(0x1p-53) * length);
-    failed |= !(rounding * trace < Bound(kLargestDrift) && trace * error <= kWorstError * reference);
+    failed |=
+        !(rounding * trace < Bound(kLargestDrift) && trace * error <= kWorstError * reference);
     if (!some_team(!failed)) return kHuge;
 
     // An inactive column is doubtful if those errors could hide a violation.

@@ -66,6 +66,7 @@ struct Launch {
   Index uses;   // how many neighbours share a design, if a tiled rung forms its Gram matrix apart
 };
 
-static_assert(sizeof(Job) + sizeof(Launch) + sizeof(char*) <= 4096, "a kernel's arguments must fit");
+static_assert(sizeof(Job) + sizeof(Launch) + sizeof(char*) <= 4096,
+              "a kernel's arguments must fit");
 
 }  // namespace jaxmap

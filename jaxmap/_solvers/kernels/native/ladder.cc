@@ -3,7 +3,8 @@
 
 #include <cstdlib>
 
-// `CMakeLists.txt` makes these builds for a CPU's rows, and the twofold ones only of rows that list such a rung.
+// `CMakeLists.txt` makes these builds for a CPU's rows, and the twofold ones only of rows that list
+// such a rung.
 // clang-format off
 #define SOLVER(solver, ...)                                                 \
   namespace baseline_##solver { extern const jaxmap::Build build; }         \
@@ -50,12 +51,15 @@ struct Solver {
   {BUILD_IF(condition, plain), BUILD_IF(condition && ((arithmetics) & kTwofold) != 0, twofold)}
 
 const Solver kSolvers[] = {
-#define SOLVER(solver, kernel, header, for_float32, for_float64, platforms)                   \
-  {Name::kernel,                                                                              \
-   platforms,                                                                                 \
-   {BUILDS_IF(((platforms) & kCpu) != 0, baseline_##solver, baseline_twofold_##solver, for_float32 | for_float64), \
-    BUILDS_IF(kHasAvx && ((platforms) & kCpu) != 0, avx2_##solver, avx2_twofold_##solver, for_float32 | for_float64),      \
-    BUILDS_IF(kHasAvx && ((platforms) & kCpu) != 0, avx512_##solver, avx2_twofold_##solver, for_float32 | for_float64)}},
+#define SOLVER(solver, kernel, header, for_float32, for_float64, platforms)                 \
+  {Name::kernel,                                                                            \
+   platforms,                                                                               \
+   {BUILDS_IF(((platforms) & kCpu) != 0, baseline_##solver, baseline_twofold_##solver,      \
+              for_float32 | for_float64),                                                   \
+    BUILDS_IF(kHasAvx && ((platforms) & kCpu) != 0, avx2_##solver, avx2_twofold_##solver,   \
+              for_float32 | for_float64),                                                   \
+    BUILDS_IF(kHasAvx && ((platforms) & kCpu) != 0, avx512_##solver, avx2_twofold_##solver, \
+              for_float32 | for_float64)}},
 #include "kernels.def"
 #undef SOLVER
 };

@@ -55,7 +55,7 @@ struct VectorOf {
   typedef T Loose __attribute__((vector_size(kCount * sizeof(T)), aligned(sizeof(T))));
 };
 template <class T>
-using Native = typename VectorOf<T, kLanes<T> >::Aligned;
+using Native = typename VectorOf<T, kLanes<T>>::Aligned;
 
 INLINE double square_root(double x) { return __builtin_sqrt(x); }
 INLINE float logarithm(float x) { return __builtin_logf(x); }
@@ -152,7 +152,7 @@ INLINE Native<T> load(const In* place, int count) {
   if constexpr (sizeof(In) < sizeof(T))
     return make<T>([&](int k) { return place[k]; });
   else
-    return *reinterpret_cast<const typename VectorOf<T, kLanes<T> >::Loose*>(place);
+    return *reinterpret_cast<const typename VectorOf<T, kLanes<T>>::Loose*>(place);
 }
 template <class T>
 INLINE void store(T* place, Native<T> value) {
@@ -172,7 +172,7 @@ INLINE void store(Out* place, Vector value, int count, int stride) {
 }
 template <class Out, class T>
 INLINE Native<T> rounded(Native<T> value) {
-  using Narrow = typename VectorOf<Out, kLanes<T> >::Aligned;
+  using Narrow = typename VectorOf<Out, kLanes<T>>::Aligned;
   Narrow narrow = __builtin_convertvector(value, Narrow);
   // GCC 12's vectoriser would drop the pair of conversions.
   if constexpr (sizeof(Out) < sizeof(T)) __asm__("" : "+m"(narrow));

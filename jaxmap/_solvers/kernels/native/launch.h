@@ -32,7 +32,8 @@ class Driver {
       int card = 0;
       std::string error = call("cuCtxGetDevice", &card);
       if (error.empty())
-        error = call("cuKernelSetAttribute", kMostDynamicShared, int(launch.shared_bytes), kernel, card);
+        error = call("cuKernelSetAttribute", kMostDynamicShared, int(launch.shared_bytes), kernel,
+                     card);
       if (!error.empty()) return error;
     }
     void* arguments[] = {&job, &launch, &scratch};

@@ -23,7 +23,9 @@ class NewtonRung : NewtonSteps<In> {
   static bool suits(Known) { return true; }
 
   NewtonRung(Known shape, Arena& arena)
-      : Base(shape, arena), weighted(step_shape(shape)), group(shape.interleaved ? kLargestGroup : 1) {
+      : Base(shape, arena),
+        weighted(step_shape(shape)),
+        group(shape.interleaved ? kLargestGroup : 1) {
     this->each_step_operand([&](Operand k, Index bytes) {
       job.batch.strides[0][k] = bytes, job.operands[k] = arena.take<char>(group * bytes);
     });

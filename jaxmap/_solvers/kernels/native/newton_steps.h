@@ -24,7 +24,7 @@ struct NewtonSteps : Shaped {
   static constexpr double kLeastCurvature = 1e-30, kLongestRowStep = 1e4;
 
   struct Member {
-    Dataset<In> data, step;  // the second has only the weighted fit's own operands
+    Dataset<In> data, step;          // the second has only the weighted fit's own operands
     const In* transposed = nullptr;  // the X that `own_columns` holds
     Matrix<double> own_columns, columns;
     Row<double> y, weights, roots, offset, linear, coef, sizes;
@@ -64,7 +64,8 @@ struct NewtonSteps : Shaped {
     Doubles counts = 0, heaviest = 0;
     for (int i : parts<double>(n)) {
       const Doubles ones = where(indices<double>(i) < n, Doubles(1), 0);
-      const Doubles weight = is_given(shape, kWeights) ? load<double>(data[kWeights] + i, n - i) : ones;
+      const Doubles weight =
+          is_given(shape, kWeights) ? load<double>(data[kWeights] + i, n - i) : ones;
       const Doubles y = where(weight == 0, 0, load<double>(data[kY] + i, n - i));
       const Doubles offset =
           has(shape, kOffset) ? where(weight == 0, 0, load<double>(data[kOffset] + i, n - i)) : 0;
@@ -108,7 +109,8 @@ struct NewtonSteps : Shaped {
     m.transposed = X;
 #ifdef __CUDACC__
     for (int j = 0; j < p; ++j)
-      for (int i : parts<double>(n)) m.columns[j].set(i, gather(X + Index(i) * p + j, p, n - i).value);
+      for (int i : parts<double>(n))
+        m.columns[j].set(i, gather(X + Index(i) * p + j, p, n - i).value);
 #else
     for (int i : parts<double>(n))
       for (int j : parts<double>(p)) {
@@ -150,8 +152,8 @@ struct NewtonSteps : Shaped {
     if (shape.likelihood == kHuber)
       each_row([&](int i, Doubles predictor) {
         const double threshold = m.steps < 0 ? Digits<double>::kHuge : m.parameter * m.noise;
-        return huber(m.y(i), predictor, is_given(shape, kWeights) ? threshold / m.roots(i) : threshold,
-                     m.damping);
+        return huber(m.y(i), predictor,
+                     is_given(shape, kWeights) ? threshold / m.roots(i) : threshold, m.damping);
       });
     else if (shape.likelihood == kBernoulli)
       each_row([&](int i, Doubles predictor) { return bernoulli(m.y(i), predictor); });

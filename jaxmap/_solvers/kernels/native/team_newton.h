@@ -22,7 +22,8 @@ class TeamNewtonRung : NewtonSteps<In> {
   INLINE bool run(const Job& job, Index first, Index last, bool) {
     for (Cursor<In> cursor(job, first); cursor.index < last; cursor.advance(job)) {
       Dataset<In> step = member.data = cursor.data;
-      this->each_step_operand([&](Operand k, Index) { step.operands[k] = member.step.operands[k]; });
+      this->each_step_operand(
+          [&](Operand k, Index) { step.operands[k] = member.step.operands[k]; });
       for (bool going = this->begin(member, member); going;) {
         this->pose(member);
         going = weighted.solve_again(step) == kConverged && this->advance(member);

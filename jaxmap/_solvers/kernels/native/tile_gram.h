@@ -205,7 +205,9 @@ struct Moments {
     if (kChanged && kTeam > 1) barrier();
     UNROLL
     for (int i = 0; i < kSlab; ++i) {
-      const Held<T> z = [&](int j) { return kRewritten ? slab[i * kPitch + column_of(j)] : shifted(i, j); };
+      const Held<T> z = [&](int j) {
+        return kRewritten ? slab[i * kPitch + column_of(j)] : shifted(i, j);
+      };
       each_part([&](int j) {
         const T weighed = kWeighted ? z(j).value * rows.weight(i) : z(j).value;
         if (kCentred) sums.set(j, sums(j) + weighed);

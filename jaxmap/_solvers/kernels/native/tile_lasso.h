@@ -45,7 +45,8 @@ struct TiledLasso : Posed<T>, Kinked<T, Held<T>, Held<T>> {
     const T rounded = total_of<T>([&](int j) {
                         const Each change = (coef(j) - this->loc(j)) / unit(j) - point(j);
                         return where(point(j) == 0, 0, magnitude(change));
-                      }) / size;
+                      }) /
+                      size;
     const T cancelled = this->loc_length > 0 ? 2 * this->rounding : 0;
     const T share = greater<T>(this->target_squares / size / size - cancelled, 0);
     const T allowed = allowed_gap<T, T>(square_root(share), this->rounding);
@@ -101,7 +102,8 @@ struct TiledLasso : Posed<T>, Kinked<T, Held<T>, Held<T>> {
       put(driven, k, pivot);
       T growth = 1;
       if (some_team(k >= 0 && pivot < T(kClearPivot))) growth += squares_of_active(driven);
-      const T smallest = (T(kSmallestPivot) + (pivot < T(kClearPivot) ? growth : 1)) * this->rounding;
+      const T smallest =
+          (T(kSmallestPivot) + (pivot < T(kClearPivot) ? growth : 1)) * this->rounding;
       T change = (pull - sign * penalty) / greater(pivot, smallest);
 
       const int leaving = blocking_column(kColumns, value, driven, signs, k < 0 ? 0 : change);

@@ -89,7 +89,8 @@ struct TiledPosterior : TiledRidge<T> {
     if (!has(Known(), kMeanRow)) return;
     const Held<T> near = [&](int j) { return moments.shift(j) + moments.mean(j); };
     data.put_row(kMeanRow, 0, near);
-    data.put_row(kMeanRow, 1, [&](int j) { return (moments.shift(j) - near(j)) + moments.mean(j); });
+    data.put_row(kMeanRow, 1,
+                 [&](int j) { return (moments.shift(j) - near(j)) + moments.mean(j); });
   }
 
   // Cholesky's triangle of the Gram matrix alone. Returns whether that is well enough conditioned.
@@ -126,7 +127,8 @@ struct TiledPosterior : TiledRidge<T> {
         for (int i = 0; i < kSlab; ++i) {
           const Held<T> z = [&](int j) { return is_column(j) ? moments.shifted(i, j) : 0; };
           const T fitted = total_of<T>([&](int j) { return z(j) * coef(j); }), w = rows.weight(i);
-          const T residual = w == 0 || i >= rows.count ? 0 : (rows.y(i) - moments.y_shift) - level - fitted;
+          const T residual =
+              w == 0 || i >= rows.count ? 0 : (rows.y(i) - moments.y_shift) - level - fitted;
           block.pull = [&](int j) { return multiply_add(z(j), w * residual, block.pull(j)); };
           block.squares = native::multiply_add(w * residual, residual, block.squares);
           block.level += w * residual;

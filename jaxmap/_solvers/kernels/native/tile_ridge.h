@@ -22,7 +22,9 @@ struct TiledRidge : Posed<T> {
   }
 
  protected:
-  INLINE T rounding() const { return Base::rounding + moments.growth * sweep_error<T, T>(kColumns); }
+  INLINE T rounding() const {
+    return Base::rounding + moments.growth * sweep_error<T, T>(kColumns);
+  }
 
   template <class Use>
   INLINE void factorise(Use use) {

@@ -111,7 +111,8 @@ template <class T>
 struct alignas(16) Workspace {
   static constexpr int kPitch = kTeam == 1 ? kColumns : kWidth<T>;
   // Threads read neighbouring rows of the Gram matrix from different banks.
-  static constexpr int kGramPitch = kTeam == 1 ? kWidth<T> : (kWidth<T> / kPerLoad<T> | 1) * kPerLoad<T>;
+  static constexpr int kGramPitch =
+      kTeam == 1 ? kWidth<T> : (kWidth<T> / kPerLoad<T> | 1) * kPerLoad<T>;
   using Slab = T[kSlab * kPitch];
 
   Slab X[kOneDesign ? 1 : 2];
@@ -138,7 +139,8 @@ struct Rows {
   INLINE Rows(const Place<T>& data, char* block)
       : block(block), own(space(threadIdx.x / kTeam)), n(data.job.shape.n) {
     if (lane() == 0)
-      own.sources[kX] = data[kX], own.sources[kWeights] = data[kWeights], own.sources[kY] = data[kY];
+      own.sources[kX] = data[kX], own.sources[kWeights] = data[kWeights],
+      own.sources[kY] = data[kY];
   }
 
   // Each pass calls this, and then `advance` with the first row of each slab.

@@ -161,7 +161,9 @@ struct Posed {
 
   // From an offset in the tableau's units.
   INLINE Held<T> coefficients(const Held<T>& point) const {
-    return [&](int j) { return where(point(j) == 0, loc(j), multiply_add(point(j), unit(j), loc(j))); };
+    return [&](int j) {
+      return where(point(j) == 0, loc(j), multiply_add(point(j), unit(j), loc(j)));
+    };
   }
   INLINE T intercept_of(const Held<T>& coef) const {
     if (!kCentred) return 0;

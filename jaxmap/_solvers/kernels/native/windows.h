@@ -87,7 +87,8 @@ class WindowsRung : Shaped {
       for (int k = 0; k < kWidth; ++k) {
         const Index block = lesser(first + k, last - 1);
         starts[k] = first + k < last ? block % blocks * window : shape.n + window;
-        data[k] = k && block % blocks ? data[greater(k - 1, 0)] : Cursor<In>(job, block / blocks).data;
+        data[k] =
+            k && block % blocks ? data[greater(k - 1, 0)] : Cursor<In>(job, block / blocks).data;
       }
       begin(marks + (segments - 1) * size);
       for (Index s = segments - 1; s > 0; --s) {
@@ -348,7 +349,8 @@ class WindowsRung : Shaped {
       if (i >= shape.n) continue;
       for (int j = 0; j < p; ++j)
         data[k][kCoef][i * p + j] = own_lane(values[j], k) + own_lane(blanks[j], k);
-      data[k][kIntercept][i] = (shape.fit_intercept ? own_lane(intercept, k) : 0) + own_lane(blanks[p], k);
+      data[k][kIntercept][i] =
+          (shape.fit_intercept ? own_lane(intercept, k) : 0) + own_lane(blanks[p], k);
       data[k][kOptimality][i] = own_lane(optimality, k) + own_lane(blank, k);
       data[k].integer(kStatus)[i] = own_lane(status, k);
       data[k].integer(kSteps)[i] = 0;
@@ -376,8 +378,7 @@ class WindowsRung : Shaped {
       work[p] = multiply_add(level * level, inverse, work[p]);
       freedom = freedom - where(pivot > 0, flat[j], 0), levels = multiply_add(term, term, levels);
     }
-    for (int j = 0; j <= p; ++j)
-      work[j] = where(blanks[j] == 0, square_root(work[j]), infinity());
+    for (int j = 0; j <= p; ++j) work[j] = where(blanks[j] == 0, square_root(work[j]), infinity());
     const double widening = greater(1.0, rounding / Digits<In>::kRoundoff);
     const Doubles sums[] = {square_root(row_of(whole, p)[0]), rounding * square_root(squared_terms),
                             maximum(freedom, Doubles(0)),
