@@ -27,7 +27,8 @@ Maker = Callable[[bool], Job | AbstractContextManager[Job]]
 HERE = Path(__file__).parent
 SUITES = {file.stem: file for file in sorted(HERE.glob("suites/[!_]*.py"))}
 # These count right and wrong answers and time nothing, so they have options of their own.
-COUNTS = {"accuracy": HERE / "accuracy.py", "promise": HERE / "promise" / "__main__.py"}
+COUNTS = {name: HERE / f"{name}.py" for name in ("accuracy", "calibration")}
+COUNTS["promise"] = HERE / "promise" / "__main__.py"
 # Accelerators are rented by the minute. This leaves the last job time to finish within eight.
 ACCELERATOR_SECONDS = 400
 
@@ -39,7 +40,7 @@ def parser() -> argparse.ArgumentParser:
     )
     result = command_line(__doc__)
     result.prog, result.formatter_class = "python -m benchmarks", argparse.RawTextHelpFormatter
-    result.epilog = f"suites:\n{listing}\n\n{' and '.join(COUNTS)} each have their own --help."
+    result.epilog = f"suites:\n{listing}\n\n{', '.join(COUNTS)} each have their own --help."
     add = result.add_argument
     every = "speed by default; all is every suite that times jobs"
     add("suite", nargs="?", default="speed", choices=[*SUITES, "all"], metavar="suite", help=every)

@@ -3,9 +3,12 @@
 from jaxmap._api.fit import fit
 from jaxmap._api.objective import check_gradient, neg_log_posterior, neg_log_posterior_grad
 from jaxmap._api.path import path
-from jaxmap._api.posterior import pool_noise, posterior
+from jaxmap._api.pooling import pool_dispersion, pool_noise
+from jaxmap._api.posterior import posterior
 from jaxmap._api.posterior_result import Posterior
+from jaxmap._api.ratio_test import ratio_test
 from jaxmap._api.tune import tune
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._model.arrays import PrecisionWarning
 from jaxmap._model.likelihoods.bernoulli import Bernoulli
 from jaxmap._model.likelihoods.huber import Huber
@@ -49,6 +52,7 @@ __all__ = [
     "Poisson",
     "Posterior",
     "PrecisionWarning",
+    "RandomEffect",
     "RowSummary",
     "Significance",
     "Status",
@@ -66,9 +70,11 @@ __all__ = [
     "neg_log_posterior_grad",
     "pad_datasets",
     "path",
+    "pool_dispersion",
     "pool_noise",
     "posterior",
     "posterior_stream",
+    "ratio_test",
     "rolling",
     "save",
     "summarize",

@@ -15,6 +15,7 @@ from jaxmap._api.causes import Dataset, cause, dataset_at
 from jaxmap._batching.chunks import Chunking, chunking_for
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.problem import Options, Problem, build_problem
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._model import combinations
 from jaxmap._model.arrays import is_concrete, read_argument, warn_of_lost_data, whole_number
 from jaxmap._model.doubles import are_doubles, in_doubles
@@ -91,15 +92,17 @@ class Call(Generic[G]):
         offset: Any = None,
         likelihood: Any = None,
         autocorrelation: Any = None,
+        random_effect: Any = None,
         fit_intercept: bool = False,
         method: str = "auto",
         chunk_size: int | None = None,
         **own: Any,
     ) -> "Call[H]":
         """Check an entry point's arguments, as far as that needs no array to be read."""
-        correlation = Autocorrelation.of(autocorrelation)
-        model = Model.of(prior, likelihood, noise_scale, correlation, goal.learns_noise)
+        in_time, effect = Autocorrelation.of(autocorrelation), RandomEffect._of(random_effect)
+        model = Model.of(prior, likelihood, noise_scale, effect or in_time, goal.learns_noise)
         features = {goal.feature, *combinations.of_noise_scale(noise_scale)}
+        features |= {combinations.CORRELATION} if in_time else set()
         model.check_combination(features)
         if method not in model.prior._methods:
             raise ValueError(
@@ -110,7 +113,7 @@ class Call(Generic[G]):
         positive = getattr(model.prior, "positive", False)
         options = Options(Chunking(chunk_size, on_cpu=True), bool(fit_intercept), positive, method)
         data = Data(X, y, sample_weight, offset)
-        if correlation is not None:
+        if in_time is not None:
             check_time_order(data, "autocorrelation", either_way=True)
         return Call(data, model, goal.checked(model, **own), options)
 

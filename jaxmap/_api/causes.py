@@ -85,20 +85,24 @@ def cause(status: Status, one: Dataset) -> str | None:
 def _invalid(one: Dataset) -> Iterator[str]:
     data, prior, likelihood = one.data, one.model.prior, one.model.likelihood
     arguments = arguments_of(data) | arguments_of(one.model) | arguments_of(one.goal)
-    for name, value, axes, _, rule, _ in arguments.values():
+    present = one.weights != 0
+    for name, value, axes, _, rule, integers in arguments.values():
         if rule is None:
             continue
         broken = ~rule.holds(value)
         if axes[:1] == (ROWS,):
-            broken = (broken.T & (one.weights != 0)).T
+            broken = (broken.T & present).T & (present if axes == (ROWS, ROWS) else True)
         if broken.any():
             place = tuple(np.argwhere(broken)[0])
             where = ", ".join(f"{axis[:-1]} {k}" for axis, k in zip(axes, place, strict=True))
             where = f" at {where}" if value.size > 1 or ROWS in axes else ""
             mend = " To leave a row out, give it sample_weight 0." * (ROWS in axes)
-            yield f"{name} is {value[place]:g}{where}, but must be {rule.wording}.{mend}"
+            shown = "null" if integers else f"{value[place]:g}"
+            yield f"{name} is {shown}{where}, but must be {rule.wording}.{mend}"
         elif axes == (FEATURES, FEATURES):
             yield from _not_semidefinite(name, value)
+        elif axes == (ROWS, ROWS):
+            yield from _not_semidefinite(name, value[np.ix_(present, present)])
     if likelihood is not None:
         for row in np.flatnonzero(~np.asarray(likelihood._supports(data.y)) & (one.weights != 0)):
             yield (

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxmap._api.call import Call, Goal
 from jaxmap._data.problem import Problem, Solution
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._eager.program import program
 from jaxmap._model import combinations
 from jaxmap._model.arrays import as_dtype, gathered, is_concrete, whole_number
@@ -18,12 +19,15 @@ from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, NOT_NEGATIVE, array
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.model import Correlation, Model
+from jaxmap._model.model import Model, Noise
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
-from jaxmap._model.results import Fit
+from jaxmap._model.results import Fit, predicted
+from jaxmap._model.shapes import aligned
 from jaxmap._model.status import blanked, is_valid
-from jaxmap._solvers import correlated, untouched
+from jaxmap._posterior.noise_shape import SEARCH
+from jaxmap._posterior.nuisance import Nuisance
+from jaxmap._solvers import cascade, untouched
 from jaxmap._solvers.derivatives import FIT
 
 
@@ -44,6 +48,7 @@ def fit(
     autocorrelation: ArrayLike | str | None = None,
     likelihood: Likelihood | None = None,
     offset: ArrayLike | None = None,
+    random_effect: RandomEffect | None = None,
 ) -> Fit:
     """The MAP estimate of `w` in `y = X w + intercept + noise`, for each dataset of a batch.
 
@@ -69,11 +74,12 @@ def fit(
         chunk_size: How many datasets JAX operations work on at a time. The default suits the
             device. The kernels hold a few for each thread, whatever this is.
         autocorrelation: `(...)`, the ρ for which rows i and j correlate as `ρ^|i - j|`; or
-            `"estimate"`, for the lag-one autocorrelation of the residuals of a fit without it.
+            `"estimate"`, for the one with the highest evidence.
         likelihood: None for Gaussian noise, or a `Huber`, `Bernoulli`, `Poisson` or
             `NegativeBinomial`. For the last three a weight multiplies the row's log likelihood.
             `init` and `max_steps` then apply under any prior, and a step is one of Newton's.
         offset: `(..., n)`, added to `X w + intercept`.
+        random_effect: A `RandomEffect`, whose size is estimated by the evidence.
 
     Examples:
         >>> import jaxmap as jm
@@ -113,7 +119,7 @@ class Fitting(Goal):
         return problem._replace(target=problem.target._replace(**vars(self)))
 
     def answer(self, call: Call) -> Fit:
-        call = with_correlation(call)
+        call = with_correlation(call)[0]
         return fitted(call, call.model.noise.scale)
 
 
@@ -153,17 +159,31 @@ def _for_each(noise: Any, status: Array, like: Array) -> Array:
     return blanked(noise, is_valid(status))
 
 
-def with_correlation(call: Call) -> Call:
-    """The call with each dataset's estimate in place of a correlation that was not given."""
+def with_correlation(call: Call) -> tuple[Call, Nuisance | None]:
+    """The call with each dataset's estimate of any open parameter of its noise, and their doubt."""
     noise = call.model.noise
     if noise.correlation is None or noise.correlation._is_given:
-        return call
-    known = replace(noise, unknown=None)
-    plain = call.toward(Fitting(), noise=replace(known, correlation=None)).solve(FIT)
-    found = _estimated(call.toward(Fitting(), noise=known), plain)
-    return call.toward(call.goal, noise=replace(noise, correlation=found))
+        return call, None
+    search = call.toward(Fitting())
+    if type(call.model.prior) is not Gaussian:
+        # Such a prior has no evidence in closed form, so the residuals stand for the noise.
+        search = _of_residuals(
+            search, search.toward(Fitting(), noise=Noise(noise.scale)).solve(FIT)
+        )
+    found = cascade.solve(SEARCH, _with_noise_prior, call.options, search)
+    unknown = noise.unknown if call.goal.learns_noise else None
+    noise = Noise(noise.scale, unknown, noise.correlation._at(found.parameter))
+    return call.toward(call.goal, noise=noise), found.nuisance
+
+
+def _with_noise_prior(call: Call) -> Problem:
+    return call.problem()._replace(extra=aligned(call).model.noise.unknown)
 
 
 @program()
-def _estimated(call: Call, plain: Solution) -> Correlation:
-    return correlated.estimated(call.options, call.problem(), plain)
+def _of_residuals(call: Call, plain: Solution) -> Call:
+    data, fit = aligned(call).data, Fit(*plain[:5])
+    X = jnp.where(jnp.isfinite(data.X), data.X, 0)
+    residual = data.y - predicted(fit, X, jnp.zeros(1, X.dtype))
+    data = replace(data, X=data.X[..., :1], y=residual)
+    return replace(call.toward(call.goal, prior=Gaussian(scale=0.0)), data=data)

@@ -98,7 +98,7 @@ class Tracing(Goal):
         return spread_out(problem, self.scales)
 
     def answer(self, call: Call) -> Path:
-        call, factors, noise = with_correlation(call), self.scales, call.model.noise.scale
+        call, factors, noise = with_correlation(call)[0], self.scales, call.model.noise.scale
         if factors is None:
             factors = _default_factors(may_be_unpenalised(call.model.prior), call)
         fit = fitted(call.toward(Tracing(factors)), _with_last_axis(noise))

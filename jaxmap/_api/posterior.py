@@ -12,6 +12,7 @@ from jaxmap._api.covariance_types import CovarianceType, with_covariance
 from jaxmap._api.fit import with_correlation
 from jaxmap._api.posterior_result import Posterior, assembled, own_copy, own_design
 from jaxmap._data.problem import Problem
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._eager.program import program
 from jaxmap._model import combinations
 from jaxmap._model.doubles import entry_point
@@ -22,7 +23,6 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned
 from jaxmap._posterior.design import KeptDesign, Rows
 from jaxmap._posterior.estimate import Arrival
-from jaxmap._posterior.noise import pooled
 from jaxmap._posterior.tasks import History, condition
 
 
@@ -39,6 +39,7 @@ def posterior(
     autocorrelation: ArrayLike | str | None = None,
     likelihood: Likelihood | None = None,
     offset: ArrayLike | None = None,
+    random_effect: RandomEffect | None = None,
 ) -> Posterior:
     """The posterior of `w` in `y = X w + intercept + noise`, for each dataset of a batch.
 
@@ -62,6 +63,7 @@ def posterior(
         likelihood: As for `fit`. The result is then the Gaussian approximation at the mode, with
             Wald's tests and Laplace's evidence.
         offset: `(..., n)`, added to `X w + intercept`.
+        random_effect: As for `fit`. Tests count the doubt in its size, as in an estimated ρ.
 
     Examples:
         >>> import jaxmap as jm
@@ -83,7 +85,7 @@ class Conditioning(Goal):
     errors: CovarianceType | None = None
 
     def answer(self, call: Call) -> Posterior:
-        belief = (_exact if call.model.likelihood is None else approximate_posterior)(call)
+        belief = _exact(call) if call.model.likelihood is None else approximate_posterior(call)[0]
         if self.errors is None:
             return belief
         call = aligned(call)
@@ -91,10 +93,10 @@ class Conditioning(Goal):
 
 
 def _exact(call: Call) -> Posterior:
-    call, whitens = with_correlation(call), call.model.noise.correlation is not None
+    (call, nuisance), whitens = with_correlation(call), call.model.noise.correlation is not None
     found, parts = condition(_pose, call.options, call, whitens=whitens)
     design, model = _kept(parts.scatter is None, call)
-    return assembled(found, parts, design, model, call.options)
+    return assembled(found, parts, design, model, call.options, nuisance)
 
 
 @program(static=1)
@@ -106,21 +108,3 @@ def _kept(with_design: bool, call: Call) -> tuple[KeptDesign | None, Model]:
 
 def _pose(call: Call) -> Problem[History]:
     return call.problem()._replace(extra=History(Arrival(noise=aligned(call).model.noise.unknown)))
-
-
-def pool_noise(belief: Posterior) -> UnknownNoise:
-    """The prior on the noise that a batch's residual variances suggest (Smyth 2004).
-
-    Give it to `posterior` as `noise_scale`, and each dataset borrows strength from the others.
-    Datasets that are invalid, fit perfectly or have no degrees of freedom take no part.
-
-    Args:
-        belief: A posterior under an `UnknownNoise`, whose own scale and `dof` are ignored.
-    """
-    noise = belief._memory.noise if isinstance(belief, Posterior) else None
-    if noise is None or noise.freedom is None or noise.residual_scale is None:
-        raise TypeError(
-            "pool_noise needs a posterior that has learnt its Gaussian noise, as it does by "
-            "default and with noise_scale=UnknownNoise()."
-        )
-    return pooled(noise.residual_scale, noise.freedom, belief.status)

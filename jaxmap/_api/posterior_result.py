@@ -17,8 +17,10 @@ from jaxmap._batching.chunks import chunking_for
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Options, Problem, Target
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._eager.program import program
 from jaxmap._linalg.digits import rounded
+from jaxmap._linalg.elementwise import square_root
 from jaxmap._model import combinations
 from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_offset, new_rows
 from jaxmap._model.doubles import entry_point
@@ -34,6 +36,7 @@ from jaxmap._posterior.design import KeptDesign, Rows, as_triangles, is_bulky, m
 from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums, Uncertainty
 from jaxmap._posterior.factor import CovarianceFactor, DenseRoot
 from jaxmap._posterior.noise import NoiseEstimate
+from jaxmap._posterior.nuisance import Nuisance
 from jaxmap._posterior.queries import Belief, with_rank
 from jaxmap._posterior.tasks import History, condition, factorise
 from jaxmap._solvers.cascade import as_posed
@@ -61,6 +64,7 @@ class Memory(NamedTuple):
     factor: CovarianceFactor | None  # None if the factors would have taken too much memory
     design: KeptDesign
     model: Model  # its correlation is with the design
+    nuisance: Nuisance | None = None  # each dataset's, if that has a parameter that was estimated
 
 
 @jax.tree_util.register_dataclass
@@ -89,13 +93,13 @@ class Posterior(Result):
 
     @property
     def _belief(self) -> Belief:
-        own, (factor, design, model) = self._memory[:3], self._memory[4:]
+        own, (factor, design, model, nuisance) = self._memory[:3], self._memory[4:]
         estimate = Estimate(self.mean, self.intercept, self.status, self.log_evidence, *own)
-        return Belief(factor, design, model.prior._penalty(model.noise.scale), estimate)
+        return Belief(factor, design, model.prior._penalty(model.noise.scale), estimate, nuisance)
 
     @property
     def _model(self) -> Model:
-        *_, design, model = self._memory
+        design, model = self._memory.design, self._memory.model
         correlation = design.correlation if isinstance(design, Rows) else None
         return replace(model, noise=replace(model.noise, correlation=correlation))
 
@@ -147,13 +151,22 @@ class Posterior(Result):
         rho = getattr(self._model.noise.correlation, "rho", None)
         return _for_each(self.intercept, self.status, 0.0 if rho is None else rho)
 
+    @property
+    def random_scale(self) -> Array:
+        """`(...)`, the size τ of the random effect; 0 if there is none."""
+        effect = self._model.noise.correlation
+        ratio = effect._ratio if isinstance(effect, RandomEffect) else 0.0
+        return _random_scale(self.noise_scale, self.status, ratio)
+
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """The ends, each `(..., p)`, of the central interval with this probability, a scalar."""
         if np.ndim(level) or (is_concrete(level) and not 0 < level < 1):  # type: ignore[operator]
             raise ValueError(
                 f"level must be one number between 0 and 1, such as 0.95, but is {level}."
             )
-        return inference.interval(self._options, self.mean, self.std, self.dof, self.status, level)
+        return inference.interval(
+            self._options, self.mean, self.std, self.dof, self._dofs(), self.status, level
+        )
 
     @entry_point
     def t_test(self, contrast: ArrayLike | None = None) -> Significance:
@@ -165,13 +178,21 @@ class Posterior(Result):
         """
         if contrast is None:
             memory = self._memory
-            return inference.of_coefficients(self._options, self.mean, memory.std, memory.noise)
+            return inference.of_coefficients(
+                self._options, self.mean, memory.std, memory.noise, self._dofs()
+            )
         return inference.t_test(self._options, self._belief, self._contrasts(contrast))
 
     @entry_point
     def f_test(self, contrasts: ArrayLike) -> Significance:
         """Test whether all of `(..., q, p)` combinations are zero at once, which gives `(...)`."""
         return inference.f_test(self._options, self._belief, self._contrasts(contrasts))
+
+    def _dofs(self) -> Array | None:
+        """Those of each coefficient's test, if they are not the noise's."""
+        if self._memory.nuisance is None:
+            return None
+        return inference.dof_of_coefficients(self._options, self._belief, self._memory.std)
 
     def _contrasts(self, given: Any) -> Any:
         agreed_labels(Argument("contrast", given, ("contrasts", FEATURES)), earlier=labels_of(self))
@@ -219,6 +240,8 @@ class Posterior(Result):
         X, likelihood = new_rows("X_new", X_new, self.mean, self), self._memory.model.likelihood
         batch = broadcast_batches({"the posterior": self.status.shape, "X_new": X.shape[:-2]})
         found = queries.predictive(self._options, bool(noise) and not likelihood, self._belief, X)
+        if noise and isinstance(effect := self._model.noise.correlation, RandomEffect):
+            found = found[0], _with_new_effect(found[1], self.random_scale, effect.cov)
         if likelihood is None and offset is None:
             return found
         given = (likelihood, self.noise_scale) if likelihood and noise else None
@@ -291,10 +314,15 @@ def own_design(options: Options, rows: Rows) -> KeptDesign:
 
 
 def assembled(
-    found: Estimate, parts: Uncertainty, design: KeptDesign | None, model: Model, options: Options
+    found: Estimate,
+    parts: Uncertainty,
+    design: KeptDesign | None,
+    model: Model,
+    options: Options,
+    nuisance: Nuisance | None = None,
 ) -> Posterior:
     """Put a posterior together. With no `design`, it keeps the one that its solver wrote out."""
-    shared = parts.std, parts.factor, design or parts.scatter, model
+    shared = parts.std, parts.factor, design or parts.scatter, model, nuisance
     memory = Memory(found.remainder, found.sums, found.noise, *shared)  # type: ignore[arg-type]
     settings = Choices(options.fit_intercept, options.chunking.chunk_size)
     status = _flag_unsettled(found.status, parts.std)
@@ -310,6 +338,21 @@ def _flag_unsettled(status: Array, std: Array) -> Array:
 @program()
 def _for_each(like: Array, status: Array, shared: Array | float) -> Array:
     return blanked(jnp.zeros_like(like) + shared, is_valid(status))
+
+
+@program()
+def _random_scale(noise: Array, status: Array, ratio: Array | float) -> Array:
+    ratio = jnp.zeros_like(noise) + ratio
+    return blanked(jnp.where(ratio > 0, noise, 0) * square_root(ratio), is_valid(status))
+
+
+@program()
+def _with_new_effect(std: Array, scale: Array, cov: Array | None) -> Array:
+    """A new row is of a new group, or has the mean variance of the rows of `cov`."""
+    if cov is not None:
+        variances = jnp.diagonal(cov, 0, -2, -1)
+        scale *= square_root(jnp.mean(variances, -1, where=jnp.isfinite(variances)))
+    return jnp.hypot(std, jax.lax.broadcast_to_rank(scale[..., None], std.ndim))
 
 
 def refactorised(options: Options, design: KeptDesign, model: Model) -> Uncertainty:

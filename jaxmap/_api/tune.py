@@ -141,7 +141,7 @@ class Tuning(Goal):
         return problem._replace(extra=Candidates(self.scales, folds))
 
     def answer(self, call: Call) -> Tuned:
-        model = (call := with_correlation(call)).model
+        model = (call := with_correlation(call)[0]).model
         noise = replace(model.noise, unknown=None)
         if model.noise.unknown is not None and model.likelihood is not None:
             noise = Noise(call.toward(Fitting()).solve(SOLVE).noise)

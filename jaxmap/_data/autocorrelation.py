@@ -5,19 +5,20 @@ a times the last is independent of it, with weight `w / (1 - φ²)`. Dividing th
 keeps the intercept's column at 1, so every solver takes it as it is.
 """
 
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._data.problem import LeftOut
-from jaxmap._data.rows import present_rows, typical_row
+from jaxmap._data.rows import by_row, present_rows, typical_row
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.fields import Rule, array
-from jaxmap._model.model import Correlation
+from jaxmap._model.model import Correlation, Precisions
 
 # An estimate of ρ stays this far inside ±1.
 _LARGEST_ESTIMATE = 0.99
@@ -59,6 +60,8 @@ class Autocorrelation(Correlation):
 
     rho: Any = array(default=None, name="autocorrelation", rule=_INSIDE)  # None to estimate it
 
+    _span: ClassVar = -math.atanh(_LARGEST_ESTIMATE), math.atanh(_LARGEST_ESTIMATE)
+
     @staticmethod
     def of(given: Any) -> Correlation | None:
         """The correlation that the option `autocorrelation` stands for."""
@@ -79,8 +82,59 @@ class Autocorrelation(Correlation):
     ) -> tuple[Array, Whitening]:
         return _whitened(X, weights, self.rho, fit_intercept)
 
-    def _estimated(self, residual: Array, weights: Array | None, centred: bool) -> Correlation:
-        return Autocorrelation(_lag_one(residual, weights, centred))
+    @property
+    def _parameter(self) -> Array | None:
+        return self.rho
+
+    def _at(self, parameter: Array | None) -> Correlation:
+        return Autocorrelation(parameter)
+
+    def _parameters(self, coordinates: Array, weights: Array | None) -> Array:
+        return jnp.tanh(coordinates)
+
+    def _precisions(
+        self, coordinates: Array, parameters: Array, weights: Array, has_gaps: bool
+    ) -> Precisions:
+        # A pair of neighbours with correlation φ adds κ times its squared half difference, and
+        # its squared half sum over κ, for `κ = (1 + φ) / (1 - φ)`. The two ends add half squares.
+        n, present = len(weights), weights > 0
+        index, roots = lax.iota(jnp.int32, n), square_root(weights)
+        last, phi = _last_present(present)[1:], parameters
+        paired, ends = (
+            present[1:] & (last >= 0),
+            jnp.stack([present.argmax(), jnp.where(present, index, 0).argmax()]),
+        )
+        if has_gaps:
+            phi = lax.pow(lax.broadcast_in_dim(parameters, (len(phi), n), [0]), index[None] + 1)
+        kappa, logs = (1 + phi) / (1 - phi), -jnp.log1p(-phi * phi)
+        if has_gaps:
+            gaps = jnp.where(paired, index[1:] - last, 1) - 1
+            kappa, logs = kappa[:, gaps], jnp.where(paired[None], logs[:, gaps], 0).sum(1)
+        else:
+            logs *= n - 1
+
+        def blocks(rows: Array) -> list[Array]:
+            if not has_gaps:
+                return [
+                    (rows[1:] - rows[:-1]) / 2,
+                    (rows[1:] + rows[:-1]) / 2,
+                    rows[:: max(n - 1, 1)],
+                ]
+            halves, rows = (
+                by_row(paired.astype(rows.dtype) / 2, jnp.ones_like(rows[1:])),
+                by_row(roots, rows),
+            )
+            return [halves * (rows[1:] - rows[last]), halves * (rows[1:] + rows[last]), rows[ends]]
+
+        # The prior is `(1 - ρ²)^-½`.
+        log_prior = jnp.log1p(-parameters * parameters) / 2
+        return Precisions(blocks, [kappa, 1 / kappa, jnp.full_like(logs, 0.5)], logs, log_prior)
+
+
+def _last_present(present: Array) -> Array:
+    """For each row, the last one before it that is present, or -1."""
+    index = lax.iota(jnp.int32, len(present))
+    return lax.cummax(jnp.pad(jnp.where(present, index, -1)[:-1], (1, 0), constant_values=-1))
 
 
 def _whitened(
@@ -92,7 +146,7 @@ def _whitened(
     rho, present, last = jnp.where(valid, rho, 0), given > 0, None
     phi = carry = jnp.where(index > 0, rho, 0)
     if weights is not None:
-        last = lax.cummax(jnp.pad(jnp.where(present, index, -1)[:-1], (1, 0), constant_values=-1))
+        last = _last_present(present)
         phi = jnp.where(present & (last >= 0), lax.pow(jnp.full_like(given, rho), index - last), 0)
         carry = phi * square_root(ratio(given[last], given))
     own, divisor, shift = 1 - carry, jnp.ones_like(carry), None
@@ -105,16 +159,3 @@ def _whitened(
     weights = jnp.where(valid, given * divisor**2 / ((1 - phi) * (1 + phi)), jnp.nan)
     whitening = Whitening(last, own, carry / divisor, weights, divisor, shift)
     return whitening.apply(X), whitening
-
-
-def _lag_one(residual: Array, weights: Array | None, centred: bool) -> Array:
-    """The autocorrelation of the weighted residuals, made up for the pairs that gaps cost."""
-    weights = jnp.ones_like(residual) if weights is None else weights
-    present = (weights > 0) & jnp.isfinite(weights)
-    residual = jnp.where(present & jnp.isfinite(residual), residual, 0)
-    weights = jnp.where(present, weights, 0)
-    residual -= ratio(jnp.sum(weights * residual), weights.sum()) if centred else 0
-    residual *= square_root(weights)
-    rows, pairs = (x.sum(dtype=residual.dtype) for x in (present, present[1:] & present[:-1]))
-    products = jnp.sum(residual[1:] * residual[:-1]) * ratio(rows - 1, pairs)
-    return jnp.clip(ratio(products, jnp.sum(residual**2)), -_LARGEST_ESTIMATE, _LARGEST_ESTIMATE)

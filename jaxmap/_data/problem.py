@@ -155,7 +155,9 @@ def build_problem(data: Data, model: Model) -> Problem:
     noise, observation = model.noise.scale, None
     if model.likelihood is not None:
         offset = offset if y.shape[-1] else None
-        observation = Observation(model.likelihood, offset, noise, model.noise.unknown)
+        # The scale of a quasi-likelihood does not move its mode.
+        unknown = model.noise.unknown if model.likelihood._has_noise else None
+        observation = Observation(model.likelihood, offset, noise, unknown)
         noise = jnp.ones((1,) * noise.ndim, X.dtype)
     elif offset is not None:
         y = y - offset

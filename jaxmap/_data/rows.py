@@ -10,6 +10,11 @@ from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import row_dot
 
 
+def by_row(factors: Array, values: Array) -> Array:
+    """Each row of X, or each entry of y, times its factor."""
+    return factors.reshape(-1, *(1,) * (values.ndim - 1)) * values
+
+
 def typical_row(values: Array, weights: Array | None) -> Array:
     """A row near the weighted mean, which holds exactly the value of each constant column."""
     values = lax.stop_gradient(values)
@@ -27,6 +32,12 @@ def finite_rows(X: Array) -> tuple[Array, Array]:
     """Return X with zeros in the rows that are not finite, and a flag for each finite row."""
     finite = jnp.isfinite(X).all(1)
     return jnp.where(finite[:, None], X, 0), finite
+
+
+def present_weights(weights: Array) -> tuple[Array, Array]:
+    """Return the weights, or zeros if any is invalid, and their validity."""
+    valid = jnp.all((weights >= 0) & jnp.isfinite(weights))
+    return jnp.where(valid, weights, 0), valid
 
 
 def present_rows(X: Array, weights: Array | None) -> tuple[Array, Array, Array]:
@@ -57,7 +68,7 @@ def centre(values: Array, weights: Array, fit_intercept: bool) -> tuple[Array, P
         values = values - shift[None]
         mean = Pair(shift, row_dot(ratio(weights, weights.sum()), values))
         values = values - mean.low[None]
-    return values * square_root(weights).reshape(-1, *(1,) * (values.ndim - 1)), mean
+    return by_row(square_root(weights), values), mean
 
 
 class Block(NamedTuple):

@@ -20,7 +20,8 @@ FIT, POSTERIOR, PATH, TUNE = "`fit`", "`posterior`", "`path`", "`tune`"
 OBJECTIVE, UPDATE = "the objective", "`update` or `online`"
 OTHER_PRIOR, MATRIX = "a prior that is not Gaussian", "a `cov` or a `precision`"
 GAUSSIAN_NOISE, LIKELIHOOD = "Gaussian noise", "a `likelihood`"
-NO_SCALE, NOISE_SCALE = "a likelihood with no σ", "a `noise_scale`"
+NO_SCALE, NOISE_SCALE = "a likelihood with no σ", "a number as `noise_scale`"
+NO_QUASI, RANDOM_EFFECT = "`Bernoulli`", "a `random_effect`"
 UNKNOWN_NOISE, CORRELATION = "an `UnknownNoise`", "`autocorrelation`"
 MANY_SCALES, GRID, NOT_CV = "`per_feature` or `groups`", "`scales`", "a criterion other than cv"
 
@@ -34,10 +35,26 @@ REFUSALS = (
         "autocorrelation needs Gaussian noise, so likelihood must be None.",
     ),
     Refusal(
+        (LIKELIHOOD, RANDOM_EFFECT),
+        ValueError,
+        "random_effect needs Gaussian noise, so likelihood must be None.",
+    ),
+    Refusal(
+        (CORRELATION, RANDOM_EFFECT),
+        ValueError,
+        "Give one of autocorrelation and random_effect, since only one parameter of the noise's "
+        "shape can be estimated.",
+    ),
+    Refusal(
+        (NO_QUASI, UNKNOWN_NOISE),
+        TypeError,
+        "A {likelihood} likelihood has no noise_scale. To weigh rows, use sample_weight.",
+    ),
+    Refusal(
         (NO_SCALE, NOISE_SCALE),
         TypeError,
         "A {likelihood} likelihood has no noise_scale. For counts that vary more, use "
-        "NegativeBinomial; to weigh rows, use sample_weight.",
+        "NegativeBinomial or an UnknownNoise; to weigh rows, use sample_weight.",
     ),
     Refusal(
         (POSTERIOR, OTHER_PRIOR),
@@ -95,6 +112,12 @@ REFUSALS = (
         "{option} takes new rows as independent of the old, but this posterior has an "
         "autocorrelation. " + _START_AGAIN,
     ),
+    Refusal(
+        (UPDATE, RANDOM_EFFECT),
+        ValueError,
+        "{option} takes new rows as independent of the old, but this posterior has a random "
+        "effect. " + _START_AGAIN,
+    ),
 )
 
 
@@ -102,7 +125,7 @@ def of_noise_scale(given: object) -> set[str]:
     """The features of a call with this `noise_scale`. The number 1 changes no likelihood."""
     if given is None or (isinstance(given, Real) and given == 1):
         return set()
-    return {NOISE_SCALE, UNKNOWN_NOISE} if isinstance(given, UnknownNoise) else {NOISE_SCALE}
+    return {UNKNOWN_NOISE if isinstance(given, UnknownNoise) else NOISE_SCALE}
 
 
 def check(features: Collection[str], **names: str) -> None:

@@ -1,8 +1,8 @@
 """A batch of regressions as the user states it: the rows, and the model that explains them."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 from jax import Array
@@ -26,21 +26,55 @@ class Data:
     offset: Any = array(ROWS, default=None, broadcasts=True, rule=FINITE)
 
 
+class Precisions(NamedTuple):
+    """The rows' precision at several values of a parameter, in a basis that suits them all."""
+
+    blocks: Callable[[Array], list[Array]]  # X or y, as some blocks of independent rows
+    weights: list[Array]  # of each block: for each value, one for all its rows or one for each
+    log_determinants: Array  # up to a constant
+    log_prior: Array  # the density of the parameter's coordinate
+
+
 @dataclass(frozen=True, eq=False)
 class Correlation:
-    """How the noise of one row depends on that of others. `_data/autocorrelation` has one."""
+    """How the noise of one row depends on that of others. The methods are for one dataset.
+
+    `_whitened` is all that one needs if it is given. The rest is for a parameter to be estimated.
+    """
+
+    _follows_time: ClassVar = True
+    # The range of the coordinate that is searched, in which the evidence should be smooth.
+    _span: ClassVar[tuple[float, float]]
+
+    def _whitened(self, X: Array, weights: Array | None, fit_intercept: bool) -> tuple[Array, Any]:
+        """X as independent rows, and the `Whitening` that does the same to y."""
+        raise NotImplementedError
+
+    def _prepared(self, weights: Array | None, dtype: Any) -> "Correlation":
+        """The same, with the work done that neither X nor the parameter has a part in."""
+        return self
 
     @property
     def _is_given(self) -> bool:
-        """False while some parameter is still to be estimated."""
+        """False while the parameter is still to be estimated."""
         return True
 
-    def _whitened(self, X: Array, weights: Array | None, fit_intercept: bool) -> tuple[Array, Any]:
-        """One dataset's X as independent rows, and the `Whitening` that does the same to y."""
+    @property
+    def _parameter(self) -> Array | None:
+        return None
+
+    def _at(self, parameter: Array | None) -> "Correlation":
+        """The same with another parameter, or with none."""
+        return self
+
+    def _parameters(self, coordinates: Array, weights: Array | None) -> Array:
+        """The parameter at each of some coordinates."""
         raise NotImplementedError
 
-    def _estimated(self, residual: Array, weights: Array | None, centred: bool) -> "Correlation":
-        """The same with every parameter, from one dataset's residuals as independent rows."""
+    def _precisions(
+        self, coordinates: Array, parameters: Array, weights: Array, has_gaps: bool
+    ) -> Precisions:
+        """For a correlation that is prepared, and weights that are valid."""
         raise NotImplementedError
 
 
@@ -80,20 +114,24 @@ class Model:
             )
         noise = Noise(noise_scale, None, correlation)
         if isinstance(noise_scale, UnknownNoise | None):
-            learns = learns_noise if likelihood is None else likelihood._has_noise
+            learns = learns_noise or not (correlation is None or correlation._is_given)
+            if likelihood is not None:
+                learns = likelihood._has_noise or (learns_noise and noise_scale is not None)
             noise = Noise(1.0, (noise_scale or UnknownNoise()) if learns else None, correlation)
         return Model(checked_prior(prior), likelihood, noise)
 
     def check_combination(self, more: Collection[str], option: str = "") -> None:
         """Raise if the model and these other features of a call do not combine."""
-        prior, likelihood = self.prior, self.likelihood
+        prior, likelihood, correlation = self.prior, self.likelihood, self.noise.correlation
         own = {
             combinations.OTHER_PRIOR: type(prior) is not Gaussian,
             combinations.MATRIX: type(prior) is Gaussian and prior._is_matrix,
             combinations.GAUSSIAN_NOISE: likelihood is None,
             combinations.LIKELIHOOD: likelihood is not None,
             combinations.NO_SCALE: likelihood is not None and not likelihood._has_noise,
-            combinations.CORRELATION: self.noise.correlation is not None,
+            combinations.NO_QUASI: likelihood is not None and not likelihood._may_be_quasi,
+            combinations.CORRELATION: correlation is not None and correlation._follows_time,
+            combinations.RANDOM_EFFECT: correlation is not None and not correlation._follows_time,
         }
         names = {"prior": type(prior).__name__, "likelihood": type(likelihood).__name__}
         features = {*more, *(feature for feature, has in own.items() if has)}

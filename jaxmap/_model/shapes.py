@@ -15,6 +15,7 @@ Shape = tuple[int, ...]
 
 _MENDS = {
     (ROWS,): "Give one value for each row of X.",
+    (ROWS, ROWS): "Give one row and one column for each row of X.",
     (FEATURES,): "Give one value for each column of X.",
     (FEATURES, FEATURES): "For independent coefficients, pass scale instead.",
 }

@@ -10,18 +10,19 @@ from jaxmap._eager.program import program
 from jaxmap._model.significance import Significance
 from jaxmap._model.status import blanked, is_valid
 from jaxmap._posterior.contrasts import contrasted
+from jaxmap._posterior.freedom import dof_of
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.queries import Belief
 from jaxmap._solvers.kernels import tails
 
 
 def _read(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> tuple:
-    """Return the noise, each effect and its error, and if `jointly` Wald's statistic and rank."""
-
+    """Return the noise, the dof, each effect and its error, and any Wald statistic and its rank."""
     belief, contrasts, finite = belief.against(contrasts)
     effect, std, sums, _ = contrasted(options, belief, contrasts, jointly)
     more = () if sums is None else jnp.unstack(sums, axis=-1)
-    return belief.estimate.noise, effect, jnp.where(finite, std, jnp.nan), *more
+    dof = dof_of(options, belief, contrasts, std, jointly)
+    return belief.estimate.noise, dof, effect, jnp.where(finite, std, jnp.nan), *more
 
 
 def _times(std: Array, factor: Array) -> Array:
@@ -29,9 +30,11 @@ def _times(std: Array, factor: Array) -> Array:
     return jnp.where(finite, jnp.where(finite, std, 0) * factor[..., None], jnp.nan)
 
 
-def _t_test(options: Options, effect: Array, std: Array, noise: NoiseEstimate) -> Significance:
+def _t_test(
+    options: Options, effect: Array, std: Array, noise: NoiseEstimate, dof: Array | None = None
+) -> Significance:
     """Test effects whose standard errors are those at the given noise, or at 1."""
-    std, dof = _times(std, noise.tested_scale), noise.dof[..., None]
+    std, dof = _times(std, noise.tested_scale), noise.dof[..., None] if dof is None else dof
     estimable = jnp.isfinite(std)
     # An effect with no error is pinned by the prior, or y is all zero. Neither is a discovery.
     defined = estimable & (std > 0) & (dof > 0)
@@ -46,18 +49,26 @@ of_coefficients = program(static=1)(_t_test)
 
 
 @program(static=1)
+def dof_of_coefficients(options: Options, belief: Belief, std: Array) -> Array:
+    """Return the degrees of freedom of each coefficient's test."""
+    return dof_of(options, belief, None, std)
+
+
+@program(static=1)
 def t_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
     """Test each of `(..., m, p)` contrasts, or one of shape `(p,)`."""
-    noise, effect, std = _read(options, belief, jnp.atleast_2d(contrasts), jointly=False)
-    found = _t_test(options, effect, std, noise)
+    noise, dof, effect, std = _read(options, belief, jnp.atleast_2d(contrasts), jointly=False)
+    found = _t_test(options, effect, std, noise, dof)
     return jax.tree.map(lambda x: x[..., 0], found) if contrasts.ndim == 1 else found
 
 
 @program(static=1)
 def f_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
     """Test all of `(..., q, p)` contrasts at once."""
-    noise, effect, std, wald, rank = _read(options, belief, jnp.atleast_2d(contrasts), jointly=True)
-    scale, dof = noise.tested_scale, jnp.broadcast_to(noise.dof, wald.shape)
+    noise, dof, effect, std, wald, rank = _read(
+        options, belief, jnp.atleast_2d(contrasts), jointly=True
+    )
+    scale, dof = noise.tested_scale, jnp.broadcast_to(dof[..., 0], wald.shape)
     defined = jnp.isfinite(std).all(-1) & (scale > 0) & (dof > 0) & (rank > 0)
     effect = jnp.where(jnp.isfinite(std), effect, jnp.nan)
     std = blanked(_times(std, scale), dof > 0)
@@ -70,10 +81,22 @@ def f_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
 
 @program(static=1)
 def interval(
-    options: Options, mean: Array, std: Array, dof: Array, status: Array, level: ArrayLike
+    options: Options,
+    mean: Array,
+    std: Array,
+    dof: Array,
+    dofs: Array | None,
+    status: Array,
+    level: ArrayLike,
 ) -> tuple[Array, Array]:
-    """Return the central interval that holds each coefficient with this probability."""
+    """Return the central interval that holds each coefficient with this probability.
+
+    `dofs` has any degrees of freedom that take the place of the noise's `dof`.
+    """
     level = jnp.full((1,) * mean.ndim, level, mean.dtype)
-    quantile = tails.t_quantile(options, level, jnp.where(dof > 0, dof, 1)[..., None])[..., 0]
-    reach = jnp.where(jnp.isposinf(std), jnp.inf, _times(std, quantile))
+    dofs = dof[..., None] if dofs is None else dofs
+    quantile = tails.t_quantile(options, level, jnp.where(dofs > 0, dofs, 1))
+    finite = jnp.isfinite(std)
+    reach = jnp.where(finite, jnp.where(finite, std, 0) * quantile, std)
+    reach = jnp.where((dofs > 0) | (std == 0), reach, jnp.inf)
     return blanked(mean - reach, is_valid(status)), blanked(mean + reach, is_valid(status))

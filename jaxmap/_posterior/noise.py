@@ -5,22 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import digamma, polygamma
 
 from jaxmap._data.problem import LeftOut
-from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, ratio, square_root
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR, EVIDENCE_SHARE
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.status import is_valid
 
 # Rounding the inputs moves the rows' fit by up to this many roundings of its terms.
-_INPUT_ROUNDINGS = 4
-# From Smyth's start, Newton's method inverts the trigamma function in this many steps.
-_TRIGAMMA_STEPS = 12
-# Less variance than this among the log variances stands for millions of degrees of freedom.
-_LEAST_EXCESS = 1e-6
+INPUT_ROUNDINGS = 4
 
 
 class Terms(NamedTuple):
@@ -103,7 +96,7 @@ def concluded(
         log_evidence = terms.log_normaliser + prior._log_evidence(energy, freedom)
         scale, moved = (
             prior._scale_after(energy, freedom),
-            _INPUT_ROUNDINGS * roundoff(dtype) * lax.stop_gradient(terms.size),
+            INPUT_ROUNDINGS * roundoff(dtype) * lax.stop_gradient(terms.size),
         )
         perfect = (energy <= moved**2) | (freedom == 0)
         own = jnp.where(perfect, 0, square_root(ratio(energy, freedom)))
@@ -119,28 +112,3 @@ def concluded(
         accurate &= error <= ACCEPTED_ERROR * noise.dof
     allowed = jnp.maximum(EVIDENCE_ERROR, EVIDENCE_SHARE * jnp.abs(log_evidence)) / 2
     return jnp.where(terms.rows > 0, log_evidence, 0), noise, accurate & (error <= allowed)
-
-
-@program()
-def pooled(scale: Array, freedom: Array, status: Array) -> UnknownNoise:
-    """Match the mean and the variance of the log residual variances (Smyth 2004, section 6.2)."""
-    usable = is_valid(status) & (scale > 0)
-    count, half = usable.sum(dtype=scale.dtype), jnp.where(usable, freedom, 2) / 2
-
-    def average(values: Array, lost: int = 0) -> Array:
-        return jnp.where(usable, values, 0).sum() / jnp.maximum(count - lost, 1)
-
-    logs = 2 * jnp.log(jnp.where(usable, scale, 1)) - digamma(half) + jnp.log(half)
-    centre = average(logs)
-    excess = average((logs - centre) ** 2, lost=1) - average(polygamma(1, half))
-    # Variances that differ no more than chance makes them are all the same one.
-    varies = excess > _LEAST_EXCESS
-    excess = jnp.where(varies, excess, 1)
-
-    def step(_: int, shape: Array) -> Array:
-        value = polygamma(1, shape)
-        return shape + value * (1 - value / excess) / polygamma(2, shape)
-
-    shape = lax.fori_loop(0, _TRIGAMMA_STEPS, step, 0.5 + 1 / excess)
-    level = jnp.exp((centre + jnp.where(varies, digamma(shape) - jnp.log(shape), 0)) / 2)
-    return UnknownNoise(level, jnp.where(count < 2, 0, jnp.where(varies, 2 * shape, jnp.inf)))

@@ -26,6 +26,7 @@ from jaxmap._posterior.design import KeptDesign
 from jaxmap._posterior.estimate import Estimate
 from jaxmap._posterior.factor import CovarianceFactor
 from jaxmap._posterior.noise import NoiseEstimate
+from jaxmap._posterior.nuisance import Nuisance
 from jaxmap._posterior.rules import with_rule
 from jaxmap._posterior.system import layout, system_stages
 from jaxmap._solvers.cascade import blank, map_widely
@@ -38,6 +39,7 @@ class Belief(NamedTuple):
     design: KeptDesign
     penalty: Penalty
     estimate: Estimate
+    nuisance: Nuisance | None = None
 
     @property
     def mean(self) -> Array:

@@ -13,12 +13,13 @@ from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, row_dot
 from jaxmap._model.accuracy import EVIDENCE_ERROR
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._posterior.design import KeptDesign, Scatter, matrix_of, scatter_of
+from jaxmap._posterior.design import KeptDesign, Rows, Scatter, matrix_of, scatter_of
 from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
 from jaxmap._posterior.gains import Gains, gains_of
 from jaxmap._posterior.inverse_root import Inverse, invert, stored_roundoff
 from jaxmap._posterior.model import Covariance, Precision, PreparedModel, Scales, model_stage
 from jaxmap._posterior.rules import over_scale, with_derivative
+from jaxmap._solvers.correlated import preparing
 
 # A wide root subtracts a row's prior standard deviation from itself. What rounding leaves of that,
 # in units of the noise, adds its square to the variance, and so may be this large.
@@ -214,7 +215,12 @@ def system_stages(design: KeptDesign, penalty: Penalty, options: Options) -> lis
         scatter = scatter_of(design, options.fit_intercept)
         return scatter if wide else scatter.squared()
 
-    return [
-        Stage(summarise, design, 3 * n * p),
-        model_stage(penalty, options, _factorise, 4 * p * (n if wide else p)),
-    ]
+    def whiten(state: tuple, parameter: Array | None) -> Scatter:
+        (weights, correlation), X = state
+        return summarise(None, Rows(X, weights, correlation._at(parameter)))
+
+    first = [Stage(summarise, design, 3 * n * p)]
+    if isinstance(design, Rows) and design.correlation is not None:
+        first = preparing(design.X, design.weights, design.correlation, options)
+        first.append(Stage(whiten, design.correlation._parameter, 3 * n * p))
+    return [*first, model_stage(penalty, options, _factorise, 4 * p * (n if wide else p))]

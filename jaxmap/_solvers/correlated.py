@@ -1,21 +1,21 @@
 """Any task on correlated rows: make a chunk independent, and hand it to the cascade."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.condensed_rows import Condensed, condensed, repays
-from jaxmap._data.problem import Options, Problem, Solution
-from jaxmap._data.rows import finite_rows
-from jaxmap._linalg.products import apply, dot, roundoff
+from jaxmap._data.problem import Options, Problem
+from jaxmap._linalg.products import dot, roundoff
 from jaxmap._model.model import Correlation
-from jaxmap._solvers.cascade import Stopgap, Task, blank, differentiable, map_widely, run, staged
+from jaxmap._solvers.cascade import Stopgap, Task, differentiable, map_widely, run, staged
 from jaxmap._solvers.kernels import call as kernels
 
 
@@ -56,8 +56,9 @@ def _hand_on(
 def _whitening(task: Task, solve: Callable, problem: Problem, options: Options) -> list[Stage]:
     n, p = problem.X.shape[-2:]
 
-    def whiten(X: Array, own: tuple[Array | None, Correlation]) -> tuple:
-        return own[1]._whitened(X, own[0], options.fit_intercept)
+    def whiten(state: tuple, parameter: Array | None) -> tuple:
+        (weights, correlation), X = state
+        return correlation._at(parameter)._whitened(X, weights, options.fit_intercept)
 
     def hand_on(rows: tuple, rest: Problem) -> Any:
         X, whitening = rows
@@ -65,10 +66,11 @@ def _whitening(task: Task, solve: Callable, problem: Problem, options: Options) 
         one = rest._replace(X=X, weights=whitening.weights)
         return _hand_on(task, solve, options, one, response, whitening.shift)
 
+    assert problem.correlation is not None
     rest = problem.without_design._replace(correlation=None)
     return [
-        Stage(lambda _, X: X, problem.X, 0),
-        Stage(whiten, (problem.weights, problem.correlation), n * p),
+        *preparing(problem.X, problem.weights, problem.correlation, options),
+        Stage(whiten, problem.correlation._parameter, n * p),
         Stage(hand_on, rest, 2 * (n + p)),
     ]
 
@@ -88,22 +90,17 @@ def _condensing(task: Task, solve: Callable, problem: Problem, options: Options)
     ]
 
 
-def estimated(options: Options, problem: Problem, fit: Solution) -> Correlation:
-    """The correlation with its parameters, from a fit that took the rows as independent."""
-    n, p = problem.X.shape[-2:]
+def preparing(
+    X: Array, weights: Array | None, correlation: Correlation, options: Options
+) -> list[Stage]:
+    """The stages that give `((weights, the prepared correlation), X)`, with no parameter yet."""
+    dtype = np.dtype("f8" if options.platform.has_float64 else X.dtype)
+    size = sum(math.prod(x.shape[X.ndim - 2 :]) for x in jax.tree.leaves(correlation))
 
-    def of_residuals(X: Array, arguments: tuple) -> Correlation:
-        y, weights, coef, correlation = arguments
-        coef = jnp.where(jnp.isfinite(coef), coef, 0)
-        return correlation._estimated(y - apply(X, coef), weights, options.fit_intercept)
+    def prepare(_: None, given: tuple[Array | None, Correlation]) -> tuple:
+        return given[0], given[1]._prepared(given[0], dtype)
 
-    def pipeline(tree: tuple, _: Options) -> list[Stage]:
-        return [
-            Stage(lambda _, X: finite_rows(X)[0], tree[0], n * p),
-            Stage(of_residuals, tree[1:], n),
-        ]
-
-    tree = (problem.X, problem.target.y, problem.weights, fit.coef, problem.correlation)
-    one = jax.tree.map(lambda x: blank(x.dtype, *x.shape[problem.rank :]), tree)
-    shapes = jax.eval_shape(of_residuals, one[0], one[1:])
-    return map_widely(pipeline, options, tree, problem.rank, shapes)
+    return [
+        Stage(prepare, (weights, correlation._at(None)), 3 * size),
+        Stage(lambda prepared, X: (prepared, X), X, 0),
+    ]

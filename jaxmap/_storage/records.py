@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jaxmap._api.posterior_result import Choices, Memory, Posterior
 from jaxmap._data.autocorrelation import Autocorrelation
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._data.summary import Means, Sums
 from jaxmap._linalg.pairs import Pair
 from jaxmap._model.labels import Axis, labelled, labels_of
@@ -31,6 +32,7 @@ from jaxmap._posterior.design import Rows, Scatter
 from jaxmap._posterior.estimate import ResidualSums
 from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
 from jaxmap._posterior.noise import NoiseEstimate
+from jaxmap._posterior.nuisance import Nuisance
 from jaxmap._solvers.fista import FistaState
 from jaxmap._streaming.ragged import Padded
 from jaxmap._streaming.summary import RowSummary
@@ -100,11 +102,17 @@ _POSTERIOR = {
     "design_X": "float: ~ n p",
     "design_sample_weight": "float?: ~ n",
     "design_autocorrelation": "float?: ~",
+    "effect_groups": "int?: ~ n",
+    "effect_cov": "float?: ~ n n",
+    "effect_ratio": "float: ~",  # τ² / σ², absent with no random effect
     # or a root of their Gram matrix about the mean, with sums over the rows.
     "design_root": "pair: ~ n p",
     "design_tangent": "float?: ~ p p",
     "design_mean": "pair: ~ p",
     "design_weight design_rows design_log_weights": "pair: ~",
+    # If ρ or τ was estimated: values that stand for its posterior, and what changes at each.
+    "nuisance_coordinates nuisance_weights nuisance_log_variances": "float: ... j",
+    "nuisance_shifts": "float: ... j p",
     # The covariance's root is absent if it would have taken too much memory.
     "factor_mean_row": "pair: ~ p",
     "factor_weight factor_noise": "float: ~",
@@ -128,13 +136,14 @@ _PRIOR = "loc scale cov precision"
 _FACTOR = "mean_row weight noise"
 _DENSE = "directions unbounded slack untouched"
 _WIDE = "kept kept_rows fixed scale flat"
+_NUISANCE = "coordinates weights log_variances shifts"
+_EFFECT = "groups cov ratio"
 
 
 def _to_posterior(belief: Posterior) -> Fields:
-    remainder, residual, noise, std, factor, design, model = belief._memory
+    remainder, residual, noise, std, factor, design, model, nuisance = belief._memory
     prior, unknown = model.prior, model.noise.unknown
     assert isinstance(prior, Gaussian)
-    form, parts = (_ROOT, design) if isinstance(design, Scatter) else (_ROWS, _to_rows(design))
     return {
         **_named(_ESTIMATE, (belief.mean, belief.intercept, belief.status, belief.log_evidence)),
         **_named("mean_remainder shared_std", (remainder, std)),
@@ -144,7 +153,8 @@ def _to_posterior(belief: Posterior) -> Fields:
         **_named(_PRIOR, (prior.loc, prior.scale, prior.cov, prior.precision), "prior_"),
         **_named("noise_scale likelihood", (model.noise.scale, model.likelihood), "model_"),
         **(_named("scale dof", (unknown.scale, unknown.dof), "unknown_noise_") if unknown else {}),
-        **_named(form, parts, "design_"),
+        **(_named(_ROOT, design, "design_") if isinstance(design, Scatter) else _to_rows(design)),
+        **(_named(_NUISANCE, nuisance, "nuisance_") if nuisance else {}),
         **(_to_factor(factor) if factor else {}),
     }
 
@@ -162,13 +172,23 @@ def _from_factor(fields: Fields) -> CovarianceFactor:
     return CovarianceFactor(root, *_take(fields, _FACTOR, "factor_"))
 
 
-def _to_rows(rows: Rows) -> tuple[Any, ...]:
-    if not isinstance(rows.correlation, Autocorrelation | None):
-        raise TypeError(f"The format has no record for a {type(rows.correlation).__name__}.")
-    return rows.X, rows.weights, rows.correlation and rows.correlation.rho
+def _to_rows(rows: Rows) -> Fields:
+    X, weights, correlation = rows
+    if not isinstance(correlation, Autocorrelation | RandomEffect | None):
+        raise TypeError(f"The format has no record for a {type(correlation).__name__}.")
+    fields = _named(_ROWS, (X, weights, getattr(correlation, "rho", None)), "design_")
+    if isinstance(correlation, RandomEffect):
+        fields |= _named(
+            _EFFECT, (correlation.groups, correlation.cov, correlation._ratio), "effect_"
+        )
+    return fields
 
 
-def _from_rows(X: Any, weights: Any, rho: Any) -> Rows:
+def _from_rows(fields: Fields) -> Rows:
+    X, weights, rho = _take(fields, _ROWS, "design_")
+    if "effect_ratio" in fields:
+        groups, cov, ratio = _take(fields, _EFFECT, "effect_")
+        return Rows(X, weights, RandomEffect(groups=groups, cov=cov, _ratio=ratio))
     return Rows(X, weights, None if rho is None else Autocorrelation(rho))
 
 
@@ -178,15 +198,15 @@ def _from_posterior(fields: Fields) -> Posterior:
     if "unknown_noise_scale" in fields:
         unknown = UnknownNoise(*_take(fields, "scale dof", "unknown_noise_"))
     prior = Gaussian(loc, scale, cov=cov, precision=precision)
-    form, names = (_from_rows, _ROWS) if "design_X" in fields else (Scatter, _ROOT)
     memory = Memory(
         fields["mean_remainder"],
         ResidualSums(*_take(fields, _RESIDUAL, "residual_")),
         NoiseEstimate(*_take(fields, _NOISE, "noise_")),
         fields["shared_std"],
         _from_factor(fields) if "root_directions" in fields else None,
-        form(*_take(fields, names, "design_")),
+        _from_rows(fields) if "design_X" in fields else Scatter(*_take(fields, _ROOT, "design_")),
         Model(prior, fields["model_likelihood"], Noise(fields["model_noise_scale"], unknown)),
+        Nuisance(*_take(fields, _NUISANCE, "nuisance_")) if "nuisance_weights" in fields else None,
     )
     mean, intercept, status, log_evidence = _take(fields, _ESTIMATE)
     choices = Choices(*_take(fields, "fit_intercept chunk_size"))
@@ -245,7 +265,13 @@ INPUTS = {
     "Huber": Kind(Huber, {"threshold": "given"}),
     "Bernoulli": Kind(Bernoulli, {}),
     "Poisson": Kind(Poisson, {}),
-    "NegativeBinomial": Kind(NegativeBinomial, {"dispersion": "given"}),
+    "NegativeBinomial": Kind(
+        NegativeBinomial,
+        {"dispersion": "given", "dof": "given?"},
+        None,
+        lambda fields: NegativeBinomial(**fields),
+    ),
+    "RandomEffect": Kind(RandomEffect, {"groups": "any?", "cov": "given?"}),
     "Padded": Kind(Padded, _PADDED),
 }
 PUBLIC = INPUTS | {

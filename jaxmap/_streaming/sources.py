@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxmap._api.call import Call, Goal
 from jaxmap._api.fit import Fitting
 from jaxmap._data.autocorrelation import Autocorrelation
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._eager.program import is_eager
 from jaxmap._model.arrays import read_argument, whole_number
 from jaxmap._model.doubles import are_doubles
@@ -57,6 +58,7 @@ def fit_stream(
     autocorrelation: Any = None,
     likelihood: Likelihood | None = None,
     offset: Any = None,
+    random_effect: RandomEffect | None = None,
 ) -> FitStream:
     """`fit`, for more datasets than memory holds, a batch of the leading axis at a time.
 

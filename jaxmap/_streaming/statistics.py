@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxmap._api.posterior import Conditioning
 from jaxmap._api.posterior_result import Posterior
 from jaxmap._api.tune import Tuning
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._model.fields import arguments_of, array_names, parts_of
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.priors.base import Prior, checked_prior
@@ -24,6 +25,7 @@ _OF_A_POSTERIOR = (
     "dof",
     "num_rows",
     "autocorrelation",
+    "random_scale",
 )
 _OF_A_TEST = ("effect", "effect_std", "statistic", "p_value", "log_p_value")
 _OF_A_SEARCH = ("noise_scale", "score", "at_edge")
@@ -45,12 +47,14 @@ def posterior_stream(
     progress: bool | None = None,
     likelihood: Likelihood | None = None,
     offset: Any = None,
+    random_effect: RandomEffect | None = None,
 ) -> FitStream:
     """`posterior`, a batch of the leading axis at a time, as `fit_stream` is for `fit`.
 
     A loop gets each batch's `Posterior`. `write_into` takes the mean as `coef`, and by name any of
-    `intercept`, `std`, `log_evidence`, `noise_scale`, `dof`, `num_rows` and `autocorrelation`; and
-    of a t test, `effect`, `effect_std`, `statistic`, `p_value` and `log_p_value`.
+    `intercept`, `std`, `log_evidence`, `noise_scale`, `dof`, `num_rows`, `autocorrelation` and
+    `random_scale`; and of a t test, `effect`, `effect_std`, `statistic`, `p_value` and
+    `log_p_value`.
 
     Args:
         contrast: What that t test is of, for all datasets: None, `(p,)` or `(m, p)`.

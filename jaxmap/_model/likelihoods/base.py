@@ -20,6 +20,15 @@ class Observed(NamedTuple):
     y: Array
     weights: Array
     noise: Array  # σ, or 1
+    rounding: Array | float = 0.0  # how far that of the input may move each weighted residual
+
+
+class Calibration(NamedTuple):
+    """What a test needs of a likelihood at its mode."""
+
+    curvatures: Array  # each row's, such that the inverse Hessian is the estimate's covariance
+    dof: Array
+    deviance_unit: Array  # the mean rise in deviance for each constraint that is true
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +44,7 @@ class Likelihood:
     _stand_in: ClassVar[float] = 0.0  # a y that it supports, for the rows that are absent
     _link: ClassVar[str | None] = None  # no string, so that `vars(fit)` can leave a jit
     _has_noise: ClassVar[bool] = False
+    _may_be_quasi: ClassVar[bool] = True  # whether a posterior may scale it by an unknown noise
     # With a continuous curvature, the error after a Newton step is about that step's square.
     _smooth: ClassVar[bool] = True
 
@@ -68,6 +78,11 @@ class Likelihood:
     def _variance(self, mean: Array, noise: Array) -> Array:
         """That of y in a row of weight 1."""
         raise NotImplementedError
+
+    def _calibration(self, rows: Observed, predictor: Array, freedom: Array | None) -> Calibration:
+        """`freedom` is that of the residuals, if σ was estimated from those."""
+        one = jnp.ones_like(rows.noise)
+        return Calibration(self._curvature(rows, predictor), jnp.inf * one, one)
 
     def _start(self, y: Array) -> Array:
         """A finite predictor that suits each y."""

@@ -33,6 +33,7 @@ class Bernoulli(Likelihood):
 
     _link: ClassVar = "logit"
     _support: ClassVar = "from 0 to 1"
+    _may_be_quasi: ClassVar = False
     _unbounded: ClassVar = "The classes are separated"
 
     def _supports(self, y: Array) -> Array:

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import erf
 
-from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI, ratio, square_root
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.fields import Rule, array
-from jaxmap._model.likelihoods.base import Likelihood, Observed
+from jaxmap._model.likelihoods.base import Calibration, Likelihood, Observed
 from jaxmap._model.likelihoods.gaussian import log_deviation
 
 # Beyond this threshold the tails hold less than any float can show.
 _NO_TAILS = 40.0
+# Tests judge the residuals by a scale of up to this many σ, which this many steps find.
+_WIDEST_SCALE, _SCALE_STEPS = 8.0, 4
 
 
 @jax.tree_util.register_dataclass
@@ -63,6 +65,33 @@ class Huber(Likelihood):
     def _curvature(self, rows: Observed, predictor: Array) -> Array:
         r, held = self._standardised(rows, predictor)
         return jnp.where(r == held, rows.weights / rows.noise / rows.noise, 0)
+
+    def _calibration(self, rows: Observed, predictor: Array, freedom: Array | None) -> Calibration:
+        """Huber's first covariance. The median of few residuals is too small a scale for it."""
+        if freedom is None:
+            return super()._calibration(rows, predictor, freedom)
+        c, present = jnp.minimum(self.threshold, _NO_TAILS), rows.weights > 0
+        squares, count = self._standardised(rows, predictor)[0] ** 2, present.sum(dtype=c.dtype)
+        dof = jnp.maximum(freedom, 1)
+        # His second proposal: the scale at which the held residuals have their Gaussian mean square.
+        middle = erf(c / math.sqrt(2))
+        expected = middle - 2 * c * jnp.exp(-c * c / 2 - LOG_ROOT_2PI) + c * c * (1 - middle)
+        limit = (c * _WIDEST_SCALE) ** 2
+        for _ in range(_SCALE_STEPS):
+            outliers = jnp.sum(squares > limit, dtype=c.dtype)
+            room = dof * expected / c / c - outliers
+            inner = jnp.where(squares > limit, 0, squares).sum()
+            limit = jnp.where(room > 0, jnp.clip(ratio(inner, room), c * c, limit), limit)
+        inside = ratio(jnp.maximum(jnp.sum(present & (squares <= limit), dtype=c.dtype), 1), count)
+        correction = 1 + ratio(count - freedom, count) * (1 - inside) / inside
+        variance = correction**2 * jnp.minimum(squares, limit).sum() / dof / inside**2
+        # Of a perfect fit, all that can be said is that its errors are below the rounding.
+        variance = jnp.maximum(variance, ratio(jnp.sum(rows.rounding**2), dof) / rows.noise**2)
+        variance = jnp.where(variance > 0, variance, 1)
+        own = ratio(jnp.sum(present & (squares <= c * c), dtype=c.dtype), count)
+        return Calibration(
+            rows.weights / rows.noise / rows.noise / variance, freedom, variance * own
+        )
 
     def _variance(self, mean: Array, noise: Array) -> Array:
         c, middle, tails = self._masses()

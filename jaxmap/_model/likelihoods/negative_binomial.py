@@ -10,8 +10,8 @@ from jax import Array
 
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.distributions import stirling_remainder
-from jaxmap._model.fields import FINITE_SIZE, array
-from jaxmap._model.likelihoods.base import Observed
+from jaxmap._model.fields import FINITE_SIZE, Rule, array
+from jaxmap._model.likelihoods.base import Calibration, Observed
 from jaxmap._model.likelihoods.poisson import Poisson
 
 _SERIES_TERMS = 6
@@ -38,12 +38,20 @@ class NegativeBinomial(Poisson):
 
     Attributes:
         dispersion: `(...)`, from 0 up. At 0 this is `Poisson`.
+        dof: `(...)`, the degrees of freedom that it is known with, as `pool_dispersion` finds them.
+            Tests take those. None is for a dispersion that is known exactly.
     """
 
     dispersion: Any = array(rule=FINITE_SIZE)
+    dof: Any = array(default=None, rule=Rule(lambda x: x > 0, "positive"))
 
     def _is_valid(self) -> Array:
-        return (self.dispersion >= 0) & jnp.isfinite(self.dispersion)
+        valid = (self.dispersion >= 0) & jnp.isfinite(self.dispersion)
+        return valid if self.dof is None else valid & (self.dof > 0)
+
+    def _calibration(self, rows: Observed, predictor: Array, freedom: Array | None) -> Calibration:
+        found = super()._calibration(rows, predictor, freedom)
+        return found if self.dof is None else found._replace(dof=self.dof)
 
     def _loss(self, rows: Observed, predictor: Array) -> Array:
         # With q = (1 + αμ) / (1 + αy), it is log(q) / α + y log(q y / μ). Each logarithm has one

@@ -42,6 +42,14 @@ class UnknownNoise:
         scale = jnp.where(dof + freedom > 0, square_root(variance), jnp.inf)
         return jnp.where(certain, self.scale, scale)
 
+    def _profile(self, energies: Array, freedom: Array) -> tuple[Array, Array]:
+        """For several positive energies: `_log_evidence` less a constant, and the log of σ²."""
+        certain = jnp.isposinf(self.dof)
+        dof = jnp.where(certain, 0, self.dof)
+        logs = jnp.log(dof * self.scale**2 + energies)
+        evidence = jnp.where(certain, energies / self.scale**2, (dof + freedom) * logs) / -2
+        return evidence, jnp.where(certain, 0, logs)
+
     def _log_evidence(self, energy: Array, freedom: Array) -> Array:
         """The log of the prior mean of `σ^-freedom · exp(-energy / 2σ²)`."""
         proper, certain = self.dof > 0, jnp.isposinf(self.dof)

@@ -6,7 +6,7 @@ Times σ², the prior's part of the objective is `½ dᵀ ridge d + Σ slope |d|
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxmap._linalg.elementwise import over, reciprocal, times
 from jaxmap._linalg.products import dot
@@ -58,6 +58,29 @@ class Penalty(NamedTuple):
         for scale in self.scales:
             pinned |= scale == 0
         return pinned
+
+    def independent(self, p: int) -> tuple[Array, Array]:
+        """A Gaussian prior as `loc + T v`: T or its diagonal, and which of v are flat, not normal."""
+        if self.spectrum is None:
+            assert self.gaussian_scale is not None
+            flat = jnp.broadcast_to(jnp.isposinf(self.gaussian_scale), p)
+            return jnp.where(flat, 1, self.gaussian_scale), flat
+        # The spectrum is a constant, so the matrix's first derivative is put back.
+        if self.precision is None:
+            root, axes, matrix = self.spectrum.whole_root, self.spectrum.whole_axes, self.cov
+            flat, share = jnp.zeros(p, bool), 0.5
+        else:
+            root, flat, matrix, share = (
+                self.spectrum.axes,
+                ~self.spectrum.kept,
+                self.precision,
+                -0.5,
+            )
+            axes = jnp.where(flat[None], 0, root)
+        assert matrix is not None
+        root, axes = root.astype(matrix.dtype), axes.astype(matrix.dtype)
+        change = jnp.where(self.spectrum.valid, matrix - lax.stop_gradient(matrix), 0)
+        return root + share * dot(root, dot(axes.T, dot(change, axes))), flat
 
     def ridge(self, p: int) -> Array:
         """σ² times the precision of the Gaussian factor: a diagonal or a matrix."""

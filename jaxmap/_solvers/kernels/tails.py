@@ -1,6 +1,6 @@
 """Tails and quantiles of F and t for a batch: by a kernel on a CPU, and otherwise in JAX.
 
-The values have shape `(..., m)`, and their degrees of freedom `(..., 1)`.
+The values have shape `(..., m)`, and their degrees of freedom that shape or `(..., 1)`.
 """
 
 from collections.abc import Callable
@@ -45,6 +45,8 @@ def _task(kernel: str, most_dof: int) -> cascade.Task:
 
 def _solved(task: cascade.Task, options: Options, values: Array, *dofs: Array) -> Array:
     """The kernels read the values as a row of X, and the degrees of freedom as y and `loc`."""
+    if any(x.shape[-1] > 1 for x in dofs):
+        return _solved(task, options, *(x[..., None] for x in (values, *dofs)))[..., 0]
     problem: Problem = Problem(values[..., None, :], None, Penalty(None), Target(*dofs))  # type: ignore[arg-type]
     return cascade.differentiable(task, options, problem).coef
 

@@ -49,6 +49,8 @@ _LAST_DAMPING = 2e-3
 _NOISE_GAINS = 0.1, 10.0
 # Several σ may agree with their residuals. Leaps of up to this share seldom pass the largest.
 _NOISE_LEAP = 0.02
+# A σ that is still moving after so many steps is on its way to 0, and may leap further.
+_PATIENT_STEPS, _LATE_LEAP = 24, 0.5
 
 
 class _Iterate(NamedTuple):
@@ -70,6 +72,7 @@ class _Newton(NamedTuple):
     options: Options
     data: Dataset
     sizes: Array  # the mean size of the entries of each column
+    least_noise: Array
 
     def solve(self, problem: Problem, state: _Iterate) -> Solution:
         """The weighted fit, which the kernels skip for a dataset that is finished."""
@@ -86,7 +89,7 @@ class _Newton(NamedTuple):
         """Estimate σ from the residuals. If most rows are fitted exactly, it is their rounding."""
         heaviest = jnp.sqrt(self.data.rows.weights.max())
         floor = self.rounding(coef, intercept) * heaviest / _LAST_STEP[4]
-        noise = jnp.maximum(self.data.robust_noise(linear), floor)
+        noise = jnp.maximum(self.data.robust_noise(linear), jnp.maximum(floor, self.least_noise))
         return jnp.where(noise > 0, noise, float(jnp.finfo(self.options.dtype).tiny) ** 0.25)
 
     def start(self, state: _Iterate) -> _Iterate:
@@ -156,7 +159,8 @@ class _Newton(NamedTuple):
             gap = self.noise_for(linear, coef, intercept) - noise
             move = jnp.maximum(move, jnp.abs(gap) / noise)
             done &= move <= jnp.maximum(tolerance, rounding)
-            noise = jnp.where(done, noise, _next_noise(noise, gap, earlier))
+            following = jnp.maximum(_next_noise(noise, gap, earlier, state.steps), self.least_noise)
+            noise = jnp.where(done, noise, following)
             earlier = jnp.where(share == 1, state.noise, jnp.nan), gap
 
         steps, failure = state.steps + 1, jnp.where(sound, Status.MAX_STEPS.value, found.status)
@@ -215,17 +219,21 @@ def _share(data: Dataset, linear: Array, change: Array, assumed: Array, whole: A
     return while_loop(lambda state: any_in_chunk(state[2]), halve, first)[0]
 
 
-def _next_noise(noise: Array, gap: Array, earlier: tuple[Array, Array]) -> Array:
+def _next_noise(noise: Array, gap: Array, earlier: tuple[Array, Array], steps: Array) -> Array:
     """The next σ by the secant method, exact once the outliers and the middle rows are fixed."""
     gain = (noise - earlier[0]) / (earlier[1] - gap)
-    gain = jnp.where(gain > 0, jnp.clip(gain, *_NOISE_GAINS), 1)
-    reach = jnp.maximum(jnp.abs(gap), _NOISE_LEAP * noise)
+    is_late = steps >= _PATIENT_STEPS
+    gain = jnp.where(
+        gain > 0, jnp.clip(gain, _NOISE_GAINS[0], jnp.where(is_late, jnp.inf, _NOISE_GAINS[1])), 1
+    )
+    reach = jnp.maximum(jnp.abs(gap), jnp.where(is_late, _LATE_LEAP, _NOISE_LEAP) * noise)
     return noise + jnp.clip(gain * gap, -reach, reach)
 
 
 def _round(fit: Task, options: Options, data: Dataset, state: _Iterate) -> _Iterate:
     present = data.present.astype(data.X.dtype)
-    newton = _Newton(fit, options, data, row_dot(ratio(present, present.sum()), jnp.abs(data.X)))
+    sizes = row_dot(ratio(present, present.sum()), jnp.abs(data.X))
+    newton = _Newton(fit, options, data, sizes, data.least_noise())
     state = when(state.steps < 0, newton.start, alike(state, data))
 
     def goes_on(last: tuple[_Iterate, Array, Array]) -> Array:

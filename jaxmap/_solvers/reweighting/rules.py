@@ -12,14 +12,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._data.problem import Options, Problem, Solution
-from jaxmap._linalg.elementwise import ratio
-from jaxmap._model.likelihoods.base import Observed
+from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.products import apply, roundoff
+from jaxmap._model.likelihoods.base import INVERSE_LINKS, Observed
 from jaxmap._model.likelihoods.gaussian import GaussianNoise
 from jaxmap._model.status import is_valid
 from jaxmap._solvers import cascade
 from jaxmap._solvers.cascade import Task, blank, map_widely
 from jaxmap._solvers.reweighting import working
 from jaxmap._solvers.reweighting.working import Dataset
+
+# A residual of this many σ is an outlier, and a σ under this many roundings is as good as 0.
+_COLLAPSE = 10
 
 
 class Point(NamedTuple):
@@ -91,6 +95,10 @@ class Approximation(NamedTuple):
     level: Array  # their mean of `X coef + intercept`
     log_factor: Array  # the likelihood, over that of a perfect fit with these weights
     rows: Array
+    dof: Array  # of tests; 0 if they have no standing
+    deviance_unit: Array
+    pearson: Array  # the sum of the squared residuals, each over its variance
+    freedom: Array  # of those
 
 
 def _approximate(fit: Task, options: Options, data: Dataset, answer: Solution) -> Approximation:
@@ -98,12 +106,36 @@ def _approximate(fit: Task, options: Options, data: Dataset, answer: Solution) -
     point = _point(answer)
     linear = data.linear(*_step(fit, options, data, _weights(data, point), point)[:2])
     rows, predictor = data.at(point.noise).rows, linear + data.offset
-    weights = data.likelihood._curvature(rows, predictor) * rows.noise * rows.noise
+    count = data.present.sum(dtype=linear.dtype)
+    freedom = jnp.maximum(count - _fitted(data, count) - options.fit_intercept, 0)
+    learnt = data.observation.unknown is not None
+    terms = jnp.abs(rows.y) + apply(jnp.abs(data.X), jnp.abs(point.coef))
+    rows = rows._replace(rounding=4 * roundoff(options.dtype) * square_root(rows.weights) * terms)
+    curvatures, dof, unit = data.likelihood._calibration(
+        rows, predictor, freedom if learnt else None
+    )
+    if learnt:
+        # Ties have made σ vanish, and it then says nothing of how far the other rows lie.
+        outlier = square_root(rows.weights) * jnp.abs(rows.y - predictor) > _COLLAPSE * rows.noise
+        floor = jnp.maximum(data.least_noise(), _COLLAPSE * rows.rounding.max())  # type: ignore[union-attr]
+        dof = jnp.where((rows.noise <= 2 * floor) & outlier.any(), 0, dof)
+    mean = INVERSE_LINKS[data.likelihood._link](predictor)
+    misfit = ratio((rows.y - mean) ** 2, data.likelihood._variance(mean, rows.noise))
+    pearson = jnp.where(data.present, rows.weights * misfit, 0).sum()
+    weights = curvatures * rows.noise * rows.noise
     weights = jnp.where(weights > 2 * float(jnp.finfo(options.dtype).tiny), weights, 0)
     perfect = GaussianNoise()._neg_log_density(Observed(linear, weights, rows.noise), linear)
     log_factor = perfect - data.likelihood._neg_log_density(rows, predictor)
     level = ratio(jnp.sum(weights * linear), weights.sum())
-    return Approximation(weights, level, log_factor, data.present.sum(dtype=level.dtype))
+    return Approximation(weights, level, log_factor, count, dof, unit, pearson, freedom)
+
+
+def _fitted(data: Dataset, count: Array) -> Array:
+    """How many coefficients the residuals pay for: the flat ones, and others up to half the rows."""
+    p, scale = data.X.shape[1], data.penalty.gaussian_scale
+    free = jnp.sum(~data.penalty.pinned(p), dtype=count.dtype)
+    flat = 0 if scale is None else jnp.broadcast_to(jnp.isposinf(scale), p).sum(dtype=count.dtype)
+    return jnp.maximum(flat, jnp.minimum(free, count // 2))
 
 
 def approximation(fit: Task, options: Options, problem: Problem, answer: Solution) -> Approximation:
@@ -113,5 +145,5 @@ def approximation(fit: Task, options: Options, problem: Problem, answer: Solutio
         return working.stages(tree[:1], tree[1], partial(_approximate, fit, options))
 
     number = blank(problem.X.dtype)
-    shapes = Approximation(blank(number.dtype, problem.X.shape[-2]), number, number, number)
+    shapes = Approximation(blank(number.dtype, problem.X.shape[-2]), *[number] * 7)
     return map_widely(pipeline, options, (problem, answer), problem.rank, shapes)

@@ -20,6 +20,8 @@ from jaxmap._model.priors.penalty import Penalty
 
 # The median of |noise| / σ, if the noise is Gaussian.
 _GAUSSIAN_MEDIAN = NormalDist().inv_cdf(0.75)
+# Ties can make the median residual 0. A σ this far below their spacing leaves a median regression.
+_TIED_NOISE = 1e-3
 # A step keeps about this many arrays busy, each with a value for each row.
 _ROW_ARRAYS = 8
 
@@ -73,6 +75,16 @@ class Dataset(NamedTuple):
             penalty = penalty.in_units_of(self.rows.noise)
         y = linear - ratio(self.gradient(linear), weights)
         return Problem(self.X, weights, penalty, Target(y, self.target.loc, init))
+
+    def least_noise(self) -> Array:
+        """The floor under σ: if y has ties, a share of its smallest step; otherwise 0."""
+        values = jnp.sort(
+            lax.stop_gradient(jnp.where(self.present, self.rows.y - self.offset, jnp.inf))
+        )
+        steps = jnp.where(values[1:] < jnp.inf, values[1:] - values[:-1], jnp.inf)
+        smallest = jnp.min(steps, initial=jnp.inf, where=steps > 0)
+        floor = _TIED_NOISE * smallest * jnp.sqrt(lax.stop_gradient(self.rows.weights.max()))
+        return jnp.where((steps == 0).any() & (smallest < jnp.inf), floor, 0)
 
     def robust_noise(self, linear: Array) -> Array:
         """Estimate σ from the median size of the weighted residuals, pooled with its prior."""

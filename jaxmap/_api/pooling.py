@@ -1,0 +1,172 @@
+"""The entry points that let each dataset of a batch borrow strength from the others."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxmap._api.call import Call, Goal, in_given_precision
+from jaxmap._api.fit import Fitting
+from jaxmap._api.posterior_result import Posterior
+from jaxmap._data.problem import Options, Solution
+from jaxmap._data.rows import shifted
+from jaxmap._eager.program import program
+from jaxmap._linalg.elementwise import ratio
+from jaxmap._linalg.elimination import inverse_root, log_product
+from jaxmap._linalg.products import dot, row_dot
+from jaxmap._model import combinations
+from jaxmap._model.arrays import as_array, gathered, is_concrete
+from jaxmap._model.doubles import entry_point
+from jaxmap._model.fields import Argument
+from jaxmap._model.labels import agreed_labels, labels_of
+from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.shapes import aligned
+from jaxmap._model.status import Status, is_valid, warn_of_failures
+from jaxmap._posterior.pooling import DISPERSIONS, Counts, pooled_dispersions, pooled_noise
+from jaxmap._solvers.cascade import blank, map_widely
+from jaxmap._solvers.derivatives import FIT
+from jaxmap._solvers.reweighting import working
+
+# The means are fitted once, at this dispersion. They hardly depend on it.
+_PILOT_DISPERSION = 0.1
+# Added to the counts for that fit, so that it has a maximum where a group's are all 0.
+_PSEUDOCOUNT = 0.01
+
+
+def pool_noise(belief: Posterior, trend: ArrayLike | None = None) -> UnknownNoise:
+    """The prior on the noise that a batch's residual variances suggest (Smyth 2004).
+
+    Give it to `posterior` as `noise_scale`, and each dataset borrows strength from the others.
+    Datasets that are invalid, fit perfectly or have no degrees of freedom take no part.
+
+    Args:
+        belief: A posterior under an `UnknownNoise`, whose own scale and `dof` are ignored.
+        trend: `(...)`, such as each dataset's mean. The prior's scale then follows it smoothly.
+    """
+    noise = belief._memory.noise if isinstance(belief, Posterior) else None
+    if noise is None or noise.freedom is None or noise.residual_scale is None:
+        raise TypeError(
+            "pool_noise needs a posterior that has learnt its Gaussian noise, as it does by "
+            "default and with noise_scale=UnknownNoise()."
+        )
+    if trend is not None:
+        agreed_labels(Argument("trend", trend), earlier=labels_of(belief))
+        if np.shape(trend := as_array("trend", trend)) != belief.status.shape:
+            raise ValueError(
+                f"trend must have one value for each dataset, so shape {belief.status.shape}, but "
+                f"has {np.shape(trend)}."
+            )
+    return _pooled_noise(noise.residual_scale, noise.freedom, belief.status, trend)
+
+
+@program()
+def _pooled_noise(scale: Array, freedom: Array, status: Array, trend: Array | None) -> UnknownNoise:
+    usable = is_valid(status) & (scale > 0)
+    if trend is None or not scale.size:
+        return pooled_noise(scale, freedom, usable, None)
+    trend = jnp.asarray(trend, scale.dtype)
+    return pooled_noise(scale, freedom, usable & jnp.isfinite(trend), trend)
+
+
+@entry_point
+def pool_dispersion(
+    X: ArrayLike,
+    y: ArrayLike,
+    offset: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+    fit_intercept: bool = False,
+) -> NegativeBinomial:
+    """The likelihood for a batch of counts, with each dataset's dispersion learnt from them all.
+
+    Each is shrunk towards a trend in the mean count, by as much as the batch suggests. The result
+    holds how well each is known, so `ratio_test` and `posterior` need no other option under it.
+    A dataset that is invalid, is all zeros or has no degrees of freedom gets the trend's.
+
+    Args:
+        X: `(..., n, p)`, the whole design, with the columns that are to be tested.
+        y: `(..., n)`, the counts, such as one row for each gene.
+        offset: `(..., n)`, such as the logarithm of each library's size.
+        sample_weight: `(..., n)`. A row of weight 0 is absent.
+        fit_intercept: Whether the model has an intercept beside X.
+    """
+    given = dict(locals())
+    model = {"prior": Gaussian(scale=np.inf), "likelihood": NegativeBinomial(_PILOT_DISPERSION)}
+    call = Call.of(Pooling, **given, **model).read()
+    return in_given_precision(call.data, lambda _: call.answer())
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Pooling(Goal):
+    """The dispersions of a batch of counts."""
+
+    feature: ClassVar = combinations.FIT
+
+    def answer(self, call: Call) -> NegativeBinomial:
+        call = call.toward(Fitting())
+        pilot = replace(call, data=replace(call.data, y=_with_pseudocount(call))).solve(FIT)
+        dispersion, dof, status, any_usable = _dispersions(call, pilot)
+        warn_of_failures(status, call.cause)
+        if is_concrete(any_usable) and status.size and not gathered(any_usable):
+            raise ValueError(
+                "No dataset says anything of a dispersion: each is all zeros, is invalid, or has "
+                "no more rows than coefficients."
+            )
+        return NegativeBinomial(dispersion, dof)
+
+
+@program()
+def _with_pseudocount(call: Call) -> Array:
+    y = aligned(call).data.y
+    return jnp.where(y == 0, _PSEUDOCOUNT, y)
+
+
+def _counts(options: Options, data: working.Dataset, pilot: Solution) -> Counts:
+    """The evidence at the pilot's means, which is the adjusted likelihood of Cox and Reid."""
+    rows, valid = data.rows, data.valid & is_valid(pilot.status)
+    coef, intercept = (jnp.where(valid, x, 0) for x in pilot[:2])
+    predictor = jnp.where(data.present, data.linear(coef, intercept) + data.offset, 0)
+    mean, X = jnp.exp(predictor), shifted(data.X, None, options.fit_intercept)[0]
+    X = jnp.pad(X, ((0, 0), (0, options.fit_intercept)), constant_values=1)
+    root, pivots = inverse_root(jax.lax.stop_gradient(row_dot(rows.weights[:, None] * X, X)))
+    X = dot(X, root)
+
+    def evidence(dispersion: Array) -> Array:
+        weights = rows.weights * mean / (1 + dispersion * mean)
+        volume = log_product(inverse_root(row_dot(weights[:, None] * X, X))[1])
+        return -NegativeBinomial(dispersion)._neg_log_density(rows, predictor) - volume / 2
+
+    values = jax.vmap(evidence)(jnp.exp(DISPERSIONS.coordinates(mean.dtype)))
+    freedom = data.present.sum(dtype=mean.dtype) - jnp.sum(pivots > 0, dtype=mean.dtype)
+    usable = valid & rows.y.any() & (freedom > 0) & jnp.isfinite(values).all()
+    total = dot(rows.weights, mean)
+    excess = dot(rows.weights, (rows.y - mean) ** 2) * ratio(rows.weights.sum(), freedom) - total
+    rough = jnp.clip(ratio(excess, dot(rows.weights, mean * mean)), 0.01, 10)
+    log_mean = jnp.log(jnp.where(valid & (total > 0), ratio(total, rows.weights.sum()), 1))
+    values = jnp.where(usable, values - jax.lax.stop_gradient(values.max()), 0)
+    return Counts(values, log_mean, jnp.log(jnp.where(usable, rough, 1)), usable)
+
+
+@program()
+def _dispersions(call: Call, pilot: Solution) -> tuple[Array, ...]:
+    problem, batch = call.problem(), pilot.status.shape
+
+    def pipeline(tree: Any, options: Options) -> list:
+        *stages, last = working.stages(tree[:1], tree[1], partial(_counts, options))
+        return [*stages, last._replace(floats=last.floats * DISPERSIONS.count // 4)]
+
+    number = blank(problem.X.dtype)
+    shapes = Counts(blank(number.dtype, DISPERSIONS.count), number, number, blank(bool))
+    counts = map_widely(pipeline, call.options, (problem, pilot), problem.rank, shapes)
+    status = jnp.where(is_valid(pilot.status), Status.CONVERGED.value, pilot.status)
+    if not status.size:
+        return counts.start, counts.start, status, counts.usable.any()
+    listed = jax.tree.map(lambda x: x.reshape(status.size, *x.shape[len(batch) :]), counts)
+    return *(x.reshape(batch) for x in pooled_dispersions(listed)), status, counts.usable.any()
