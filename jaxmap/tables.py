@@ -46,8 +46,9 @@ def fit(
             the times in the index or in a column, or with none, the order of the rows.
         min_rows: A fit with fewer is `INVALID_INPUT` and NaN, with no warning. The default is the
             whole window; or one for the intercept and each flat Gaussian coefficient, at least 1.
-        **options: Those of `jaxmap.fit`. `offset` names a column. Any number here, in the prior or
-            in the likelihood may instead name a column that is constant within each group.
+        **options: Those of `jaxmap.fit`. `offset` and the `groups` of a `RandomEffect` name
+            columns. Any number here, in the prior or in the likelihood may instead name a column
+            that is constant within each group.
 
     Examples:
         >>> import jaxmap as jm, jaxmap.tables, pandas as pd
@@ -77,7 +78,7 @@ def posterior(
     """`jaxmap.posterior` for each group, with the arguments and the columns of `fit`.
 
     A feature `x` also gets `x_std`, `x_statistic`, `x_p_value` and `x_log_p_value`. Last come
-    `intercept_std`, `noise_scale` and `dof`.
+    `intercept_std`, `noise_scale` and `dof`; and a random effect's `random_scale`, outside windows.
     """
     options = _with(weight, options)
     return over_table("posterior", table, target, features, prior, by, window, min_rows, options)

@@ -39,7 +39,8 @@ def fit(
         dim: The dimension of the rows.
         min_rows: A dataset with fewer is `INVALID_INPUT` and NaN, with no warning. The default is
             one for the intercept and each flat Gaussian coefficient, and at least 1.
-        **options: Those of `jaxmap.fit`. Whatever differs between datasets is a DataArray.
+        **options: Those of `jaxmap.fit`. Whatever differs between datasets is a DataArray. The
+            `groups` of a `RandomEffect` may name a coordinate.
 
     Examples:
         >>> import jaxmap as jm, jaxmap.xarray, xarray as xr
@@ -65,8 +66,8 @@ def posterior(
     """`jaxmap.posterior` along `dim`, with arguments as for `fit`.
 
     The variables are `mean`, `std`, `intercept`, `intercept_std`, `status`, `log_evidence`,
-    `noise_scale`, `dof`, `autocorrelation` and `num_rows`; and of a t test of each coefficient,
-    `statistic`, `p_value` and `log_p_value`.
+    `noise_scale`, `dof`, `autocorrelation`, `random_scale` and `num_rows`; and of a t test of each
+    coefficient, `statistic`, `p_value` and `log_p_value`.
 
     Args:
         contrast: Weights along the features, with at most one other dimension. The test is then of

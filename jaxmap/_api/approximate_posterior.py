@@ -81,7 +81,7 @@ def _at_mode(
         least = jnp.full_like(scale, roundoff(scale) ** 0.5)
         noise = NoiseEstimate(scale, dof, near.rows, own, near.freedom, least)
         status = jnp.where(unknown._is_valid(), status, Status.INVALID_INPUT.value)
-    # With no maximum, a curvature means nothing. Dependent columns alone spoil only their own tests.
+    # With no maximum, a curvature means nothing. Dependent columns spoil only their own tests.
     stranded = (mode.status != Status.CONVERGED.value) & jnp.isfinite(parts.std).all(-1)
     noise, valid = noise._replace(dof=jnp.where(stranded, 0, noise.dof)), is_valid(status)
     values = (parts.log_normaliser + near.log_factor - fall, noise)

@@ -104,7 +104,7 @@ def _flagged(status: Array, is_blank: Array) -> Array:
 
 
 class _Subspace(NamedTuple):
-    """The coefficients that meet the contrasts, as `origin + axes v`; v is flat or standard normal."""
+    """The coefficients that meet the contrasts: `origin + axes v`, for v flat or N(0, 1)."""
 
     origin: Array
     axes: Array

@@ -15,44 +15,12 @@ from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.products import apply, roundoff, row_dot
 from jaxmap._linalg.semidefinite import symmetrised
-from jaxmap._model.fields import FINITE, ROWS, Rule, array
+from jaxmap._model.fields import FINITE, ROWS, array
 from jaxmap._model.model import Correlation, Precisions
+from jaxmap._model.row_groups import NO_LABEL, group_places, row_groups
 
-_NO_LABEL = np.iinfo(np.int32).min
-_LABELLED = Rule(lambda codes: codes != _NO_LABEL, "a label")
 # K's entries may each be off by float32's rounding, which moves an eigenvalue by √n times this.
 _ENTRY_ERROR = 2.0**-21
-
-
-def label_codes(labels: Any) -> Any:
-    """Labels of any kind as int32, equal where they are equal. A null has a code of its own."""
-    if isinstance(labels, jax.Array):
-        if not jnp.issubdtype(labels.dtype, jnp.floating):
-            return _ranks(labels) if labels.dtype.itemsize > 4 else labels.astype(np.int32)
-        return jnp.where(jnp.isfinite(labels), _ranks(labels), _NO_LABEL)
-    missing = np.ma.getmaskarray(labels) if np.ma.isMaskedArray(labels) else False
-    if hasattr(labels, "isna"):
-        missing = np.asarray(labels.isna())
-    # NumPy would spell a NaN in a list of text as a word.
-    values = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
-    if values.dtype == np.int32 and not np.any(missing):
-        return values
-    values = np.where(missing, None, values) if np.any(missing) else values
-    if values.dtype == object:
-        codes: dict[Any, int] = {}
-        found = [
-            _NO_LABEL if x is None or x != x else codes.setdefault(x, len(codes))
-            for x in values.flat
-        ]
-        return np.array(found, np.int32).reshape(values.shape)
-    found = np.unique(values, return_inverse=True)[1].reshape(values.shape)
-    return np.where(values != values, _NO_LABEL, found).astype(np.int32)
-
-
-def _ranks(labels: Array) -> Array:
-    """For each label along the last axis, how many are smaller."""
-    count = jnp.vectorize(lambda x: jnp.searchsorted(jnp.sort(x), x), signature="(n)->(n)")
-    return count(lax.stop_gradient(labels)).astype(np.int32)
 
 
 @jax.tree_util.register_dataclass
@@ -68,9 +36,7 @@ class RandomEffect(Correlation):
             `N(0, τ² cov)`.
     """
 
-    groups: Any = array(
-        ROWS, default=None, name="random_effect.groups", rule=_LABELLED, integers=label_codes
-    )
+    groups: Any = row_groups("random_effect.groups")
     cov: Any = array(ROWS, ROWS, default=None, name="random_effect.cov", rule=FINITE)
     _ratio: Any = array(default=None, name="random_effect.ratio")  # λ, once it is found
 
@@ -83,8 +49,8 @@ class RandomEffect(Correlation):
         """The option `random_effect`, checked."""
         if not isinstance(given, RandomEffect | None):
             raise TypeError(
-                "random_effect must be jaxmap.RandomEffect(groups=labels), RandomEffect(cov=matrix) "
-                f"or None, but is a {type(given).__name__}."
+                "random_effect must be jaxmap.RandomEffect(groups=labels), "
+                f"RandomEffect(cov=matrix) or None, but is a {type(given).__name__}."
             )
         if given is not None and (given.groups is None) == (given.cov is None):
             raise TypeError("Give a RandomEffect one of groups and cov.")
@@ -170,10 +136,8 @@ class _Rotation(NamedTuple):
 
 def _grouped(labels: Array, weights: Array | None, dtype: Any) -> _Groups:
     weights, valid = present_weights(jnp.ones(len(labels), dtype) if weights is None else weights)
-    valid &= jnp.all((labels != _NO_LABEL) | (weights == 0))
-    index, order = lax.iota(np.int32, len(labels)), jnp.argsort(labels)
-    starts = labels[order] != jnp.roll(labels[order], 1)
-    places = jnp.zeros_like(index).at[order].set(lax.cummax(jnp.where(starts, index, 0)))
+    valid &= jnp.all((labels != NO_LABEL) | (weights == 0))
+    places = group_places(labels)
     return _Groups(places, weights, jnp.zeros_like(weights).at[places].add(weights), valid)
 
 

@@ -7,6 +7,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxmap._model.arrays import as_array
+from jaxmap._model.row_groups import NO_LABEL
 
 # Padding this many rows costs less than compiling for another shape.
 _CHEAP_PADDING = 2**18
@@ -62,6 +63,13 @@ def numbers(table: nw.DataFrame, name: Any) -> np.ndarray:
             "category a column of its own, and turn a date into days or years from an origin."
         )
     return (series if series.dtype.is_float() else series.cast(nw.Float64)).to_numpy()
+
+
+def codes(table: nw.DataFrame, name: Any) -> np.ndarray:
+    """A column of labels, as whole numbers."""
+    groups, found = Groups.of(selected(table, [name]), [name]), np.full(len(table), NO_LABEL, "i4")
+    found[groups.order] = np.repeat(np.arange(len(groups.lengths)), groups.lengths)
+    return found
 
 
 class Groups(NamedTuple):

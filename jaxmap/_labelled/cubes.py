@@ -14,6 +14,7 @@ from jaxmap._labelled.variables import CONTRAST, FEATURE, GROUP, NUM_ROWS, OTHER
 from jaxmap._model.fields import FEATURES, ROWS, Argument
 from jaxmap._model.labels import feature_axis
 from jaxmap._model.priors.base import Prior
+from jaxmap._model.row_groups import groups_rows
 from jaxmap._model.status import Status, warn_of_unexpected
 
 # The CF conventions' way to say what the codes mean.
@@ -47,12 +48,13 @@ def over_cube(
         names[CONTRAST] = contrast.dims[0]
 
     request, given, earlier = Request.of(entry, prior, options, min_rows)
+    given |= {k: dims.with_labels(x) for k, x in given.items() if groups_rows(x)}
     dims.check_plain(
         [*given.values(), Argument("contrast", contrast, (CONTRAST, FEATURES))], earlier
     )
     given = {"y": request.argument("y", y), "X": request.argument("X", X)} | given
     arrays = {name: dims.arranged(argument) for name, argument in given.items()}
-    if request.call.model.noise.correlation is not None:
+    if request.follows_time:
         arrays = dims.in_time_order(arrays, [k for k, x in given.items() if ROWS in x.axes], X)
     request = request._replace(contrast=None if contrast is None else np.asarray(contrast))
     varying = {

@@ -10,6 +10,7 @@ from jaxmap._labelled.times import ABSENT, as_times, with_absent_rows
 from jaxmap._model.arrays import as_array
 from jaxmap._model.fields import FACTORS, FEATURES, GROUPS, ROWS, Argument
 from jaxmap._model.labels import Axis, agreed_labels, feature_axis, listed, row_axis
+from jaxmap._model.row_groups import NO_LABEL, label_codes
 
 # Float labels are the same if they differ by no more than this share of their size, as float32's
 # rounding makes them, and by no more than this share of the closest two's distance.
@@ -91,6 +92,7 @@ class Dimensions:
     def __init__(self, X: xr.DataArray, y: xr.DataArray, rows: Hashable) -> None:
         self.rows, self.features = rows, next(d for d in X.dims if d not in y.dims)
         self.batch: dict[Hashable, int] = {}
+        self._fillers: dict[str, Any] = {"folds": -1}  # for absent rows, where NaN will not do
         self._known = {self.features, *y.dims}
         self._owners = dict.fromkeys(y.dims, ("y", y)) | {self.features: ("X", X)}
         self._labels = {
@@ -102,6 +104,20 @@ class Dimensions:
         rows, features = (self._owners[d][1].indexes.get(d) for d in (self.rows, self.features))
         plain = [x for x in arguments if not isinstance(x.value, xr.DataArray)]
         agreed_labels(*plain, earlier=[row_axis("y", rows), feature_axis("X", features), *earlier])
+
+    def with_labels(self, argument: Argument) -> Argument:
+        """Labels of the rows' groups as codes, where a string names a coordinate of y or X."""
+        self._fillers[argument.name] = np.int32(NO_LABEL)
+        if isinstance(value := argument.value, str):
+            found = [x.coords[value] for _, x in self._owners.values() if value in x.coords]
+            if not found:
+                raise ValueError(
+                    f"{argument.name} is {value!r}, but y and X have no such coordinate."
+                )
+            value = found[0]
+        if not isinstance(value, xr.DataArray):
+            return argument._replace(value=value if hasattr(value, "iloc") else label_codes(value))
+        return argument._replace(value=value.copy(data=label_codes(value.values)).drop_attrs())
 
     def arranged(self, argument: Argument) -> Any:
         """A variable with its own axes last, or a plain value that all datasets share."""
@@ -115,16 +131,15 @@ class Dimensions:
             return value
         value = _numbers(name, value)
         core = [self.rows if axis == ROWS else self.features for axis in axes]
-        if axes in ((FEATURES, FEATURES), (GROUPS,)):
+        is_square = len(axes) == 2 and axes[0] == axes[1]
+        if is_square or axes == (GROUPS,):
             core[-1] = next((d for d in reversed(value.dims) if d not in self._known), "")
         if stray := {self.rows, self.features}.intersection(value.dims).difference(core):
             raise ValueError(
                 f"{name} cannot vary along {stray.pop()!r}. For noise that differs between rows, "
                 "give sample_weight."
             )
-        value = self.aligned(
-            name, value, core[-1] if len(axes) == 2 and axes[0] == FEATURES else None
-        )
+        value = self.aligned(name, value, {core[1]: core[0]} if is_square else {})
         self.batch |= {d: size for d, size in value.sizes.items() if d not in core}
         sizes = {ROWS: self._size(self.rows)}
         sizes[FEATURES] = 1 if argument.broadcasts else self._size(self.features)
@@ -136,10 +151,10 @@ class Dimensions:
         core = variable.dims[variable.ndim - len(axes) :]
         return variable.set_dims([*self.batch, *core]).data
 
-    def aligned(self, name: str, value: xr.DataArray, twin: Hashable = None) -> xr.DataArray:
-        """With its labels in order. Its dimension `twin` runs over the features too."""
+    def aligned(self, name: str, value: xr.DataArray, twins: dict | None = None) -> xr.DataArray:
+        """With its labels in order. Each of `twins` runs over the same as another dimension."""
         for dim in value.dims:
-            own = self.features if dim == twin else dim
+            own = (twins or {}).get(dim, dim)
             owner, source = self._owners.setdefault(own, (name, value))
             found = value.indexes.get(dim)
             if own in self._labels and found is not None:
@@ -174,7 +189,7 @@ class Dimensions:
                 "are meant to be the same, give both one coordinate, with assign_coords. To fit "
                 'only the rows in common, use xarray.align(..., join="inner") first.'
             )
-        filler = -1 if name == "folds" else np.nan
+        filler = self._fillers.get(name, np.nan)
         return value.isel({dim: places}).where(xr.Variable([dim], found), filler)
 
     def in_time_order(

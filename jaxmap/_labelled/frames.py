@@ -10,14 +10,16 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxmap._data.autocorrelation import Autocorrelation
-from jaxmap._labelled.columns import Groups, column_names, numbers, selected
+from jaxmap._labelled.columns import Groups, codes, column_names, numbers, selected
 from jaxmap._labelled.request import Request
 from jaxmap._labelled.table_order import in_time_order
 from jaxmap._labelled.times import ABSENT
 from jaxmap._labelled.variables import FEATURE, NUM_ROWS, STATUS, TESTS, Variable
+from jaxmap._model.arrays import as_array
 from jaxmap._model.fields import ROWS, Argument
-from jaxmap._model.labels import Axis, agreed_labels, feature_axis
+from jaxmap._model.labels import Axis, agreed_labels, feature_axis, row_axis
 from jaxmap._model.priors.base import Prior
+from jaxmap._model.row_groups import groups_rows
 from jaxmap._model.status import Status, warn_of_unexpected
 from jaxmap._streaming.ragged import padded_rows
 
@@ -43,7 +45,7 @@ def over_table(
     column_names("target", [target])
     if not features:
         raise ValueError("features names no column.")
-    layout = _layout(entry, features)
+    layout = _layout(entry, features, options.get("random_effect") is not None and not window)
     if repeated := [k for k, n in Counter([*by, *(x[0] for x in layout)]).items() if n > 1]:
         raise ValueError(
             f"The result would have two columns named {repeated[0]!r}. Rename that feature or key."
@@ -51,7 +53,8 @@ def over_table(
     if isinstance(rho := options.get("autocorrelation"), str) and rho != "estimate":
         options = options | {"autocorrelation": Autocorrelation(rho)}  # the name of a column
     request, given, earlier = Request.of(entry, prior, options, min_rows, window)
-    agreed_labels(*given.values(), earlier=[names := feature_axis("features", features), *earlier])
+    names, rows = feature_axis("features", features), row_axis("table", nw.maybe_get_index(table))
+    agreed_labels(*given.values(), earlier=[names, rows, *earlier])
 
     keys = selected(table, by or [target])
     groups, data = Groups.of(keys, by), [numbers(table, name) for name in (*features, target)]
@@ -84,10 +87,12 @@ def over_table(
 
 def _one_row(empty: np.ndarray) -> np.ndarray:
     """A dataset is marked as too short by the weights of its rows, so it needs one."""
-    return np.ones(1, empty.dtype)
+    return np.ones((1,) * empty.ndim, empty.dtype)
 
 
-def _layout(entry: str, features: Sequence[Any]) -> list[tuple[Any, Variable, Any]]:
+def _layout(
+    entry: str, features: Sequence[Any], has_effect: bool
+) -> list[tuple[Any, Variable, Any]]:
     """Each result column's name, its variable, and its place in that."""
     estimate = Variable("coef" if entry == "fit" else "mean", (FEATURE,))
     layout: list[Any] = [(name, estimate, np.s_[:, k]) for k, name in enumerate(features)]
@@ -97,9 +102,8 @@ def _layout(entry: str, features: Sequence[Any]) -> list[tuple[Any, Variable, An
     for k, feature in enumerate(features):
         for name in ("std", *TESTS):
             layout.append((f"{feature}_{name}", Variable(name, (FEATURE,)), np.s_[:, k]))
-    return layout + [
-        (name, Variable(name), ...) for name in ("intercept_std", "noise_scale", "dof")
-    ]
+    last = ["intercept_std", "noise_scale", "dof", *["random_scale"] * has_effect]
+    return layout + [(name, Variable(name), ...) for name in last]
 
 
 def _split(
@@ -108,6 +112,9 @@ def _split(
     """The arguments that all groups share, those with a value a row, and with one a group."""
     shared, of_rows, of_groups = {}, {}, {}
     for name, value, axes, *_ in given.values():
+        if axes == (ROWS, ROWS):
+            of_rows[name] = _between_rows(name, value, len(table))
+            continue
         is_numbered = axes == (ROWS,) and isinstance(value, Integral) and value in table.columns
         if is_numbered and name == "offset" and value in fitted:
             raise ValueError(
@@ -122,12 +129,21 @@ def _split(
                 )
             shared[name] = value
         elif axes == (ROWS,):
-            of_rows[name] = numbers(table, value)
+            of_rows[name] = (codes if groups_rows(given[name]) else numbers)(table, value)
         else:
             of_groups[name] = _constant(name, value, numbers(table, value), groups)[
                 (..., *[None] * len(axes))
             ]
     return shared, of_rows, of_groups
+
+
+def _between_rows(name: str, value: Any, count: int) -> np.ndarray:
+    if np.shape(value) != (count, count):
+        raise ValueError(
+            f"{name} must have a row and a column for each of the table's {count} rows, but has "
+            f"shape {np.shape(value)}. For one matrix that all groups share, use jaxmap.xarray."
+        )
+    return np.asarray(as_array(name, value))
 
 
 def _constant(name: str, label: str, values: np.ndarray, groups: Groups) -> np.ndarray:
@@ -150,7 +166,10 @@ def _arrays(
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The arrays of some groups, padded to one length; and the table's row in each place."""
     rows, padding = padded_rows(groups.order, groups.lengths, members)
-    arrays = {name: x.take(rows, 0) for name, x in of_rows.items()}
+    arrays = {
+        name: x.take(rows, 0) if x.ndim == 1 or name == "X" else x[rows[..., None], rows[:, None]]
+        for name, x in of_rows.items()
+    }
     rows[padding] = ABSENT
     arrays["y"][rows == ABSENT] = np.nan
     return arrays | shared | {name: x[members] for name, x in of_groups.items()}, rows

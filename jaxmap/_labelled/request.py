@@ -22,6 +22,7 @@ from jaxmap._model.fields import Argument, arguments_of, mapped, with_values
 from jaxmap._model.labels import Axis, labelled, labels_within
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.row_groups import NO_LABEL, groups_rows
 from jaxmap._model.status import Status
 from jaxmap._streaming.rolling import fit_windows, window_cause
 from jaxmap._streaming.window_tests import window_tests
@@ -57,6 +58,12 @@ class Request(NamedTuple):
         call = Call.of(goal, 0.0, 0.0, prior, **options)
         given = {name: x for name, x in arguments_of(call).items() if name not in ("X", "y")}
         return Request(mapped(lambda _: 0.0, call), min_rows, windows), given, labels_within(call)
+
+    @property
+    def follows_time(self) -> bool:
+        """Whether the model depends on how many steps of time lie between two rows."""
+        correlation = self.call.model.noise.correlation
+        return correlation is not None and correlation._follows_time
 
     def argument(self, name: str, value: Any) -> Argument:
         """A value of one of the call's arrays, with what its field declares."""
@@ -111,6 +118,9 @@ class Request(NamedTuple):
         """The call, read; and outside windows, which find their own gaps, each dataset's rows."""
         arrays = {name: read_argument(self.argument(name, x)) for name, x in arrays.items()}
         arrays["y"], rows = np.asarray(arrays["y"], "f8" if self.doubles else None), None
+        for codes in (x for k, x in arrays.items() if groups_rows(self.argument(k, x))):
+            if (unlabelled := codes == NO_LABEL).any():
+                arrays["y"] = np.where(unlabelled, np.float32("nan"), arrays["y"])
         if self.windows is None:
             fewest = self.fewest_rows(arrays, arrays["X"].shape[-1])
             arrays["sample_weight"], rows = weigh_gaps(arrays, fewest)

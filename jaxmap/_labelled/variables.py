@@ -23,6 +23,7 @@ _OF_A_POSTERIOR = (
     "noise_scale",
     "dof",
     "autocorrelation",
+    "random_scale",
 )
 _OF_A_SEARCH = ("noise_scale", "score", "status", "at_edge")
 _UNTUNED = ("loc", "lower", "upper", "total")

@@ -1,4 +1,4 @@
-"""What a whole batch says of each dataset's noise or dispersion: an empirical prior, with a trend."""
+"""What a batch says of each dataset's noise or dispersion: an empirical prior, with a trend."""
 
 from typing import NamedTuple
 
@@ -109,7 +109,7 @@ def _weights(logs: Array) -> Array:
 def _learnt_prior(
     evidence: Array, terms: Array, usable: Array, first: _Prior, most: Array
 ) -> _Prior:
-    """Maximise the batch's evidence, with the scores' products for a Hessian (Berndt et al. 1974)."""
+    """Maximise the batch's evidence, with the scores' products for a Hessian (Berndt 1974)."""
 
     def step(_: int, prior: _Prior) -> _Prior:
         logs, *slopes = prior.log_density(terms)

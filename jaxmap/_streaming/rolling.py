@@ -15,6 +15,7 @@ from jaxmap._api import causes
 from jaxmap._api.call import Call, in_given_precision
 from jaxmap._api.fit import Fitting
 from jaxmap._data.problem import Options, Problem
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._eager.program import program
 from jaxmap._linalg.digits import narrowed, widest
 from jaxmap._model.arrays import is_concrete
@@ -31,7 +32,7 @@ from jaxmap._model.status import Status, blanked, is_valid, status_of, warn_of_u
 from jaxmap._solvers import cascade
 from jaxmap._solvers.kernels import call as kernels
 from jaxmap._solvers.pieces import takes_whole_batch
-from jaxmap._streaming.windows import Windows, map_windows
+from jaxmap._streaming.windows import Windows, map_windows, needs_rows
 
 
 class _Rolled(NamedTuple):
@@ -59,6 +60,7 @@ def rolling(
     autocorrelation: ArrayLike | str | None = None,
     likelihood: Likelihood | None = None,
     offset: ArrayLike | None = None,
+    random_effect: RandomEffect | None = None,
 ) -> Fit:
     """What `fit` gives for the window that ends at each row, so `coef` is `(..., n, p)`.
 
@@ -80,6 +82,7 @@ def rolling(
         autocorrelation: As for `fit`. With it, the work grows with the window.
         likelihood: As for `fit`. With it, too, the work grows with the window.
         offset: `(..., n)`, added to the predictor.
+        random_effect: As for `fit`, with its size estimated in each window.
 
     Examples:
         >>> import jaxmap as jm
@@ -118,7 +121,7 @@ def window_cause(windows: Windows, call: Call, status: Status, index: list[int])
 def fit_windows(windows: Windows, call: Call) -> tuple[Fit, Array]:
     """The fits of a call's windows, and how many rows each had."""
     problem, model = call.problem(), (call := aligned(call)).model
-    if model.likelihood is not None or model.noise.correlation is not None:
+    if needs_rows(call):
         found = _in_jax(windows, call)
     elif type(model.prior) is Gaussian and problem.penalty.scales and call.data.y.shape[-1]:
         found = cascade.differentiable(_ridge_task(windows), call.options, problem)

@@ -18,7 +18,7 @@ from jaxmap._posterior import inference
 from jaxmap._posterior.noise import Terms, concluded
 from jaxmap._solvers.cascade import blank, on_lowering
 from jaxmap._solvers.kernels import call as kernels
-from jaxmap._streaming.windows import Windows, map_windows
+from jaxmap._streaming.windows import Windows, map_windows, needs_rows
 
 
 class WindowTests(NamedTuple):
@@ -41,13 +41,8 @@ def window_tests(windows: Windows, call: Call) -> WindowTests:
     """Answer a call of `posterior` for each window."""
 
     def run(call: Call, options: Options) -> WindowTests:
-        call, model = replace(call, options=options), call.model
-        is_ridge = model.likelihood is None and model.noise.correlation is None
-        if (
-            is_ridge
-            and n
-            and kernels.serve(call.problem(), options, "Windows", window=windows.length)
-        ):
+        call, by_sums = replace(call, options=options), n and not needs_rows(call)
+        if by_sums and kernels.serve(call.problem(), options, "Windows", window=windows.length):
             return _by_kernel(windows, call)
         return _in_jax(windows, call)
 

@@ -25,6 +25,7 @@ from jaxmap._data.unsettled import Unsettled, centred_rows, unsettled
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.arrays import whole_number
+from jaxmap._model.fields import ROWS, arguments_of, with_values
 from jaxmap._model.model import Data
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.status import Status
@@ -61,6 +62,11 @@ class Mapped(NamedTuple):
     num_rows: Array
 
 
+def needs_rows(call: Call) -> bool:
+    """Whether a window's answer needs more than the sums of its rows."""
+    return call.model.likelihood is not None or call.model.noise.correlation is not None
+
+
 def map_windows(read: Callable[[Any], Any], windows: Windows, call: Call) -> Mapped:
     """`read` of each window's result, for an aligned call.
 
@@ -75,13 +81,15 @@ def map_windows(read: Callable[[Any], Any], windows: Windows, call: Call) -> Map
     )
     chunking = call.options.chunking
     # The windows of a dataset share its model, and a chunk of them lies on one device.
-    rest = jax.tree.map(lambda x: jnp.expand_dims(x, rank), replace(call, data=None))  # type: ignore[arg-type]
-    rest = replace(rest, options=call.options._replace(chunking=chunking._replace(mesh_axes=None)))
-    if call.model.likelihood is None and call.model.noise.correlation is None:
+    options = call.options._replace(chunking=chunking._replace(mesh_axes=None))
+    call = replace(call, data=data, options=options)
+    call = jax.tree.map(lambda x: jnp.expand_dims(x, rank), call)
+    if needs_rows(call):
+        found = map_stages(_by_rows(read, windows, call), rank + 1, chunking)
+    else:
+        rest = replace(call, data=None)  # type: ignore[arg-type]
         found = map_stages(_by_sums(read, windows, data, rest), rank + 1, chunking)
         found = jax.tree.map(lambda x: lax.collapse(x, rank, rank + 2), found)
-    else:
-        found = map_stages(_by_rows(read, windows, data, rest), rank + 1, chunking)
     return jax.tree.map(lambda x: lax.slice_in_dim(x, 0, n, axis=rank), found)
 
 
@@ -101,25 +109,35 @@ def _unsettled(call: Call, status: Array, rows: Array, mean: Array, error: Any) 
     return when(status == Status.ILL_CONDITIONED.value, lambda _: find(), none)
 
 
-def _by_rows(read: Callable, windows: Windows, data: Data, rest: Call) -> list[Stage]:
-    (n, p), rank, length = data.X.shape[-2:], data.y.ndim - 1, windows.length
+def _by_rows(read: Callable, windows: Windows, call: Call) -> list[Stage]:
+    (n, p), rank, length = call.data.X.shape[-2:], call.data.y.ndim - 1, windows.length
+    given = {name: x for name, x in arguments_of(call).items() if ROWS in x.axes}
+    axes = {name: range(x.axes.count(ROWS)) for name, x in given.items()}
 
-    def padded(_: None, data: Data) -> Data:
-        data = replace(data, sample_weight=jnp.where(_present(data), data.sample_weight, 0))
-        return jax.tree.map(lambda x: jnp.pad(x, [(length, 0)] + [(0, 0)] * (x.ndim - 1)), data)
+    def padded(_: None, series: dict[str, Array]) -> dict[str, Array]:
+        data = with_values(call.data, series)
+        series = series | {"sample_weight": jnp.where(_present(data), data.sample_weight, 0)}
+        return {
+            name: jnp.pad(x, [(length * (k in axes[name]), 0) for k in range(x.ndim)])
+            for name, x in series.items()
+        }
 
-    def run(data: Data, arguments: tuple[Call, Array]) -> Mapped:
-        data = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, arguments[1], length), data)
-        count = jnp.count_nonzero(data.sample_weight).astype(jnp.int32)
-        weights = jnp.where(count < windows.min_rows, jnp.nan, data.sample_weight)
-        result = (call := replace(arguments[0], data=replace(data, sample_weight=weights))).answer()
-        rows = centred_rows(data.X, weights, call.options.fit_intercept)
-        return Mapped(read(result), _unsettled(call, result.status, *rows, roundoff(data.X)), count)
+    def run(series: dict[str, Array], arguments: tuple[Call, Array]) -> Mapped:
+        own = dict(series)
+        for name in series:
+            for axis in axes[name]:
+                own[name] = lax.dynamic_slice_in_dim(own[name], arguments[1], length, axis)
+        count = jnp.count_nonzero(own["sample_weight"]).astype(jnp.int32)
+        weights = jnp.where(count < windows.min_rows, jnp.nan, own["sample_weight"])
+        result = (one := with_values(arguments[0], own | {"sample_weight": weights})).answer()
+        rows = centred_rows(own["X"], weights, call.options.fit_intercept)
+        flat = _unsettled(one, result.status, *rows, roundoff(own["X"]))
+        return Mapped(read(result), flat, count)
 
     starts = lax.broadcast_to_rank(jnp.arange(max(n, 1), dtype=jnp.int32) + 1, rank + 1)
-    series = jax.tree.map(lambda x: jnp.expand_dims(x, rank), data)
+    rest = with_values(call, dict.fromkeys(given))
     return [
-        Stage(padded, series, (n + length) * p),
+        Stage(padded, {name: x.value for name, x in given.items()}, (n + length) * p),
         Stage(run, (rest, starts), 4 * length * (p + 2)),
     ]
 

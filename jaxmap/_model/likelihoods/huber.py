@@ -73,7 +73,7 @@ class Huber(Likelihood):
         c, present = jnp.minimum(self.threshold, _NO_TAILS), rows.weights > 0
         squares, count = self._standardised(rows, predictor)[0] ** 2, present.sum(dtype=c.dtype)
         dof = jnp.maximum(freedom, 1)
-        # His second proposal: the scale at which the held residuals have their Gaussian mean square.
+        # His second proposal: the scale that gives the held residuals their Gaussian mean square.
         middle = erf(c / math.sqrt(2))
         expected = middle - 2 * c * jnp.exp(-c * c / 2 - LOG_ROOT_2PI) + c * c * (1 - middle)
         limit = (c * _WIDEST_SCALE) ** 2

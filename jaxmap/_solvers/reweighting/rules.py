@@ -131,7 +131,7 @@ def _approximate(fit: Task, options: Options, data: Dataset, answer: Solution) -
 
 
 def _fitted(data: Dataset, count: Array) -> Array:
-    """How many coefficients the residuals pay for: the flat ones, and others up to half the rows."""
+    """The coefficients that the residuals pay for: the flat, and others up to half the rows."""
     p, scale = data.X.shape[1], data.penalty.gaussian_scale
     free = jnp.sum(~data.penalty.pinned(p), dtype=count.dtype)
     flat = 0 if scale is None else jnp.broadcast_to(jnp.isposinf(scale), p).sum(dtype=count.dtype)
