@@ -25,7 +25,7 @@ EDGER = """
 """
 LIMMA = "eBayes(lmFit(y, X), trend = TRUE)$p.value[, 1]"
 LMER = """
-    apply(y, 1, function(v) coef(summary(suppressMessages(lmer(v ~ 0 + X + (1 | groups)))))[1, 5])
+    apply(y, 1, function(v) coef(summary(suppressMessages(lmer(v ~ 0 + X + (1 | groups)))))[1, ])
 """
 
 
@@ -133,7 +133,7 @@ def random_effects(rng: np.random.Generator) -> Iterator[Case]:
         draw = gaussian(X, np.eye(n) + tau**2 * np.equal.outer(groups, groups), rng)
         ours, peer = (
             wald(random_effect=jm.RandomEffect(groups=groups)),
-            in_r("lmerTest", LMER, groups=groups),
+            in_r("lmerTest", f"({LMER})[5, ]", groups=groups),
         )
         yield Case(
             f"τ = {tau}: {kind} groups, {layout} rows", X, draw, ours, ("lmerTest", peer, True)

@@ -8,12 +8,14 @@ from scipy.signal import lfilter
 
 import jaxmap as jm
 from benchmarks.fits import FLAT
-from benchmarks.harness import Job, Solver, matches, ours, r_solver
+from benchmarks.harness import Job, Solver, Verdict, matches, ours, r_solver
+from benchmarks.reml import generalised, with_autocorrelation
 
 # The t test is of the first column, and the F test of this many.
 TESTED = 3
-# Estimates of ρ differ. nilearn rounds its own to a hundredth, and that alone moves t by 0.15.
-TOLERANCES = {"ols": 1e-3, "ar1": 0.2}
+TOLERANCE = 1e-3
+# nilearn takes ρ from the residuals and rounds it to a hundredth, which alone moves t by 0.15.
+NILEARN_TOLERANCE = 0.2
 # limma's ordinary statistics, since the job has no pooling.
 LIMMA = f"""
     fit <- lmFit(y, X)
@@ -28,18 +30,15 @@ LIMMA = f"""
 
 
 def statistics(X: np.ndarray, y: np.ndarray, model: str) -> tuple[float, float]:
-    """t and F by least squares, after whitening with the residuals' autocorrelation under "ar1"."""
-    table = np.c_[X, y].astype(np.float64)
+    """t and F by generalised least squares. ρ is REML's, or under "lag" that of the residuals."""
     if model == "ar1":
-        residual = y - X @ np.linalg.lstsq(table[:, :-1], y)[0]
-        rho = residual[1:] @ residual[:-1] / (residual @ residual)
-        table = np.vstack([np.sqrt(1 - rho**2) * table[0], table[1:] - rho * table[:-1]])
-    X, y = table[:, :-1], table[:, -1]
-    coef, (misfit,), *_ = np.linalg.lstsq(X, y)
-    cov = np.linalg.inv(X.T @ X)[:TESTED, :TESTED] * misfit / (len(X) - len(coef))
-    return coef[0] / np.sqrt(cov[0, 0]), coef[:TESTED] @ np.linalg.solve(
-        cov, coef[:TESTED]
-    ) / TESTED
+        found = with_autocorrelation(X, y, np.ones(len(y)))
+    else:
+        residual, rows = y - X @ np.linalg.lstsq(np.float64(X), y)[0], np.arange(len(y))
+        rho = residual[1:] @ residual[:-1] / (residual @ residual) * (model == "lag")
+        found = generalised(X, y, rho ** np.abs(rows[:, None] - rows))
+    coef, cov = found.coef[:TESTED], found.cov[:TESTED, :TESTED]
+    return coef[0] / np.sqrt(cov[0, 0]), coef @ np.linalg.solve(cov, coef) / TESTED
 
 
 def tests(
@@ -71,6 +70,18 @@ def tests(
     def read(found: tuple) -> np.ndarray:
         return np.stack(found[:2], -1)
 
+    def reference(model: str, k: int) -> tuple[float, float]:
+        return statistics(X[seen[k]], y[k, seen[k]], model)
+
+    exact = matches(partial(reference, model), TOLERANCE, floor=1, sample=8)
+    rough = matches(partial(reference, "lag"), NILEARN_TOLERANCE, floor=1, sample=8)
+
+    def check(answer: np.ndarray) -> Verdict:
+        found = exact(answer)
+        if found.right or model != "ar1":
+            return found
+        return rough(answer)._replace(note="by the residuals' ρ")
+
     peers = [Solver("jaxmap", partial(jm.fit, prior=FLAT), "`fit`", on_device=True, baseline=True)]
     if not absent:  # nilearn takes no gaps, and limma then loops over the voxels
         needs, by_time = "nilearn.glm.first_level", {"y": np.asfortranarray}
@@ -82,9 +93,7 @@ def tests(
         shared={"X": X},
         ours=ours(with_jaxmap, read),
         peers=peers,
-        check=matches(
-            lambda k: statistics(X[seen[k]], y[k, seen[k]], model), TOLERANCES[model], floor=1
-        ),
+        check=check,
     )
 
 

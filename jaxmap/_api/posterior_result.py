@@ -380,7 +380,7 @@ def _update(options: Options, old: Posterior, data: Data) -> Posterior:
     batch = broadcast_batches({"the posterior": old.status.shape, "the new rows": own})
     rows = with_rank(rows, rows.rank, len(batch))
     old = with_rank(old, old.status.ndim, len(batch))
-    (_, before, penalty, estimate), model = old._belief, old._memory.model
+    (_, before, penalty, estimate, _), model = old._belief, old._memory.model
     design = as_triangles(options, before, Rows(*rows.design))
     history = History(Arrival(estimate, model.noise.unknown), design, before)
     target = rows.target._replace(loc=model.prior.loc)

@@ -22,6 +22,8 @@ from jaxmap._model.model import Correlation, Precisions
 
 # An estimate of ρ stays this far inside ±1.
 _LARGEST_ESTIMATE = 0.99
+# ρ's prior is 1 - ρ² to this power. At -½, short trends are tested too cautiously near ρ = 0.6.
+_PRIOR_POWER = -0.4
 _INSIDE = Rule(lambda rho: abs(rho) < 1, "between -1 and 1")
 
 
@@ -126,9 +128,10 @@ class Autocorrelation(Correlation):
             )
             return [halves * (rows[1:] - rows[last]), halves * (rows[1:] + rows[last]), rows[ends]]
 
-        # The prior is `(1 - ρ²)^-½`.
-        log_prior = jnp.log1p(-parameters * parameters) / 2
-        return Precisions(blocks, [kappa, 1 / kappa, jnp.full_like(logs, 0.5)], logs, log_prior)
+        log_prior = (1 + _PRIOR_POWER) * jnp.log1p(-parameters * parameters)
+        is_even = ~jnp.any(paired & ((index[1:] - last) % 2 == 1))
+        parts = [kappa, 1 / kappa, jnp.full_like(logs, 0.5)]
+        return Precisions(blocks, parts, logs, log_prior, is_even)
 
 
 def _last_present(present: Array) -> Array:

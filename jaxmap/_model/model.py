@@ -33,6 +33,7 @@ class Precisions(NamedTuple):
     weights: list[Array]  # of each block: for each value, one for all its rows or one for each
     log_determinants: Array  # up to a constant
     log_prior: Array  # the density of the parameter's coordinate
+    is_even: Array | bool = False  # whether the rows cannot tell the coordinate's sign
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,10 @@ from jaxmap._posterior.queries import Belief
 from jaxmap._posterior.system import System, system_stages
 from jaxmap._solvers.cascade import map_widely
 
+# An effect that moves with the parameter is less certain too. To first order its movement counts
+# twice (Kenward and Roger). A slow wave over few rows needs this much to keep its null rate.
+_MOVEMENT = 4
+
 
 def dof_of(
     options: Options, belief: Belief, contrasts: Array | None, std: Array, jointly: bool = False
@@ -33,13 +37,11 @@ def dof_of(
     logs, counts = _log_variances(options, belief, contrasts, jointly)
     weights, shifts = nuisance.weights[..., None, :], nuisance.shifts.mT
     doubt = variance_over(weights, logs.mT + nuisance.log_variances[..., None, :])
-    # An effect that moves with the parameter is less certain too. Near p = 0.05, a share more
-    # of variance does about as much as this share does in the doubt.
     std = std * noise.tested_scale[..., None]
     moves = shifts if contrasts is None else dot(contrasts, shifts)
     usable = (std > 0) & jnp.isfinite(std)
     moves = jnp.where(usable[..., None], moves, 0) / jnp.where(usable, std, 1)[..., None]
-    doubt = jnp.where(counts, doubt + jnp.sum(weights * moves**2, -1), 0)
+    doubt = jnp.where(counts, doubt + _MOVEMENT * jnp.sum(weights * moves**2, -1), 0)
     if jointly:
         doubt = ratio(doubt.sum(-1, keepdims=True), counts.sum(-1, doubt.dtype, keepdims=True))
     return lowered_dof(noise.dof[..., None], doubt)

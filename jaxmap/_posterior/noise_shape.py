@@ -158,7 +158,9 @@ def _estimate(nodes: Nodes, options: Options, design: _Design, given: tuple) -> 
     evidence = jnp.where(telling, evidence - lax.stop_gradient(evidence.max()), 0)
 
     top, curvature = nodes.maximum(evidence)
-    points, weights = nodes.quadrature(evidence + noise.precisions.log_prior, top, curvature)
+    density, is_even = evidence + noise.precisions.log_prior, noise.precisions.is_even
+    top = jnp.where(is_even, jnp.abs(top), top)
+    points, weights = nodes.quadrature(density, top, curvature, is_even)
     shares = nodes.interpolation(jnp.append(points, top))
     shifts = dot(dot(shares[:-1] - shares[-1:], jnp.where(telling, steps, 0)), design.to_coef.T)
     nuisance = Nuisance(points, weights, dot(shares[:-1] - shares[-1:], log_variances), shifts)

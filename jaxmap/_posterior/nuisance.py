@@ -86,12 +86,15 @@ class Nodes(NamedTuple):
             )
         return jnp.clip(grid[best] + move, self.low, self.high), derivative(2, move)
 
-    def quadrature(self, log_density: Array, top: Array, curvature: Array) -> tuple[Array, Array]:
+    def quadrature(
+        self, log_density: Array, top: Array, curvature: Array, is_even: Array | bool
+    ) -> tuple[Array, Array]:
         """Three points and their weights (Hong 1998), for a density with this maximum."""
         grid, step = self.grid(top.dtype), (self.high - self.low) / (GRID - 1)
         logs = self.on_grid(log_density)
         weights = jnp.exp(logs - lax.stop_gradient(logs.max()))
         weights *= jnp.asarray(np.r_[0.5, np.ones(GRID - 2), 0.5], top.dtype)
+        weights *= jnp.where(is_even, 1 + jnp.sign(grid), 1)
         weights /= weights.sum()
         mean = dot(weights, grid)
         variance = jnp.maximum(dot(weights, (grid - mean) ** 2), (step / 10) ** 2)

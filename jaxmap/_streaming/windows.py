@@ -134,7 +134,7 @@ def _by_rows(read: Callable, windows: Windows, call: Call) -> list[Stage]:
         flat = _unsettled(one, result.status, *rows, roundoff(own["X"]))
         return Mapped(read(result), flat, count)
 
-    starts = lax.broadcast_to_rank(jnp.arange(max(n, 1), dtype=jnp.int32) + 1, rank + 1)
+    starts = lax.broadcast_to_rank(jnp.arange(max(n, 1), dtype=jnp.int32) + 1, rank)
     rest = with_values(call, dict.fromkeys(given))
     return [
         Stage(padded, {name: x.value for name, x in given.items()}, (n + length) * p),

@@ -60,7 +60,7 @@ class Penalty(NamedTuple):
         return pinned
 
     def independent(self, p: int) -> tuple[Array, Array]:
-        """A Gaussian prior as `loc + T v`: T or its diagonal, and which of v are flat, not normal."""
+        """A Gaussian prior as `loc + T v`: T or its diagonal, and which of v are flat."""
         if self.spectrum is None:
             assert self.gaussian_scale is not None
             flat = jnp.broadcast_to(jnp.isposinf(self.gaussian_scale), p)

@@ -107,7 +107,7 @@ def _approximate(fit: Task, options: Options, data: Dataset, answer: Solution) -
     linear = data.linear(*_step(fit, options, data, _weights(data, point), point)[:2])
     rows, predictor = data.at(point.noise).rows, linear + data.offset
     count = data.present.sum(dtype=linear.dtype)
-    freedom = jnp.maximum(count - _fitted(data, count) - options.fit_intercept, 0)
+    freedom = jnp.maximum(count - _fitted(data, count) - int(options.fit_intercept), 0)
     learnt = data.observation.unknown is not None
     terms = jnp.abs(rows.y) + apply(jnp.abs(data.X), jnp.abs(point.coef))
     rows = rows._replace(rounding=4 * roundoff(options.dtype) * square_root(rows.weights) * terms)
@@ -135,7 +135,7 @@ def _fitted(data: Dataset, count: Array) -> Array:
     p, scale = data.X.shape[1], data.penalty.gaussian_scale
     free = jnp.sum(~data.penalty.pinned(p), dtype=count.dtype)
     flat = 0 if scale is None else jnp.broadcast_to(jnp.isposinf(scale), p).sum(dtype=count.dtype)
-    return jnp.maximum(flat, jnp.minimum(free, count // 2))
+    return jnp.maximum(flat, jnp.minimum(free, jnp.floor(count / 2)))
 
 
 def approximation(fit: Task, options: Options, problem: Problem, answer: Solution) -> Approximation:

@@ -21,7 +21,7 @@ from jaxmap._model.priors.penalty import Penalty
 # The median of |noise| / σ, if the noise is Gaussian.
 _GAUSSIAN_MEDIAN = NormalDist().inv_cdf(0.75)
 # Ties can make the median residual 0. A σ this far below their spacing leaves a median regression.
-_TIED_NOISE = 1e-3
+_TIED_NOISE = 1e-5
 # A step keeps about this many arrays busy, each with a value for each row.
 _ROW_ARRAYS = 8
 
