@@ -115,7 +115,11 @@ JOBS = {
     "search": lambda X, y: jm.tune(X, y, jm.Laplace()).fit.score(X, y),
     "matrices": lambda X, y: jm.posterior(X, y, jm.Gaussian(cov=np.eye(3) + 1)).std,
     "evidence": lambda X, y: jm.tune(X, y, jm.Gaussian()).score,
-    "correlation": lambda X, y: jm.posterior(X, y, FLAT, autocorrelation="estimate").std,
+    "correlation": lambda X, y: jm.posterior(X, y, FLAT, autocorrelation="estimate").t_test().dof,
+    "subjects": lambda X, y: jm.fit(X, y, FLAT, random_effect=jm.RandomEffect(groups=y > 0)).coef,
+    "dispersions": lambda X, y: (
+        jm.ratio_test(X, y * y, FLAT, [1, 0, 0], likelihood=jm.pool_dispersion(X, y * y)).p_value
+    ),
     "windows": lambda X, y: jm.rolling(X, y, FLAT, 9).converged,
 }
 

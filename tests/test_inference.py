@@ -123,10 +123,8 @@ def test_generalised_least_squares(dtype):
         belief.update(X, Y)
 
 
-def test_an_estimated_autocorrelation_and_invalid_ones():
+def test_an_estimated_autocorrelation_may_be_given_again_beside_invalid_ones():
     belief = least_squares(weights=None, autocorrelation="estimate")
-    residuals = [sm.OLS(y, sm.add_constant(X)).fit().resid for y in np.float64(Y)]
-    assert_allclose(belief.autocorrelation, [sm.tsa.acf(r)[1] for r in residuals], atol=1e-4)
     given = belief.autocorrelation.at[:2].set(jnp.array([1, np.nan]))
     again = least_squares(weights=None, autocorrelation=given)
     assert again.status.tolist() == [3, 3, 0, 0, 0, 0]

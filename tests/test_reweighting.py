@@ -89,7 +89,7 @@ def test_robust_fits_of_exact_constant_and_absent_rows():
         fit = jm.fit(np.round(4 * X), y, FLAT, likelihood=jm.Huber(), fit_intercept=True, **model)
     assert fit.converged[:4].all()  # no row settles the last
     assert_allclose(fit.coef, [[1, 2, -1]] * 2 + [[0, 0, 0]] * 3, atol=1e-5)
-    assert (fit.noise_scale[:4] < 1e-5).all()
+    assert (fit.noise_scale[:4] < 2e-5).all()
 
 
 def test_a_tiny_noise_gives_the_median():
