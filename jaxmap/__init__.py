@@ -25,6 +25,7 @@ from jaxmap._model.significance import Significance
 from jaxmap._model.status import ConvergenceWarning, FitError, Status
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._solvers.fista import fista, fista_params
+from jaxmap._storage import exporting as _exporting  # noqa: F401 (it registers the pytrees)
 from jaxmap._storage.files import load, save
 from jaxmap._storage.state import restore as _restore  # noqa: F401 (pickles call it)
 from jaxmap._streaming.ragged import Padded, bucket_datasets, pad_datasets

@@ -365,3 +365,30 @@ def test_contrasts_of_shared_and_of_masked_designs(q, p, dtype, instruction_set)
 @pytest.mark.parametrize(("n", "p", "window"), [(1, 1, 1), (61, 3, 9), (333, 9, 150), (17, 2, 99)])
 def test_windows(n, p, window, dtype, instruction_set):
     assert_windows_right(n, p, window, dtype, "kernel")
+
+
+@pytest.mark.parametrize("name", ["lasso", "elastic net", "positive", "logistic", "counts"])
+def test_a_working_set_finishes_large_paths_alone(name, dtype, monkeypatch):
+    monkeypatch.setattr(call, "MOST_RUNGS", 1)
+    monkeypatch.setattr("jaxmap._solvers.routes._jax_solvers", lambda *_: [])
+    rng, n, p = np.random.default_rng(0), 101, 403
+    X = dtype(rng.normal(size=(n, p)) + rng.normal(size=(n, 1)) + 50 * (np.arange(p) % 2))
+    X[:, 5], X[:, 6] = X[:, 4], 1  # a tie, and a constant
+    signal, weights = X[:, :6:2] @ [0.5, -0.4, 0.3], rng.integers(0, 3, n)
+    y = {"logistic": signal > rng.logistic(size=n), "counts": rng.poisson(np.exp(signal))}
+    y = dtype(y.get(name, signal + rng.normal(size=n)))
+    likelihood = {"logistic": jm.Bernoulli(), "counts": jm.Poisson()}.get(name)
+    scale, factors = np.where(np.arange(p) == 0, np.inf, 1), np.geomspace(0.02, 3, 9)
+    prior = jm.Laplace(scale=scale, positive=name == "positive")
+    prior = jm.ElasticNet(0, scale, 2.0) if name == "elastic net" else prior
+    model = {"sample_weight": weights, "fit_intercept": True, "likelihood": likelihood}
+    holed = np.where(weights[:, None] > 0, X, np.nan)
+    fit = jm.path(holed, y, prior, factors, **model).fit
+    coef, centred = np.float64(fit.coef), X - np.average(X, 0, weights)
+    pulls = weights * (y - np.float64(fit.predict(X)))
+    slopes = (pulls @ centred - (name == "elastic net") * coef / 4) * factors[:, None]
+    away = slopes - np.sign(coef) * np.isfinite(scale)
+    excess = (slopes if name == "positive" else np.abs(slopes)) - np.isfinite(scale)
+    assert fit.converged.all() and (coef[-1] != 0).sum() > 10
+    assert np.where(coef == 0, excess, np.abs(away)).max() < (0.03 if dtype == np.float32 else 1e-7)
+    assert np.abs(pulls.mean(1)).max() < 1e-3

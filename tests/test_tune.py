@@ -1,13 +1,11 @@
 """Cross-validation and BIC against real refits, and `tune` under JAX's transformations."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
 from calls import one_warning, prior_of, standard_batch, strict_promotion
 from cases import N, P, random_case
-from differences import direction, readout, slope
 from sklearn.linear_model import LassoCV
 
 import jaxmap as jm
@@ -104,28 +102,6 @@ def test_bic_counts_the_coefficients_that_leave_loc(x64):
     tuned = tune_case(case, criterion="bic", scales=SCALES)
     assert tuned.score == pytest.approx(min(scores), rel=1e-10)
     reference.assert_right(case.but(scale=case.scale * SCALES[np.argmin(scores)]), tuned.fit)
-
-
-def test_gradients_hold_the_choice_fixed_and_ignore_a_bad_dataset(x64):
-    case = random_case("gaussian").with_entry("sample_weight", 3, 0)
-    y = np.stack([case.y, np.full(N, np.nan)])
-
-    def loss(X, scale):
-        def one(y):
-            prior = jm.Gaussian(case.loc, scale)
-            return jm.tune(X, y, prior, sample_weight=case.sample_weight, fit_intercept=True)
-
-        tuned = jax.vmap(one)(y)
-        values = readout(tuned.fit.coef, tuned.fit.intercept) + tuned.score + tuned.noise_scale
-        return jnp.where(tuned.status == 0, values, 0).sum(), tuned
-
-    X = case.with_entry("X", 3, np.nan).X
-    (by_X, by_scale), tuned = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(X, case.scale)
-    assert tuned.status.tolist() == [0, 3]
-    chosen = case.but(scale=tuned.prior.scale[0], noise_scale=tuned.noise_scale[0])
-    change = direction(case, "X")
-    assert np.sum(by_X * change) == pytest.approx(slope(chosen, {"X": change}), rel=1e-6)
-    assert by_scale @ case.scale == pytest.approx(slope(chosen, {"scale": chosen.scale}), rel=1e-6)
 
 
 def test_memory_is_never_rows_by_datasets_by_scales():

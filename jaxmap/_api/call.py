@@ -100,6 +100,9 @@ class Call(Generic[G]):
     ) -> "Call[H]":
         """Check an entry point's arguments, as far as that needs no array to be read."""
         in_time, effect = Autocorrelation.of(autocorrelation), RandomEffect._of(random_effect)
+        has_noise = getattr(likelihood, "_has_noise", True) and goal.feature != combinations.TUNE
+        if noise_scale is None and has_noise:
+            noise_scale = getattr(prior, "_tuned_noise", None)
         model = Model.of(prior, likelihood, noise_scale, effect or in_time, goal.learns_noise)
         features = {goal.feature, *combinations.of_noise_scale(noise_scale)}
         features |= {combinations.CORRELATION} if in_time else set()

@@ -41,7 +41,7 @@ from jaxmap._model.results import Fit
 from jaxmap._model.status import blanked, is_valid
 from jaxmap._model.tuning_results import Tuned
 from jaxmap._solvers import cascade
-from jaxmap._solvers.routes import SOLVE
+from jaxmap._solvers.derivatives import FIT
 from jaxmap._tuning.choice import Choice
 from jaxmap._tuning.folds import as_labels, own_labels
 from jaxmap._tuning.grids import may_be_unpenalised
@@ -70,8 +70,8 @@ def tune(
 ) -> Tuned:
     """Choose the prior's scale, and the noise, for each dataset of a batch, and fit with them.
 
-    The search has no derivative: the chosen factor, a tuned noise and `score` count as constants.
-    The derivatives of the result's `fit` are those of `fit` with these held fixed.
+    The score, the noise, the prior and the fit can be differentiated. A maximum of the evidence
+    moves with the data, while a choice on a grid stays where it is.
 
     Args:
         X: `(..., n, p)`, one row an observation.
@@ -79,7 +79,8 @@ def tune(
         prior: Any, as for `fit`. Its scale is multiplied as in `path`.
         criterion: For a Gaussian, `"evidence"` (the default: minus the log marginal likelihood),
             `"loo"` or `"cv"` (the mean squared held-out error). For the others, `"cv"` (the
-            default), or for a `Laplace` or `ElasticNet` `"bic"`.
+            default), or for a `Laplace` or `ElasticNet` `"bic"`. For any, `"cv_1se"` takes the
+            tightest prior whose `"cv"` score is within one standard error of the best.
         scales: `(..., k)`, the factors to choose among. The default is each dataset's own grid,
             or for `"evidence"` a continuous search.
         folds: For `"cv"`, a number of contiguous folds, or `(..., n)` whole-number labels. A row
@@ -144,19 +145,20 @@ class Tuning(Goal):
         model = (call := with_correlation(call)[0]).model
         noise = replace(model.noise, unknown=None)
         if model.noise.unknown is not None and model.likelihood is not None:
-            noise = Noise(call.toward(Fitting()).solve(SOLVE).noise)
+            noise = Noise(call.toward(Fitting()).solve(FIT).noise)
         settings = self.settings._replace(maybe_flat=may_be_unpenalised(model.prior))
         choice = call.toward(self, noise=noise).solve(search(settings))
         tuned, changed = _apply(settings, replace(model, noise=noise), choice)
         fit = fitted(
             with_values(call.toward(Fitting(), noise=noise), changed), tuned["noise_scale"]
         )
-        tuned, score, status, at_edge = _blank_invalid(tuned, choice, fit)
+        tuned, score, status, at_edge, curve = _blank_invalid(tuned, choice, fit)
         # The caller's own arrays may be refilled.
         prior = mapped(
             lambda x: x.value.copy() if isinstance(x.value, np.ndarray) else x.value, model.prior
         )
-        return Tuned(with_values(prior, tuned), tuned["noise_scale"], score, status, at_edge, fit)
+        prior = with_values(prior, tuned)
+        return Tuned(prior, tuned["noise_scale"], score, status, at_edge, fit, *curve)
 
     def partial_fits(self, one: Dataset) -> Iterator[tuple[str, Dataset]]:
         if self.settings.criterion != "cv":
@@ -197,9 +199,10 @@ def _apply(
 @program()
 def _blank_invalid(
     tuned: dict[str, Array], choice: Choice, fit: Fit
-) -> tuple[dict[str, Array], Array, Array, Array]:
-    """The tuned arguments, score, status and `at_edge`, with NaN for invalid datasets."""
+) -> tuple[dict[str, Array], Array, Array, Array, list[Array]]:
+    """The tuned arguments, score, status, `at_edge` and curve, with NaN for invalid datasets."""
     status = jnp.maximum(choice.status, fit.status)
     valid = is_valid(status)
     blank = partial(blanked, valid=valid)
-    return jax.tree.map(blank, tuned), blank(choice.score), status, choice.at_edge & valid
+    curve = [] if choice.curve is None else [blank(choice.curve.scales), blank(choice.curve.scores)]
+    return jax.tree.map(blank, tuned), blank(choice.score), status, choice.at_edge & valid, curve

@@ -19,6 +19,13 @@ _LARGEST_CHUNK = 2**18
 # cache by this factor.
 _LANES = 16
 _OVERFILL = 4
+# Plans take a length that `jax.export` leaves open to be this.
+_NOMINAL_LENGTH = 256
+
+
+def nominal_size(shape: Sequence[Any]) -> int:
+    """The number of entries in an array of this shape, for choices that affect only speed."""
+    return math.prod(_NOMINAL_LENGTH if jax.export.is_symbolic_dim(n) else n for n in shape)
 
 
 class Stage(NamedTuple):
@@ -75,6 +82,8 @@ def choose_chunks(
     levels: list[Level], stages: Sequence[Stage], chunking: Chunking, itemsize: int
 ) -> list[Level]:
     """Fill a chunk from the innermost loop outward; outside a real loop, go one by one."""
+    if any(jax.export.is_symbolic_dim(level.size) for level in levels):
+        return [level._replace(chunk=level.size) for level in levels]
     budget = (_CPU_CHUNK_BYTES if chunking.on_cpu else _ACCELERATOR_CHUNK_BYTES) // itemsize
     room = chunking.chunk_size or _LARGEST_CHUNK
     chunked: list[Level] = []

@@ -6,13 +6,15 @@ from typing import Any
 
 import jax
 
+from jaxmap._batching.chunks import nominal_size
+
 _ALWAYS_FITS = 2**30  # bytes
 
 
 def require_memory(result: Any) -> None:
     """Refuse, before any work, a result that is larger than all the memory there is."""
     leaves = jax.tree.leaves(result)
-    needed = sum(x.size * x.dtype.itemsize for x in leaves)
+    needed = sum(nominal_size(x.shape) * x.dtype.itemsize for x in leaves)
     if needed < _ALWAYS_FITS:
         return
     statistics = jax.local_devices()[0].memory_stats()

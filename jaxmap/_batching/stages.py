@@ -12,23 +12,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmap._batching.chunks import Chunking, Level, Stage, choose_chunks, find_levels
+from jaxmap._batching.chunks import Chunking, Level, Stage, choose_chunks, find_levels, nominal_size
 from jaxmap._batching.control import alike, any_in_chunk, fori_loop, select
 from jaxmap._batching.sharding import on_each_device
 
 
 def batch_shape(tree: Any, rank: int) -> tuple[int, ...]:
     """The shape to which the first `rank` axes of all leaves broadcast."""
-    return np.broadcast_shapes(*(leaf.shape[:rank] for leaf in jax.tree.leaves(tree)))
+    return lax.broadcast_shapes(*(leaf.shape[:rank] for leaf in jax.tree.leaves(tree)))
 
 
 def count(tree: Any, rank: int) -> int:
     """How many different datasets these arguments describe."""
-    return math.prod(batch_shape(tree, rank))
+    return nominal_size(batch_shape(tree, rank))
 
 
 def absorbing_vmap(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -42,8 +41,8 @@ def absorbing_vmap(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def rule(size: int, batched: list[Any], tree: Any) -> tuple[Any, Any]:
         result = wrapped(jax.tree.map(lambda b, leaf: leaf if b else leaf[None], *batched, tree))
         return (
-            jax.tree.map(lambda leaf: leaf if len(leaf) == size else leaf[0], result),
-            jax.tree.map(lambda leaf: len(leaf) == size, result),
+            jax.tree.map(lambda leaf: leaf if leaf.shape[0] == size else leaf[0], result),
+            jax.tree.map(lambda leaf: leaf.shape[0] == size, result),
         )
 
     return wrapped
@@ -119,8 +118,8 @@ def _run_locally(stages: Sequence[Stage], rank: int, chunking: Chunking, tree: t
 def _map_chunk(function: Callable[[Any], Any], tree: Any, size: int) -> Any:
     """`vmap` over a leading axis of this size, sharing the leaves on which it has length 1."""
     leaves, structure = jax.tree.flatten(tree)
-    axes = [None if len(leaf) == 1 else 0 for leaf in leaves]
-    leaves = [leaf[0] if len(leaf) == 1 else leaf for leaf in leaves]
+    axes = [None if leaf.shape[0] == 1 else 0 for leaf in leaves]
+    leaves = [leaf[0] if leaf.shape[0] == 1 else leaf for leaf in leaves]
     if size == 1:
         return jax.tree.map(
             lambda leaf: leaf[None], function(jax.tree.unflatten(structure, leaves))

@@ -253,7 +253,7 @@ def _merged(columns: np.ndarray) -> np.ndarray:
 def broadcast_batches(batches: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
     """The common batch shape of the named arguments."""
     try:
-        return np.broadcast_shapes(*batches.values())
+        return jax.lax.broadcast_shapes(*batches.values())
     except ValueError:
         listed = ", ".join(f"{name} {shape}" for name, shape in batches.items() if shape)
         raise ValueError(

@@ -24,6 +24,7 @@ NO_SCALE, NOISE_SCALE = "a likelihood with no σ", "a number as `noise_scale`"
 NO_QUASI, RANDOM_EFFECT = "`Bernoulli`", "a `random_effect`"
 UNKNOWN_NOISE, CORRELATION = "an `UnknownNoise`", "`autocorrelation`"
 MANY_SCALES, GRID, NOT_CV = "`per_feature` or `groups`", "`scales`", "a criterion other than cv"
+ONE_ERROR = '`"cv_1se"`'
 
 _NOT_UNKNOWN = "noise_scale cannot be an UnknownNoise here. "
 _START_AGAIN = "Call jaxmap.posterior on all the rows instead."
@@ -99,6 +100,11 @@ REFUSALS = (
         (MANY_SCALES, GRID),
         ValueError,
         "{option} searches no grid of yours, so scales must be None.",
+    ),
+    Refusal(
+        (MANY_SCALES, ONE_ERROR),
+        ValueError,
+        "{option} tunes several scales, of which no choice is the tightest. Use criterion='cv'.",
     ),
     Refusal(
         (UPDATE, LIKELIHOOD),

@@ -78,12 +78,15 @@ class Tuned(Result):
     """Each dataset's best prior and noise, and its fit under them.
 
     Attributes:
-        prior: The given prior, with a scale for each dataset.
+        prior: The given prior, with a scale for each dataset. It remembers `noise_scale`, so a
+            call that is given this prior and no noise takes that one.
         noise_scale: `(...)`, as tuned or as given.
         score: `(...)`, the criterion at the optimum. Lower is better.
         status: `(...)`, the worse of the search's `Status` and the fit's, as int32.
         at_edge: `(...)`, whether an end of the range that was searched is as good as any point.
         fit: What `fit` gives with this `prior` and `noise_scale`.
+        scales: `(..., k)`, the factors of a search over a grid; None for any other.
+        scores: `(..., k)`, the criterion at each, or NaN where that point failed.
     """
 
     prior: Prior
@@ -92,6 +95,13 @@ class Tuned(Result):
     status: Array
     at_edge: Array
     fit: Fit
+    scales: Array | None = None
+    scores: Array | None = None
+
+    def __post_init__(self) -> None:
+        # Beside the prior's pytree, and put back whenever this one is rebuilt.
+        if isinstance(self.prior, Prior):
+            object.__setattr__(self.prior, "_tuned_noise", self.noise_scale)
 
     def _estimates(self) -> tuple[str, Array]:
         return "fit.coef", self.fit.coef

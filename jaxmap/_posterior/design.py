@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
+from jaxmap._batching.chunks import Stage, nominal_size
 from jaxmap._batching.control import alike, select
 from jaxmap._batching.stages import count
 from jaxmap._data.problem import Options
@@ -182,4 +182,4 @@ def is_bulky(design: KeptDesign) -> bool:
     if isinstance(design, Scatter) or design.correlation is not None:
         return False
     room = 3 * design.X.shape[-1] ** 2 * count(design, design.X.ndim - 2)
-    return sum(x.size for x in jax.tree.leaves(design)) > room
+    return sum(nominal_size(x.shape) for x in jax.tree.leaves(design)) > room

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmap._batching.chunks import Stage
+from jaxmap._batching.chunks import Stage, nominal_size
 from jaxmap._batching.stages import count
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._eager.program import program
@@ -106,7 +106,7 @@ def _planning(pose: Callable, with_y: bool, concrete: bool) -> Callable:
         design, history, rank = _design(problem), problem.extra, problem.rank
         n, p, wide = layout(design, problem.penalty)
         datasets, factors = count(problem, rank), count((design, problem.penalty), rank)
-        data = n * datasets + sum(x.size for x in jax.tree.leaves(design))
+        data = n * datasets + sum(nominal_size(x.shape) for x in jax.tree.leaves(design))
         keeps = 2 * p * (n if wide else p) * factors <= max(_ALWAYS_KEPT, _TIMES_THE_DATA * data)
         # Under `vmap`, a single traced dataset may be one of many responses.
         unshared = factors == datasets and (datasets > 1 or concrete or bool(history.design))

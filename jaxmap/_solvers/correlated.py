@@ -35,7 +35,8 @@ def task_for(task: Task) -> Task:
         shapes = task.shapes(moving, options)
         stages = partial(_whitening, task, partial(differentiable, task))
         found = map_widely(stages, options, moving, moving.rank, shapes)
-        return {k: x for k, x in found._asdict().items() if k not in ("status", "num_steps")}
+        steps = ("status", "num_steps", "at_edge")
+        return {k: x for k, x in found._asdict().items() if k not in steps}
 
     return Task(solvers, task.shapes, task.smooth and smooth)
 

@@ -250,6 +250,7 @@ _TUNED = {
     "at_edge": "bool: ...",
     "fit": "fit: ...",
     "prior": "prior",
+    "scales scores": "float?: ... k",
 }
 _TESTS = {"statistic dof log_p_value": "float: ...", "effect std": "float: ... | ... q"}
 
@@ -277,7 +278,7 @@ INPUTS = {
 PUBLIC = INPUTS | {
     "Fit": Kind(Fit, _FIT, _to_fit, _from_fit),
     "Path": Kind(Path, {"scales": "float: ...", "fit": "fit: ..."}),
-    "Tuned": Kind(Tuned, _TUNED),
+    "Tuned": Kind(Tuned, _TUNED, None, lambda fields: Tuned(**fields)),
     "Posterior": Kind(Posterior, _POSTERIOR, _to_posterior, _from_posterior),
     "Significance": Kind(Significance, _TESTS),
     "RowSummary": Kind(RowSummary, _SUMMARY, _to_summary, _from_summary),

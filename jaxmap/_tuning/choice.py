@@ -1,5 +1,6 @@
 """The result of a search for one dataset, and the rule that picks the best point of a grid."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,6 +17,14 @@ _FLOOR_ROUNDINGS = 64
 _TIE_ROUNDINGS = 16
 
 
+class Curve(NamedTuple):
+    """What a search found at each point of its grid. A score is NaN where that point failed."""
+
+    scales: Array
+    noises: Array
+    scores: Array
+
+
 class Choice(NamedTuple):
     """One dataset's tuned values."""
 
@@ -24,6 +33,12 @@ class Choice(NamedTuple):
     score: Array
     status: Array
     at_edge: Array
+    curve: Curve | None = None
+
+    def rescored(self, change: Callable[[Array], Array]) -> "Choice":
+        """This choice with a change to each of its scores."""
+        curve = self.curve and self.curve._replace(scores=change(self.curve.scores))
+        return self._replace(score=change(self.score), curve=curve)
 
     def qualified(
         self, factor: Array, trusted: Array, at_edge: Array, finished: Array | bool = True
@@ -47,22 +62,28 @@ def negligible(floor: Array, dtype: DTypeLike) -> Array:
     return floor * (1.0 if dtype == jnp.float64 else 1e-6)
 
 
-def pick(candidates: Choice, own_grid: bool = False) -> Choice:
+def pick(candidates: Choice, own_grid: bool = False, errors: Array | None = None) -> Choice:
     """The best of the choices along a grid. It is `at_edge` if an end of the grid is as good.
 
     The library's own grid leaves out the points that failed, unless one of them seems the best.
     The caller's grid asks for the best of them all, so one failure is the search's.
+    With the scores' standard `errors`, the choice is the tightest within one of the best.
     """
-    scales, _, scores, status, _ = candidates
-    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
+    scales, noises, scores, status, *_ = candidates
     sound = status == Status.CONVERGED.value
+    curve = Curve(*jnp.broadcast_arrays(scales, noises, jnp.where(sound, scores, jnp.nan)))
+    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)
     if own_grid:
         rival = jnp.where(sound, scores, jnp.inf).min()
         better = scores < rival - ACCEPTED_ERROR / 2 * jnp.abs(rival)
         scores = jnp.where(sound | better | ~sound.any(), scores, jnp.inf)
     least = scores.min()
     index = jnp.argmin(jnp.where(scores == least, scales, jnp.inf))
-    best = Choice(*(jnp.broadcast_to(x, scales.shape)[index] for x in candidates))
+    if errors is not None:
+        index = jnp.argmin(
+            jnp.where(scores <= jnp.fmax(least + errors[index], least), scales, jnp.inf)
+        )
+    best = Choice(*(jnp.broadcast_to(x, scales.shape)[index] for x in candidates[:-1]), curve)  # type: ignore[call-arg]
     counted = (scores < jnp.inf) | (scores == least)
     ends = (scales == jnp.where(counted, scales, jnp.inf).min()) | (
         scales == jnp.where(counted, scales, 0).max()

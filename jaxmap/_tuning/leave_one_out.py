@@ -101,7 +101,7 @@ def _search(own_grid: bool, table: _Table, target: Target) -> Choice:
     status = status_of(trusted & design.sound, table.valid & response.valid)
     noises = jnp.maximum(rms, response.floor) * response.size
     best = pick(Choice(table.scales, noises, mean_squares, status, jnp.bool_(False)))
-    return best._replace(score=best.score * response.size * response.size)
+    return best.rescored(lambda score: score * response.size * response.size)
 
 
 def stages(settings: Settings, problem: Problem, options: Options) -> list[Stage]:

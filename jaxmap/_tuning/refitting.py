@@ -4,18 +4,19 @@ A chunk's paths are scored as soon as they are fitted, so those of the batch nev
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import while_loop
+from jaxmap._batching.control import fori_loop, when, while_loop
 from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._data.rows import finite_rows, shifted, typical_row
-from jaxmap._linalg.elementwise import length
+from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.products import dot, power_of_two, roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.status import Status, worst
@@ -38,8 +39,7 @@ class _Path(NamedTuple):
     """One dataset, centred so that predictions do not cancel, and the factors to fit it at."""
 
     problem: Problem
-    options: Options
-    turn: int | None
+    fit: Callable[[Problem], Solution]
     weights: Array
     scales: Array
     size: Array  # about that of the weighted y: squares are summed in this unit
@@ -47,8 +47,7 @@ class _Path(NamedTuple):
 
     def solve(self, weights: Array | None) -> Solution:
         """Fit the dataset with these weights, at each factor."""
-        problem = spread_out(self.problem._replace(weights=weights), self.scales)
-        return cascade.run(SOLVE, self.options, problem, self.turn)
+        return self.fit(spread_out(self.problem._replace(weights=weights), self.scales))
 
     def squared_errors(self, fits: Solution, weights: Array) -> Array:
         """Stack, for each factor, the weighted sums of the squared residuals, and of their errors.
@@ -61,7 +60,7 @@ class _Path(NamedTuple):
         residuals = (y[None] - dot(fits.coef, X.T) - fits.intercept[:, None]) / self.size
         squares = jnp.where(weights[None] > 0, weights[None] * residuals**2, 0).sum(1)
         terms = jnp.where(weights[:, None] > 0, jnp.column_stack([X, y]), 0)
-        lengths = length(terms * jnp.sqrt(weights)[:, None], 0) / self.size
+        lengths = length(lax.stop_gradient(terms * jnp.sqrt(weights)[:, None]), 0) / self.size
         sizes = jnp.sum((fits.coef * lengths[None, :-1]) ** 2, 1) + lengths[-1] ** 2
         return jnp.stack([squares, (_FIT_ROUNDINGS * roundoff(y)) ** 2 * sizes])
 
@@ -87,11 +86,11 @@ class _Path(NamedTuple):
         )
 
 
-def _prepare(settings: Settings, options: Options, turn: int | None, problem: Problem) -> _Path:
+def _prepare(settings: Settings, options: Options, fit: Callable, problem: Problem) -> _Path:
     centres, scales = options.fit_intercept and problem.observation is None, problem.extra.scales
     y, shift = shifted(problem.target.y, problem.weights, centres)
     weights = jnp.ones_like(y) if problem.weights is None else problem.weights
-    weighted, size = jnp.abs(y) * jnp.sqrt(weights), jnp.ones_like(y[0])
+    weighted, size = lax.stop_gradient(jnp.abs(y) * jnp.sqrt(weights)), jnp.ones_like(y[0])
     if problem.observation is None:
         level = size if shift is None else jnp.abs(shift)
         size = power_of_two(jnp.where(weighted.any(), weighted.max(), level))
@@ -101,11 +100,23 @@ def _prepare(settings: Settings, options: Options, turn: int | None, problem: Pr
     problem = problem._replace(target=problem.target._replace(y=y), extra=None)
     if scales is None:
         scales = grid_of_one(settings.maybe_flat, problem, options)
-    return _Path(problem, options, turn, weights, scales, size, floor)
+    return _Path(problem, fit, weights, scales, size, floor)
 
 
-def _cross_validate(settings: Settings, data: _Path, labels: Array | None) -> tuple[Array, Array]:
-    """Return the mean squared held-out error and the status, at each factor."""
+class _Folds(NamedTuple):
+    """What the folds so far have found, at each factor."""
+
+    waiting: Array  # the rows that are still to be held out
+    errors: Array  # as `squared_errors`
+    squared_means: Array  # of each fold's errors, times its rows
+    status: Array
+    count: Array
+
+
+def _cross_validate(
+    settings: Settings, data: _Path, labels: Array | None, smooth: bool
+) -> tuple[Array, Array, Array]:
+    """Return the mean squared held-out error, its standard error and the status, at each factor."""
     present = data.weights != 0
     if labels is None:
         likelihood = data.problem.observation and data.problem.observation.likelihood
@@ -114,23 +125,31 @@ def _cross_validate(settings: Settings, data: _Path, labels: Array | None) -> tu
     never = jnp.iinfo(labels.dtype).max
 
     # Taking the folds in turn needs no count of them, so traced labels serve as well as any.
-    def next_fold(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        waiting, errors, status, _ = state
-        held_out = waiting & (labels == jnp.where(waiting, labels, never).min())
+    def next_fold(old: _Folds) -> _Folds:
+        held_out = old.waiting & (labels == jnp.where(old.waiting, labels, never).min())
         fits = data.solve(jnp.where(held_out, 0, data.weights))
-        errors += data.squared_errors(fits, jnp.where(held_out, data.weights, 0))
-        waiting &= ~held_out
-        return waiting, errors, worst(jnp.stack([status, fits.status])), waiting.any()
+        errors = data.squared_errors(fits, jnp.where(held_out, data.weights, 0))
+        means = old.squared_means + ratio(errors[0] ** 2, held_out.sum(dtype=errors.dtype))
+        status = worst(jnp.stack([old.status, fits.status]))
+        return _Folds(old.waiting & ~held_out, old.errors + errors, means, status, old.count + 1)
 
     # With no rows there is still one fit, which judges the prior and the factors.
+    def goes_on(old: _Folds) -> Array:
+        return old.waiting.any() | (old.count == 0)
+
     zeros = jnp.zeros_like(data.scales)
-    first = (tested, jnp.stack([zeros] * 2), zeros.astype(jnp.int32), jnp.bool_(True))
-    _, errors, status, _ = while_loop(lambda state: state[3], next_fold, first)
-    status, errors = data.judged(status, errors), errors[0]
+    found = _Folds(tested, jnp.stack([zeros] * 2), zeros, zeros.astype(jnp.int32), zeros[0])
+    if smooth:  # reverse mode needs a bound on the turns
+        turn = jax.checkpoint(lambda _, old: when(goes_on(old), next_fold, old))
+        found = fori_loop(settings.folds or len(tested), turn, found)
+    else:
+        found = while_loop(goes_on, next_fold, found)
+    status, errors = data.judged(found.status, found.errors), found.errors[0]
     valid = jnp.isfinite(errors) | (status != Status.CONVERGED.value)
     valid &= (tested.any() | ~present.any()) & (data.weights >= 0).all()
     status = jnp.where(valid, status, Status.INVALID_INPUT.value)
-    return errors / jnp.maximum(tested.sum(dtype=errors.dtype), 1), status
+    mean, square = (ratio(x, tested.sum(dtype=x.dtype)) for x in (errors, found.squared_means))
+    return mean, square_root(ratio(jnp.maximum(square - mean**2, 0), found.count - 1)), status
 
 
 def _information(settings: Settings, data: _Path) -> tuple[Array, Array, Array]:
@@ -154,21 +173,33 @@ def _information(settings: Settings, data: _Path) -> tuple[Array, Array, Array]:
     return scores, mean_squares, status
 
 
-def _search(
-    settings: Settings, options: Options, turn: int | None, design: tuple, rest: Problem
-) -> Choice:
-    data = _prepare(settings, options, turn, rest._replace(X=design[0], weights=design[1]))
+def scored(
+    settings: Settings, options: Options, fit: Callable, problem: Problem, smooth: bool = False
+) -> tuple[Choice, Array | None, Array | float]:
+    """Return one centred dataset's choice at each factor, any standard errors, and their unit."""
+    data, errors = _prepare(settings, options, fit, problem), None
     if settings.criterion == "bic":
         scores, mean_squares, status = _information(settings, data)
     else:
-        mean_squares, status = _cross_validate(settings, data, rest.extra.labels)
+        mean_squares, errors, status = _cross_validate(settings, data, problem.extra.labels, smooth)
         scores = mean_squares
-    noises = jnp.maximum(jnp.sqrt(mean_squares), data.floor) * data.size
-    candidates = Choice(data.scales, noises, scores, status, jnp.bool_(False))
-    best = pick(candidates, own_grid=rest.extra.scales is None)
-    if settings.criterion == "bic":
-        return best
-    return best._replace(score=best.score * data.size * data.size)
+    noises = jnp.maximum(square_root(mean_squares), data.floor) * data.size
+    unit = 1.0 if errors is None else data.size
+    return Choice(data.scales, noises, scores, status, jnp.bool_(False)), errors, unit
+
+
+def _search(
+    settings: Settings, options: Options, turn: int | None, design: tuple, rest: Problem
+) -> Choice:
+    fit, problem = (
+        partial(cascade.run, SOLVE, options, turn=turn),
+        rest._replace(X=design[0], weights=design[1]),
+    )
+    candidates, errors, unit = scored(settings, options, fit, problem)
+    best = pick(
+        candidates, rest.extra.scales is None, errors if settings.within_one_error else None
+    )
+    return best.rescored(lambda score: score * unit * unit)
 
 
 def stages(

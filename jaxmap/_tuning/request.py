@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     folds: int = 0
     groups: tuple[int, ...] = ()
     largest_fold: int = 0  # of the labels that were given with groups
+    within_one_error: bool = False  # for "cv_1se", whose criterion is "cv"
     maybe_flat: bool = False  # whether some coefficient may have no Laplace penalty
 
     @property
@@ -51,10 +52,13 @@ def checked_settings(
     check_scalable(prior := model.prior)
     if per_feature and groups is not None:
         raise ValueError("Give per_feature=True or groups, but not both.")
+    within_one_error = criterion == "cv_1se"
+    criterion = "cv" if within_one_error else criterion
     option = "per_feature=True" if per_feature else "" if groups is None else "groups"
     features = {
         combinations.MANY_SCALES: option,
         combinations.GRID: scales is not None,
+        combinations.ONE_ERROR: within_one_error,
         combinations.NOT_CV: criterion not in (None, "cv"),
     }
     model.check_combination([feature for feature, has in features.items() if has], option)
@@ -62,8 +66,8 @@ def checked_settings(
         criterion = prior._criteria[0] if model.likelihood is None else "cv"
     if criterion not in prior._criteria:
         raise ValueError(
-            f"For a {type(prior).__name__} prior, criterion must be one of {prior._criteria}, "
-            f"not {criterion!r}."
+            f"For a {type(prior).__name__} prior, criterion must be one of "
+            f"{(*prior._criteria, 'cv_1se')}, not {criterion!r}."
         )
     criteria = ("evidence",) if per_feature else ("evidence", "cv")
     if option and not (isinstance(prior, Gaussian) and criterion in criteria):
@@ -72,7 +76,9 @@ def checked_settings(
             f"but got a {type(prior).__name__} prior and {criterion!r}."
         )
     tunes_noise = model.noise.unknown is not None and model.likelihood is None
-    settings = Settings(criterion, tunes_noise, bool(per_feature))
+    settings = Settings(
+        criterion, tunes_noise, bool(per_feature), within_one_error=within_one_error
+    )
     return _with_folds(
         settings._replace(groups=() if groups is None else group_labels(groups)), folds
     )

@@ -9,7 +9,9 @@ from jaxmap._data.problem import LeftOut, Options, Problem
 from jaxmap._model.status import UNFINISHED, Status
 from jaxmap._solvers.cascade import Solver, Task, blank, staged
 from jaxmap._tuning import band_evidence, band_folds, evidence, leave_one_out, refitting, relevance
-from jaxmap._tuning.choice import Choice
+from jaxmap._tuning.choice import Choice, Curve
+from jaxmap._tuning.derivatives import smooth
+from jaxmap._tuning.grids import GRID_POINTS
 from jaxmap._tuning.request import Settings
 
 
@@ -49,17 +51,23 @@ def _solvers(settings: Settings, problem: Problem, options: Options) -> list[Sol
 def _shapes(settings: Settings, problem: Problem, _: Options) -> Choice:
     number = blank(problem.X.dtype)
     factor = blank(number.dtype, problem.X.shape[-1]) if settings.finds_scales else number
-    return Choice(factor, number, number, blank(np.int32), blank(np.bool_))
+    scales = problem.extra.scales
+    points = blank(number.dtype, GRID_POINTS if scales is None else scales.shape[-1])
+    has_grid = not settings.finds_scales and (
+        settings.criterion != "evidence" or scales is not None
+    )
+    curve = Curve(points, points, points) if has_grid else None
+    return Choice(factor, number, number, blank(np.int32), blank(np.bool_), curve)
 
 
 def _unwhitened(settings: Settings, choice: Choice, left_out: LeftOut) -> Choice:
     """Add the Jacobian of the whitening to a score that is a log density."""
     share = {"evidence": 0.5, "bic": 1.0}.get(settings.criterion, 0.0)
-    return choice._replace(score=choice.score - share * left_out.log_weights)
+    return choice.rescored(lambda score: score - share * left_out.log_weights)
 
 
 @cache
 def search(settings: Settings) -> Task:
     """The same task for equal settings, so that it is compiled once."""
     solvers, shapes = partial(_solvers, settings), partial(_shapes, settings)
-    return Task(solvers, shapes, unwhitened=partial(_unwhitened, settings))
+    return Task(solvers, shapes, partial(smooth, settings), partial(_unwhitened, settings))

@@ -24,6 +24,8 @@ class Prior:
     __dataclass_fields__: ClassVar[dict[str, Any]]
     loc: Any
 
+    _tuned_noise = None  # the noise that goes with the scale, if `tune` chose that
+
     _undeclared: ClassVar = Argument("", None, (FEATURES,), broadcasts=True)
     _methods: ClassVar[tuple[str, ...]] = ("auto", "jax", "fista")
     _criteria: ClassVar[tuple[str, ...]] = ()  # those of `tune`, with the default first

@@ -42,6 +42,11 @@ class Gaussian(FormedPrior):
     _criteria: ClassVar = ("evidence", "loo", "cv")
 
     def __post_init__(self) -> None:
+        # JAX and Orbax rebuild a pytree with a placeholder for every leaf, None included.
+        if any(x is None for x in (self.scale, self.cov, self.precision)):
+            self._check(0)
+
+    def _check(self, p: int) -> None:
         given = [name for name in ("scale", "cov", "precision") if getattr(self, name) is not None]
         if len(given) > 1:
             raise ValueError(

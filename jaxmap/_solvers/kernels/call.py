@@ -42,7 +42,8 @@ _MOST_COLUMNS = 2**24
 _LARGEST_CUDA_SYSTEM = 128
 # As `Likelihood` in `job.h`.
 _LIKELIHOODS = {Huber: 1, Bernoulli: 2, Poisson: 3, NegativeBinomial: 3}
-# Newton's method keeps copies of a group's designs. Larger ones repay XLA's loop instead.
+# Newton's method keeps copies of a group's designs. Larger ones repay XLA's loop instead, unless
+# only the columns of a support are kept.
 _LARGEST_NEWTON_DESIGN = 2**17
 _PLACES = {"cpu": "on CPUs", "cuda": "with CUDA"}
 
@@ -67,7 +68,7 @@ def serve(problem: Problem, options: Options, kernel: str | None = None, **setti
         return False
     if kernel is None:
         kernel, settings = _kernel_for(problem), _fit_settings(problem)
-    reason = _model_obstacle(problem) or _obstacle(
+    reason = _model_obstacle(problem, options) or _obstacle(
         kernel, problem.X, batch_shape(problem, problem.rank), options
     )
     # Where Newton's kernel does not serve, each step of JAX's loop still asks for a kernel.
@@ -82,7 +83,7 @@ def serve(problem: Problem, options: Options, kernel: str | None = None, **setti
     return reason is None
 
 
-def _model_obstacle(problem: Problem) -> str | None:
+def _model_obstacle(problem: Problem, options: Options) -> str | None:
     """Why no kernel takes this prior, likelihood or stopping rule."""
     penalty, target, observation = problem.penalty, problem.target, problem.observation
     stops_early = target.tol is not None or target.max_steps is not None
@@ -90,12 +91,13 @@ def _model_obstacle(problem: Problem) -> str | None:
         return "they take a prior's scales, and not a cov or a precision"
     if isinstance(penalty.other, Grouping) and stops_early:
         return "for groups they take no tol or max_steps"
+    keeps_support = options.platform.name == "cpu" and penalty.is_sparse and penalty.other is None
     if observation is not None and (
         stops_early
         or target.init is not None
         or (observation.unknown is not None and penalty.is_sparse)
         or type(observation.likelihood) not in _LIKELIHOODS
-        or math.prod(problem.X.shape[-2:]) > _LARGEST_NEWTON_DESIGN
+        or (math.prod(problem.X.shape[-2:]) > _LARGEST_NEWTON_DESIGN and not keeps_support)
     ):
         return "this likelihood needs JAX's loop"
     return None
@@ -133,8 +135,8 @@ def _known_answer() -> tuple[Array, list[float]]:
 
 def _instruction_set(shape: plan.Shape) -> int:
     """The processor's best, unless a row would leave its registers half empty."""
-    _, first = table.rungs(table.SOLVERS[shape.kernel].name, bool(shape.doubles), "cpu")[0]
-    narrow = shape.p * (4 if first == "kFloat" else 8) <= _AVX2_BYTES
+    rungs = table.rungs(table.SOLVERS[shape.kernel].name, bool(shape.doubles), "cpu")
+    narrow = shape.p * (4 if any(x[1] == "kFloat" for x in rungs) else 8) <= _AVX2_BYTES
     narrow |= shape.interleaved > 0 and shape.p > _WIDEST_FULLY_INTERLEAVED
     narrow &= not (shape.likelihood or shape.window)  # which work along the rows
     narrow &= table.SOLVERS[shape.kernel].header != "tails.h"  # which has a test in each lane
@@ -212,13 +214,13 @@ def _fit_shapes(X: Array, **more: tuple[int, ...]) -> Shapes:
 
 
 def _fit_settings(problem: Problem) -> dict[str, int]:
+    settings = {}
+    if problem.path is not None:
+        settings["path_length"] = batch_shape(problem, problem.rank)[-1]
     if problem.observation is not None:
-        step = table.index(_kernel_for(problem._replace(observation=None)))
-        return {
-            "likelihood": _LIKELIHOODS.get(type(problem.observation.likelihood), 0),
-            "step_kernel": step,
-        }
-    return {} if problem.path is None else {"path_length": batch_shape(problem, problem.rank)[-1]}
+        settings["likelihood"] = _LIKELIHOODS.get(type(problem.observation.likelihood), 0)
+        settings["step_kernel"] = table.index(_kernel_for(problem._replace(observation=None)))
+    return settings
 
 
 @takes_whole_batch
