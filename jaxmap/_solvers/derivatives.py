@@ -22,7 +22,7 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import linear_solve
-from jaxmap._batching.stages import map_stages
+from jaxmap._batching.stages import count, map_stages
 from jaxmap._data.design import Design, design_stages
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg.products import dot
@@ -108,7 +108,16 @@ class _Equations(NamedTuple):
         return self.restricted(Unknowns(found.residual, found.coef, found.intercept, found.alpha))
 
 
-def _tilted_step(options: Options, both: list[_Terms], arguments: tuple) -> tuple[Array, Array]:
+def _products(own_X: bool, design: Design, coef: Array, u: Array) -> tuple[Array, Array]:
+    """`X coef` and `Xᵀu`. As plain sums, they let XLA write an unshared cotangent in one pass."""
+    if not own_X:
+        return design.predict(coef), design.sum_rows(u)
+    return jnp.sum(design.X * coef[None], 1), jnp.sum(design.X * u[:, None], 0)
+
+
+def _tilted_step(
+    options: Options, own_X: bool, both: list[_Terms], arguments: tuple
+) -> tuple[Array, Array]:
     (moving, standing), (system, ys, locs, coef, valid) = both, arguments
     X, weights, penalty = lax.stop_gradient(system)
     present = jnp.broadcast_to(valid if weights is None else valid & (weights > 0), len(X))
@@ -129,9 +138,10 @@ def _tilted_step(options: Options, both: list[_Terms], arguments: tuple) -> tupl
 
     # The terms that cannot move are left out.
     coef = jnp.where(held, loc, coef)
+    fitted, pulls = _products(own_X, moving.design, coef, u)
     misfit = Unknowns(
-        y - moving.design.predict(coef) - moving.unweigh(u),
-        moving.prior_gradient(coef - loc, alpha) + moving.slope * signs - moving.design.sum_rows(u),
+        y - fitted - moving.unweigh(u),
+        moving.prior_gradient(coef - loc, alpha) + moving.slope * signs - pulls,
         zero,
         None if moving.cov is None or alpha is None else coef - loc - dot(moving.cov, alpha),
     )
@@ -164,7 +174,7 @@ def _for_both(pipeline: Callable[[Problem], list[Stage]], both: tuple) -> list[S
 
 
 def _tilted_stages(
-    both: tuple[Problem, Problem], result: Solution, options: Options
+    both: tuple[Problem, Problem], result: Solution, options: Options, own_X: bool
 ) -> list[Stage]:
     n, p = both[1].X.shape[-2:]
 
@@ -174,7 +184,10 @@ def _tilted_stages(
 
     ys, locs = [x.target.y for x in both], [x.target.loc for x in both]
     rest = both[1].system, ys, locs, result.coef, is_valid(result.status)
-    return [*_for_both(pipeline, both), Stage(partial(_tilted_step, options), rest, 2 * (n + p))]
+    return [
+        *_for_both(pipeline, both),
+        Stage(partial(_tilted_step, options, own_X), rest, 2 * (n + p)),
+    ]
 
 
 def _own_stages(tree: tuple[tuple[Problem, Problem], Solution], options: Options) -> list[Stage]:
@@ -197,7 +210,11 @@ def _smooth(moving: Problem, standing: Problem, result: Solution, options: Optio
         return rules.smooth(FIT, moving, standing, result, options)
     both, rank = (moving, standing), moving.rank
     if moving.penalty.other is None:
-        coef, intercept = map_stages(_tilted_stages(both, result, options), rank, options.chunking)
+        chunking, datasets = options.chunking, count(moving, rank)
+        # Where each dataset has its own X, chunks would only copy the parts of its cotangent.
+        if (own_X := count(moving.X, rank) == datasets) and not chunking.chunk_size:
+            chunking = chunking._replace(chunk_size=datasets)
+        coef, intercept = map_stages(_tilted_stages(both, result, options, own_X), rank, chunking)
     else:
         shapes = SOLVE.shapes(moving, options)[:2]
         coef, intercept = cascade.map_widely(_own_stages, options, (both, result), rank, shapes)
