@@ -3,10 +3,12 @@
 from jaxmap._api.fit import fit
 from jaxmap._api.objective import check_gradient, neg_log_posterior, neg_log_posterior_grad
 from jaxmap._api.path import path
+from jaxmap._api.permutation_test import permutation_test
 from jaxmap._api.pooling import pool_dispersion, pool_noise
 from jaxmap._api.posterior import posterior
 from jaxmap._api.posterior_result import Posterior
 from jaxmap._api.ratio_test import ratio_test
+from jaxmap._api.sandwich import Sandwich
 from jaxmap._api.tune import tune
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._model.arrays import PrecisionWarning
@@ -21,7 +23,7 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.group_laplace import GroupLaplace
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.results import Fit
-from jaxmap._model.significance import Significance
+from jaxmap._model.significance import PermutationTest, Significance
 from jaxmap._model.status import ConvergenceWarning, FitError, Status
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._solvers.fista import fista, fista_params
@@ -50,11 +52,13 @@ __all__ = [
     "NegativeBinomial",
     "Padded",
     "Path",
+    "PermutationTest",
     "Poisson",
     "Posterior",
     "PrecisionWarning",
     "RandomEffect",
     "RowSummary",
+    "Sandwich",
     "Significance",
     "Status",
     "Tuned",
@@ -71,6 +75,7 @@ __all__ = [
     "neg_log_posterior_grad",
     "pad_datasets",
     "path",
+    "permutation_test",
     "pool_dispersion",
     "pool_noise",
     "posterior",

@@ -4,7 +4,7 @@ This needs the `tables` extra. It takes a pandas, Polars or Arrow table, and ret
 """
 
 from collections.abc import Sequence
-from numbers import Integral
+from datetime import timedelta
 from typing import Any, TypeVar
 
 from jaxmap._labelled.frames import over_table
@@ -24,43 +24,48 @@ def fit(
     *,
     by: str | Sequence[str] | None = None,
     weight: str | None = None,
-    window: int | None = None,
+    window: int | str | timedelta | None = None,
     min_rows: int | None = None,
+    time: str | None = None,
+    halflife: float | str | timedelta | None = None,
     **options: Any,
 ) -> _Table:
     """`jaxmap.fit` for each group, in the order of the keys.
 
-    The result has the `by` columns, a column for each feature, and `intercept`, `status` and
-    `num_rows`. A row with a null or NaN in any column that is used is absent. The work is in
-    float64 unless the target and the features are all float32.
+    The result has the `by` columns, a column for each feature, and `intercept`, `status`,
+    `num_rows`, `rmse` and `r2`. A row with a null or NaN in any column that is used is absent. The
+    work is in float64 unless the target and the features are all float32.
 
     Args:
         table: One row an observation, with the groups in any order.
         target: The column of y.
-        features: The columns of X.
+        features: The columns of X. One of categories or text becomes columns `feature[level]`,
+            without the first level if there is an intercept.
         prior: Any.
         by: The columns whose values name a group. With none, the table is one group.
         weight: The column of `sample_weight`.
-        window: Fit each row with the `window - 1` before it in its group, as `rolling` does. The
-            result then has the table's rows, in their order. A window and `autocorrelation` follow
-            the times in the index or in a column, or with none, the order of the rows.
+        window: Fit each row with those before it in its group: this many rows, or those within a
+            duration such as `"365D"`. The result then has the table's rows, in their order.
         min_rows: A fit with fewer is `INVALID_INPUT` and NaN, with no warning. The default is the
-            whole window; or one for the intercept and each flat Gaussian coefficient, at least 1.
-        **options: Those of `jaxmap.fit`. `offset` and the `groups` of a `RandomEffect` name
-            columns. Any number here, in the prior or in the likelihood may instead name a column
-            that is constant within each group.
+            whole of a window of rows; or else one for the intercept and each flat Gaussian
+            coefficient, and at least 1.
+        time: The column or the index that orders the rows. A window holds all the rows of each of
+            its instants. By default, any dates that the table has; or else the rows' own order.
+        halflife: In place of `window`: all the rows so far, with weights that halve with each so
+            many rows, or with each such duration.
+        **options: Those of `jaxmap.fit`. `offset`, `groups` and `clusters` name columns. Any number
+            here, in the prior or in the likelihood may instead name a column that is constant
+            within each group.
 
     Examples:
         >>> import jaxmap as jm, jaxmap.tables, pandas as pd
         >>> table = pd.DataFrame({"site": list("baab"), "x": [1, 1, 2, 3], "y": [3, 2, 4, None]})
-        >>> jm.tables.fit(table, "y", ["x"], jm.Gaussian(scale=float("inf")), by="site").round(3)
+        >>> jm.tables.fit(table, "y", ["x"], jm.Gaussian(scale=float("inf")), by="site").iloc[:, :5]
           site    x  intercept  status  num_rows
         0    a  2.0        0.0       0         2
         1    b  3.0        0.0       0         1
     """
-    return over_table(
-        "fit", table, target, features, prior, by, window, min_rows, _with(weight, options)
-    )
+    return over_table("fit", **locals())
 
 
 def posterior(
@@ -71,20 +76,22 @@ def posterior(
     *,
     by: str | Sequence[str] | None = None,
     weight: str | None = None,
-    window: int | None = None,
+    window: int | str | timedelta | None = None,
     min_rows: int | None = None,
+    time: str | None = None,
+    halflife: float | str | timedelta | None = None,
+    f_test: Sequence[str] | None = None,
+    alternative: str = "two-sided",
     **options: Any,
 ) -> _Table:
     """`jaxmap.posterior` for each group, with the arguments and the columns of `fit`.
 
-    A feature `x` also gets `x_std`, `x_statistic`, `x_p_value` and `x_log_p_value`. Last come
-    `intercept_std`, `noise_scale` and `dof`; and a random effect's `random_scale`, outside windows.
+    A feature `x` also gets `x_std`, `x_statistic`, `x_p_value` and `x_log_p_value`. Then come
+    `intercept_std`, `noise_scale`, `dof`, and with a random effect `random_scale`.
+
+    Args:
+        f_test: Features to test all at once, which adds `f_statistic` and `f_p_value`. A
+            category's name stands for all its columns.
+        alternative: That of the t tests: `"two-sided"`, `"greater"` or `"less"`.
     """
-    options = _with(weight, options)
-    return over_table("posterior", table, target, features, prior, by, window, min_rows, options)
-
-
-def _with(weight: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    if "sample_weight" in options or not isinstance(weight, str | Integral | None):
-        raise TypeError("Give the weights as the name of a column, in weight.")
-    return options | {"sample_weight": weight}
+    return over_table("posterior", **locals())

@@ -13,9 +13,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxmap as jm
-from jaxmap._api.call import Call
 from jaxmap._api.covariance_types import CovarianceType
-from jaxmap._api.posterior import Conditioning
 from jaxmap._data.autocorrelation import Whitening
 from jaxmap._model.fields import POSITIVE, ROWS, array
 from jaxmap._model.likelihoods.base import Likelihood
@@ -135,20 +133,17 @@ def test_a_new_noise_model_has_fits_tests_and_searches(x64):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Clustered(CovarianceType):
-    """The plain sandwich of least squares with an intercept, over ten clusters."""
+    """The plain sandwich, with no correction, over ten clusters."""
 
     clusters: Any = array(ROWS)
 
-    def _covariance(self, data, mean, intercept):
-        rows = jnp.c_[data.X, jnp.ones_like(data.y)]
-        scores = rows * (data.y - data.X @ mean - intercept)[:, None]
-        shifts = jnp.linalg.solve(rows.T @ rows, scores.T @ (self.clusters[:, None] == np.r_[:10]))
-        return shifts @ shifts.T, jnp.full_like(intercept, 9)
+    def _independent(self, rows):
+        return (np.c_[:10] == self.clusters) @ rows.moves, jnp.full_like(rows.leverage[0], 9)
 
 
 def test_a_new_covariance_type_has_tests_intervals_and_predictions(x64):
     clusters, y, design = np.arange(60) % 10, np.nan_to_num(Y), np.c_[X, np.ones(60)]
-    belief = Call.of(Conditioning, X, y, FLAT, fit_intercept=True, errors=Clustered(clusters)).run()
+    belief = jm.posterior(X, y, FLAT, fit_intercept=True, errors=Clustered(clusters))
     for k in range(2):
         options = {"groups": clusters, "use_correction": False}
         exact = sm.OLS(y[k], design).fit(cov_type="cluster", cov_kwds=options, use_t=True)

@@ -75,7 +75,17 @@ def test_groups_agree_with_statsmodels(kind, monkeypatch):
     result = tables.fit(kind(table), "y", ["x", "count"], FLAT, **call)
     assert type(result) is type(kind(table))
     result, groups = as_pandas(result), table.groupby(["size", "site"], observed=True)
-    assert list(result) == ["size", "site", "x", "count", "intercept", "status", "num_rows"]
+    assert list(result) == [
+        "size",
+        "site",
+        "x",
+        "count",
+        "intercept",
+        "status",
+        "num_rows",
+        "rmse",
+        "r2",
+    ]
     assert list(result["size"].cat.categories) == SIZES
     for (key, group), found in zip(groups, result.itertuples(index=False), strict=True):
         rows = complete(group)

@@ -43,6 +43,15 @@ class Goal:
         """The goal with the entry point's own options, of which no array is read."""
         return cls(**options)
 
+    @property
+    def follows_time(self) -> bool:
+        """Whether the answer depends on the order of the rows."""
+        return False
+
+    def own_cause(self, status: Status) -> str | None:
+        """Why a dataset has this status, if no fault of its rows or its model explains that."""
+        return None
+
     def posed(self, problem: Problem) -> Problem:
         """The problem with this goal's aligned arrays in it."""
         return problem
@@ -116,9 +125,10 @@ class Call(Generic[G]):
         positive = getattr(model.prior, "positive", False)
         options = Options(Chunking(chunk_size, on_cpu=True), bool(fit_intercept), positive, method)
         data = Data(X, y, sample_weight, offset)
-        if in_time is not None:
-            check_time_order(data, "autocorrelation", either_way=True)
-        return Call(data, model, goal.checked(model, **own), options)
+        checked = goal.checked(model, **own)
+        if in_time is not None or checked.follows_time:
+            check_time_order(data, "autocorrelation" if in_time else "lags", either_way=True)
+        return Call(data, model, checked, options)
 
     def read(self, earlier: Sequence[Axis] = ()) -> Self:
         """The call with arrays for values. It remembers their labels, which must agree."""
@@ -147,7 +157,8 @@ class Call(Generic[G]):
             return None
         one = dataset_at(self, index[: len(index) - self.goal.own_axes])
         fits = itertools.chain([("", one)], self.goal.partial_fits(one))
-        return next((name + why for name, rows in fits if (why := cause(status, rows))), None)
+        causes = (name + why for name, rows in fits if (why := cause(status, rows)))
+        return next(causes, self.goal.own_cause(status))
 
     def toward(self, goal: H, **model: Any) -> "Call[H]":
         """The call on the same data with another goal, and perhaps other parts of the model."""

@@ -5,53 +5,175 @@ standard errors, tests, intervals, predictions and their derivatives need no cod
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxmap._api.posterior_result import Memory, Posterior, refactorised
-from jaxmap._batching.stages import vmap_batch_axes
+from jaxmap._api.posterior_result import Memory, Posterior
 from jaxmap._data.problem import Options
-from jaxmap._eager.program import program
+from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.elimination import inverse_root
 from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.products import dot, roundoff
-from jaxmap._linalg.semidefinite import pseudo_inverse
+from jaxmap._linalg.products import apply, dot, roundoff, row_dot
+from jaxmap._model.likelihoods.base import Observed
+from jaxmap._model.likelihoods.gaussian import GaussianNoise
 from jaxmap._model.model import Data, Model, Noise
 from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.status import blanked, is_valid, status_of
 from jaxmap._posterior.design import Rows
-from jaxmap._posterior.noise import NoiseEstimate
+from jaxmap._posterior.factor import CovarianceFactor, DenseRoot
+from jaxmap._posterior.noise import INPUT_ROUNDINGS, NoiseEstimate
+from jaxmap._posterior.system import layout
+
+# A leverage within this many of the input's roundings of 1 leaves its row no residual.
+_ROUNDINGS = 16
+# A share of a variance under this is taken for rounding.
+_NEGLIGIBLE = 1e-9
+
+
+class Influence(NamedTuple):
+    """What each of one dataset's rows does to its fit. Absent rows have zeros."""
+
+    moves: Array  # to first order, of the coefficients and then of the level
+    leverage: Array
+    present: Array
 
 
 @dataclass(frozen=True, eq=False)
 class CovarianceType:
     """A way to estimate the covariance. Its fields are arrays that declare their axes."""
 
-    def _covariance(self, data: Data, mean: Array, intercept: Array) -> tuple[Array, Array]:
-        """One dataset's covariance, with the intercept last, and its degrees of freedom."""
+    @property
+    def _follows_time(self) -> bool:
+        return False
+
+    def _check(self) -> None:
+        """Raise if the fields do not go together."""
+
+    def _independent(self, rows: Influence) -> tuple[Array, Array]:
+        """Moves whose products add up to the covariance; and its dof, or NaN if it is invalid."""
         raise NotImplementedError
 
 
-@program(static=1)
+class _Bread(NamedTuple):
+    """The inverse Hessian, with the level last; and the centred rows, alone and times that."""
+
+    factor: CovarianceFactor
+    inverse: Array
+    rows: Array
+    responses: Array
+
+
+class _Found(NamedTuple):
+    cov: Array
+    directions: Pair
+    unbounded: Array  # this and the next as floats
+    unknown: Array
+    slack: Array
+    std: Array
+    row: Pair
+    level: Pair
+    level_variance: Array
+    dof: Array
+
+
+def _bread(fit_intercept: bool, factor: CovarianceFactor, X: Array) -> _Bread:
+    X = (X - factor.mean_row.high[None]) - factor.mean_row.low[None]
+    rows = jnp.pad(jnp.where(jnp.isfinite(X), X, 0), ((0, 0), (0, 1)), constant_values=1)
+    inverse = jnp.pad(factor.cov(jnp.eye(X.shape[1], dtype=X.dtype)), (0, 1))
+    inverse = inverse.at[-1, -1].set(factor.level_std**2 * float(fit_intercept))
+    return _Bread(factor, inverse, rows, dot(rows, inverse))
+
+
+def _estimate(dtype: Any, bread: _Bread, given: tuple) -> _Found:
+    kind, data, likelihood, coef, level = given
+    factor, likelihood = bread.factor, likelihood or GaussianNoise()
+    weights = jnp.ones_like(data.y) if data.sample_weight is None else data.sample_weight
+    offset = 0 if data.offset is None else data.offset
+    present = (weights > 0) & jnp.isfinite(data.y + weights + offset)
+    point = jnp.append(coef.value, level.value)
+    predictor = jnp.where(present, apply(bread.rows, point) + offset, 0)
+    y = jnp.where(present, data.y, likelihood._stand_in)
+    seen = Observed(y, jnp.where(present, weights, 0), factor.noise)
+    pulls, curvatures = (
+        likelihood._gradient(seen, predictor),
+        likelihood._curvature(seen, predictor),
+    )
+    leverage = curvatures * jnp.sum(bread.responses * bread.rows, 1)
+    # The residual of a row that fits itself says nothing of what that row alone decides.
+    exact = leverage > 1 - _ROUNDINGS * roundoff(dtype)
+    moves = jnp.where(exact, 0, pulls)[:, None] * bread.responses
+    independent, dof = kind._independent(Influence(moves, leverage, present))
+    joint, variances = row_dot(independent, independent), jnp.diag(bread.inverse)
+    unknown = row_dot(jnp.where(exact, curvatures, 0), bread.responses**2) > _NEGLIGIBLE * variances
+    # Nor do residuals that must cancel, as within the only cluster that has some column.
+    unknown |= (jnp.diag(joint) < _NEGLIGIBLE * row_dot(pulls**2, bread.responses**2)) | ~(
+        dof > 0.5
+    )
+
+    # Of a perfect fit, all that can be said is that its errors are below the rounding.
+    terms = predictor**2 + jnp.sum((factor.mean_row.high * coef.high) ** 2)
+    rounding = (INPUT_ROUNDINGS * roundoff(dtype)) ** 2 * lax.stop_gradient(dot(curvatures, terms))
+    is_perfect = jnp.sum(ratio(pulls**2, curvatures)) <= rounding
+    joint += jnp.where(is_perfect, rounding, 0) * bread.inverse
+    return _factorised(factor, joint, unknown[:-1] & (variances[:-1] > 0), coef, level, dof)
+
+
+def _factorised(
+    old: CovarianceFactor, joint: Array, unknown: Array, coef: Pair, level: Pair, dof: Array
+) -> _Found:
+    root = old.root
+    assert isinstance(root, DenseRoot)
+    cov, across = joint[:-1, :-1], joint[:-1, -1]
+    whitening, pivots = inverse_root(cov)
+    # At this row the fit is independent of the coefficients.
+    shift = -apply(whitening, row_dot(whitening, across))
+    variance = jnp.maximum(joint[-1, -1] + dot(shift, across), roundoff(cov) * joint[-1, -1])
+    # The directions of infinite variance keep their rows, of which the new root has as many spare.
+    directions = row_dot(whitening, cov)[
+        jnp.argsort(pivots == 0)[jnp.argsort(jnp.argsort(root.unbounded))]
+    ]
+    directions = jnp.where(root.unbounded[:, None], root.directions.value, directions)
+    std = jnp.where(unknown, jnp.nan, square_root(jnp.diag(cov)))
+    flags = (x.astype(cov.dtype) for x in (root.unbounded, unknown | root.untouched))
+    std = jnp.where(root.marginals()[1], jnp.inf, std)
+    row, level = old.mean_row.plus(shift), level.plus(dot(shift, coef.value))
+    return _Found(cov, Pair.of(directions), *flags, root.slack, std, row, level, variance, dof)  # type: ignore[call-arg]
+
+
 def with_covariance(
     options: Options, kind: CovarianceType, data: Data, belief: Posterior
 ) -> Posterior:
     """The posterior with the covariance of this type. `kind` and `data` are aligned."""
+    old, own, (n, p) = belief._memory, belief._belief, data.X.shape[-2:]
+    if layout(own.design, own.penalty)[2] or not n:
+        raise ValueError(f"Sandwich errors need more rows than columns, but X has {n} and {p}.")
+    number, row, square = own.blank(), own.blank(p), own.blank(p, p)
+    pairs = Pair(row, row), Pair(number, number)
+    shapes = _Found(square, Pair(square, square), row, row, row, row, *pairs, number, number)
+    point = jax.tree.map(jnp.nan_to_num, (Pair(own.mean, old.remainder), old.sums.level))
+    given = kind, replace(data, X=None), old.model.likelihood, *point
+    steps = (partial(_bread, options.fit_intercept), data.X), (partial(_estimate, row.dtype), given)
+    found = own.read(options, shapes, *steps, floats=6 * n * p)
 
-    def of_one(arguments: tuple) -> tuple:
-        kind, data, mean, intercept, noise = arguments
-        joint, dof = kind._covariance(data, mean, intercept)
-        cov, across, variance = joint[:-1, :-1], joint[:-1, -1], joint[-1, -1]
-        # At this row the fit is independent of the coefficients.
-        row = -dot(pseudo_inverse(cov).inverse, across)
-        left = jnp.maximum(variance + dot(row, across), roundoff(row) * variance)
-        weight = noise**2 / left if options.fit_intercept else jnp.zeros_like(left)
-        return Rows(row[None], weight[None]), cov, intercept + dot(row, mean), dof
-
-    old, scale = belief._memory, belief.noise_scale
-    arguments = kind, data, belief.mean, belief.intercept, scale
-    design, cov, level, dof = vmap_batch_axes(of_one, scale.ndim)(arguments)
-    model = Model(Gaussian(belief.mean, cov=cov), old.model.likelihood, Noise(scale))
-    parts, sums = refactorised(options, design, model), old.sums._replace(level=Pair.of(level))
-    noise = NoiseEstimate(scale, dof, old.noise.rows)
-    memory = Memory(old.remainder, sums, noise, parts.std, parts.factor, design, model)
-    return replace(belief, status=jnp.maximum(belief.status, parts.status), _memory=memory)
+    status = status_of(~jnp.isnan(found.std).any(-1), ~jnp.isnan(found.dof))
+    valid = is_valid(status := jnp.maximum(belief.status, status))
+    scale = jnp.where(valid & (belief.noise_scale > 0), jnp.minimum(belief.noise_scale, 1e18), 1)
+    tiny = jnp.finfo(scale.dtype).eps ** 2 * scale**2
+    weight = scale**2 / jnp.where(valid, jnp.maximum(found.level_variance, tiny), 1)
+    weight *= float(options.fit_intercept)
+    root = DenseRoot(found.directions, found.unbounded > 0, found.slack, found.unknown > 0)
+    factor = lax.stop_gradient(CovarianceFactor(root, found.row, weight, scale))
+    design = Rows(found.row.high[..., None, :], weight[..., None])
+    model = Model(Gaussian(own.mean, cov=found.cov), old.model.likelihood, Noise(scale))
+    # Where the fit had no degrees of freedom or no maximum, it has none now.
+    dof = jnp.where((old.noise.dof > 0) & (found.dof > 0.5), found.dof, 0)
+    noise = NoiseEstimate(*(blanked(x, valid) for x in (belief.noise_scale, dof, old.noise.rows)))
+    sums = old.sums._replace(level=found.level)
+    memory = Memory(old.remainder, sums, noise, found.std, factor, design, model)
+    fields = (blanked(x, valid) for x in (belief.mean, belief.intercept))
+    settings = belief._settings._replace(has_sandwich=True)
+    return Posterior(*fields, status, blanked(belief.log_evidence, valid), memory, settings)  # type: ignore[call-arg]

@@ -1,7 +1,7 @@
 """The entry point for posteriors under a Gaussian prior."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 from jax.typing import ArrayLike
@@ -11,6 +11,7 @@ from jaxmap._api.call import Call, Goal
 from jaxmap._api.covariance_types import CovarianceType, with_covariance
 from jaxmap._api.fit import with_correlation
 from jaxmap._api.posterior_result import Posterior, assembled, own_copy, own_design
+from jaxmap._api.sandwich import Sandwich
 from jaxmap._data.problem import Problem
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._eager.program import program
@@ -21,6 +22,7 @@ from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Model
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned
+from jaxmap._model.status import Status
 from jaxmap._posterior.design import KeptDesign, Rows
 from jaxmap._posterior.estimate import Arrival
 from jaxmap._posterior.tasks import History, condition
@@ -40,6 +42,7 @@ def posterior(
     likelihood: Likelihood | None = None,
     offset: ArrayLike | None = None,
     random_effect: RandomEffect | None = None,
+    errors: Sandwich | None = None,
 ) -> Posterior:
     """The posterior of `w` in `y = X w + intercept + noise`, for each dataset of a batch.
 
@@ -64,6 +67,7 @@ def posterior(
             Wald's tests and Laplace's evidence.
         offset: `(..., n)`, added to `X w + intercept`.
         random_effect: As for `fit`. Tests count the doubt in its size, as in an estimated ρ.
+        errors: A `Sandwich`, whose covariance replaces the model's in `std`, `cov` and all tests.
 
     Examples:
         >>> import jaxmap as jm
@@ -84,12 +88,36 @@ class Conditioning(Goal):
 
     errors: CovarianceType | None = None
 
+    @classmethod
+    def checked(cls, model: Model, **options: Any) -> Self:
+        if not isinstance(errors := options.get("errors"), CovarianceType | None):
+            raise TypeError(f"errors must be jaxmap.Sandwich(...) or None, but is {errors!r}.")
+        if errors is not None:
+            errors._check()
+            model.check_combination([combinations.SANDWICH])
+        return cls(**options)
+
+    @property
+    def follows_time(self) -> bool:
+        return self.errors is not None and self.errors._follows_time
+
+    def own_cause(self, status: Status) -> str | None:
+        if self.errors is None or status is not Status.ILL_CONDITIONED:
+            return None
+        return "A coefficient that rests on one row, or on one cluster, has no sandwich error."
+
     def answer(self, call: Call) -> Posterior:
-        belief = _exact(call) if call.model.likelihood is None else approximate_posterior(call)[0]
-        if self.errors is None:
-            return belief
-        call = aligned(call)
-        return with_covariance(call.options, call.goal.errors, call.data, belief)
+        if call.model.likelihood is None:
+            belief = _exact(call)
+        else:
+            belief = approximate_posterior(call, calibrated=self.errors is None)[0]
+        return belief if self.errors is None else _with_errors(call, belief)
+
+
+@program()
+def _with_errors(call: Call, belief: Posterior) -> Posterior:
+    call = aligned(call)
+    return with_covariance(call.options, call.goal.errors, call.data, belief)
 
 
 def _exact(call: Call) -> Posterior:

@@ -22,14 +22,14 @@ from jaxmap._eager.program import program
 from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._model import combinations
-from jaxmap._model.arrays import as_array, broadcast_batches, is_concrete, new_offset, new_rows
+from jaxmap._model.arrays import broadcast_batches, is_concrete, new_offset, new_rows
 from jaxmap._model.doubles import entry_point
-from jaxmap._model.fields import FEATURES, Argument
-from jaxmap._model.labels import agreed_labels, labelled, labels_of
+from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.model import Data, Model
+from jaxmap._model.named_contrasts import contrast_array
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit, Result
-from jaxmap._model.significance import Significance
+from jaxmap._model.significance import Significance, on_one_side, side_of
 from jaxmap._model.status import Status, blanked, is_valid
 from jaxmap._posterior import inference, queries
 from jaxmap._posterior.design import KeptDesign, Rows, as_triangles, is_bulky, matrix_of
@@ -47,6 +47,7 @@ class Choices(NamedTuple):
 
     fit_intercept: bool
     chunk_size: int | None
+    has_sandwich: bool = False
 
     def options(self, arguments: Any) -> Options:
         """The options for a call with these arrays."""
@@ -169,24 +170,35 @@ class Posterior(Result):
         )
 
     @entry_point
-    def t_test(self, contrast: ArrayLike | None = None) -> Significance:
+    def t_test(self, contrast: Any = None, *, alternative: str = "two-sided") -> Significance:
         """Test whether combinations of the coefficients are zero, each on its own.
 
         Args:
             contrast: None tests each coefficient, and gives `(..., p)`. `(p,)` gives `(...)`, and
-                `(..., m, p)` gives `(..., m)`; batch axes broadcast with the posterior's.
+                `(..., m, p)` gives `(..., m)`; batch axes broadcast with the posterior's. For a
+                row of weights, give a feature's label, `"intercept"`, or a dict of those or of
+                positions, such as `{"treated": 1, "control": -1}`.
+            alternative: `"two-sided"`, `"greater"` or `"less"`, as in SciPy.
         """
+        side, memory, options = side_of(alternative), self._memory, self._options
         if contrast is None:
-            memory = self._memory
-            return inference.of_coefficients(
-                self._options, self.mean, memory.std, memory.noise, self._dofs()
+            test = inference.of_coefficients(
+                options, self.mean, memory.std, memory.noise, self._dofs()
             )
-        return inference.t_test(self._options, self._belief, self._contrasts(contrast))
+        else:
+            test = inference.t_test(options, self._belief, self._contrasts(contrast))
+        if not side:
+            return test
+        return replace(test, log_p_value=on_one_side(side, test.statistic, test.log_p_value))
 
     @entry_point
-    def f_test(self, contrasts: ArrayLike) -> Significance:
-        """Test whether all of `(..., q, p)` combinations are zero at once, which gives `(...)`."""
+    def f_test(self, contrasts: Any) -> Significance:
+        """Test whether all of some contrasts, as for `t_test`, are zero at once: `(...)`."""
         return inference.f_test(self._options, self._belief, self._contrasts(contrasts))
+
+    def _check_update(self, option: str) -> None:
+        sandwich = [combinations.SANDWICH] * self._settings.has_sandwich
+        self._model.check_combination([combinations.UPDATE, *sandwich], option)
 
     def _dofs(self) -> Array | None:
         """Those of each coefficient's test, if they are not the noise's."""
@@ -195,16 +207,10 @@ class Posterior(Result):
         return inference.dof_of_coefficients(self._options, self._belief, self._memory.std)
 
     def _contrasts(self, given: Any) -> Any:
-        agreed_labels(Argument("contrast", given, ("contrasts", FEATURES)), earlier=labels_of(self))
-        contrasts, p = as_array("contrast", given), self.mean.shape[-1]
-        contrasts = (np.asarray(contrasts) if isinstance(contrasts, float) else contrasts).astype(
-            self.mean.dtype
+        p, dtype = self.mean.shape[-1], self.mean.dtype
+        contrasts = contrast_array(given, labels_of(self), p, self._settings.fit_intercept).astype(
+            dtype
         )
-        if contrasts.shape[-1:] != (p,) or 0 in contrasts.shape[-2:]:
-            raise ValueError(
-                f"A contrast has one weight for each of the {p} coefficients, and none for the "
-                f"intercept, so it has shape ({p},) or (..., m, {p}), not {contrasts.shape}."
-            )
         broadcast_batches({"the posterior": self.status.shape, "contrast": contrasts.shape[:-2]})
         return contrasts
 
@@ -272,7 +278,7 @@ class Posterior(Result):
             y: `(..., m)`.
             sample_weight: `(..., m)`. A row of weight 0 is absent, whatever stands in it.
         """
-        self._model.check_combination([combinations.UPDATE], "update")
+        self._check_update("update")
         rows = Call.of(Goal, X, y, Gaussian(), sample_weight=sample_weight).read(labels_of(self))
         data = replace(rows.data, X=new_rows("X", rows.data.X, self.mean, None))
         result = _update(self._settings.options((self.mean, data)), self, data)
@@ -288,7 +294,7 @@ class Posterior(Result):
         Args:
             batch_shape: The batch that the updates will have. The default is the posterior's own.
         """
-        self._model.check_combination([combinations.UPDATE], "online")
+        self._check_update("online")
         own = self.status.shape
         batch = own if batch_shape is None else _as_shape("batch_shape", batch_shape)
         if len(batch) < len(own) or any(

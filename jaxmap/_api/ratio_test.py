@@ -21,6 +21,7 @@ from jaxmap._data.problem import Options, Solution, decomposed
 from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import dot, norm, roundoff
+from jaxmap._model import combinations
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.model import Model, Noise
 from jaxmap._model.priors.gaussian import Gaussian
@@ -44,7 +45,7 @@ _ROUNDINGS = 64
 
 @entry_point
 def ratio_test(
-    X: ArrayLike, y: ArrayLike, prior: Gaussian, contrasts: ArrayLike, **model: Any
+    X: ArrayLike, y: ArrayLike, prior: Gaussian, contrasts: Any, **model: Any
 ) -> Significance:
     """Test whether some combinations of the coefficients are all zero, by fitting again without.
 
@@ -56,7 +57,7 @@ def ratio_test(
         X: `(..., n, p)`.
         y: `(..., n)`.
         prior: A `Gaussian`.
-        contrasts: `(..., q, p)` or `(p,)`; batch axes broadcast with the data's.
+        contrasts: As for `Posterior.f_test`.
         **model: Any other argument of `posterior`.
 
     Examples:
@@ -67,6 +68,8 @@ def ratio_test(
         True
     """
     call = Call.of(Conditioning, X, y, prior, **model).read()
+    if call.goal.errors is not None:
+        call.model.check_combination([combinations.RATIO_TEST, combinations.SANDWICH])
     return in_given_precision(call.data, lambda _: _tested(call, contrasts))
 
 
@@ -77,7 +80,9 @@ def _tested(call: Call, contrasts: Any) -> Significance:
     belief, near = approximate_posterior(nudged)
     belief = call.delivered(replace(belief, status=_flagged(belief.status, is_blank)))
     wald = belief.f_test(contrasts)
-    null, subspace = _restricted(nudged, belief, belief._contrasts(contrasts))
+    if (contrasts := belief._contrasts(contrasts)).shape[-1] > belief.mean.shape[-1]:
+        raise ValueError("For a ratio test of the intercept, give X a column of ones in its place.")
+    null, subspace = _restricted(nudged, belief, contrasts)
     return _concluded(
         call.toward(Fitting()), belief, near, wald, null, null.solve(FIT), subspace, is_blank
     )

@@ -217,6 +217,13 @@ def merge(a: Sums, b: Sums) -> Sums:
     )
 
 
+def decayed(sums: Sums, kept: Array) -> Sums:
+    """The sums with each row's weight, and what it counts for, multiplied by `(..., 1)`."""
+    total, rows = (x * Pair.of(kept) for x in (sums.total, sums.rows))
+    xx, xy, yy = (x * Pair.of(kept[..., None]) for x in (sums.xx, sums.xy, sums.yy))
+    return sums._replace(total=total, rows=rows, xx=xx, xy=xy, yy=yy)
+
+
 def emptied(sums: Sums, keep: Array | bool = False) -> Sums:
     """The sums of no rows, except where `keep`, along the first batch axis, says otherwise."""
 

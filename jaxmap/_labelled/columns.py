@@ -59,8 +59,8 @@ def numbers(table: nw.DataFrame, name: Any) -> np.ndarray:
         return as_array(f"Column {name!r}", series.to_native())
     if not (series.dtype.is_numeric() or series.dtype == nw.Boolean):
         raise TypeError(
-            f"Column {name!r} has dtype {series.dtype}, and not numbers. Give each level of a "
-            "category a column of its own, and turn a date into days or years from an origin."
+            f"Column {name!r} has dtype {series.dtype}, and not numbers. Turn a date into days or "
+            "years from an origin. A category may only be a feature."
         )
     return (series if series.dtype.is_float() else series.cast(nw.Float64)).to_numpy()
 
@@ -70,6 +70,20 @@ def codes(table: nw.DataFrame, name: Any) -> np.ndarray:
     groups, found = Groups.of(selected(table, [name]), [name]), np.full(len(table), NO_LABEL, "i4")
     found[groups.order] = np.repeat(np.arange(len(groups.lengths)), groups.lengths)
     return found
+
+
+def is_category(table: nw.DataFrame, name: Any) -> bool:
+    """Whether a column holds categories or text."""
+    series = column(table, name)
+    if series.dtype == nw.Object:
+        return any(isinstance(x, str) for x in series.drop_nulls()[:1].to_list())
+    return series.dtype in (nw.String, nw.Categorical, nw.Enum)
+
+
+def levels(table: nw.DataFrame, name: Any, found: np.ndarray) -> list[Any]:
+    """The values that a column's `codes` stand for."""
+    distinct, rows = np.unique(found, return_index=True)
+    return column(table, name)[rows[distinct != NO_LABEL]].to_list()
 
 
 class Groups(NamedTuple):

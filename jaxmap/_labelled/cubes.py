@@ -1,5 +1,6 @@
 """Answer a request for every dataset of a cube."""
 
+import json
 from collections.abc import Hashable
 from functools import partial
 from typing import Any
@@ -8,11 +9,21 @@ import jax
 import numpy as np
 import xarray as xr
 
-from jaxmap._labelled.dimensions import Dimensions, design
+from jaxmap._labelled.categories import Category
+from jaxmap._labelled.dimensions import Dimensions, design, new_columns
 from jaxmap._labelled.request import Request
-from jaxmap._labelled.variables import CONTRAST, FEATURE, GROUP, NUM_ROWS, OTHER_FEATURE, STATUS
+from jaxmap._labelled.variables import (
+    CONTRAST,
+    FEATURE,
+    GROUP,
+    NUM_ROWS,
+    OTHER_FEATURE,
+    STATUS,
+    Tests,
+)
 from jaxmap._model.fields import FEATURES, ROWS, Argument
 from jaxmap._model.labels import feature_axis
+from jaxmap._model.named_contrasts import by_position, is_named
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.row_groups import groups_rows
 from jaxmap._model.status import Status, warn_of_unexpected
@@ -33,13 +44,19 @@ def over_cube(
     min_rows: int | None,
     options: dict[str, Any],
     contrast: Any = None,
+    f_test: Any = None,
+    alternative: str = "two-sided",
 ) -> xr.Dataset:
     """The variables of `entry`'s result, which are lazy if any argument is."""
-    X = design(X, y, dim)
+    X, columns = design(X, y, dim, options.get("fit_intercept", False))
     dims = Dimensions(X, y, dim)
     names = {FEATURE: dims.features, OTHER_FEATURE: f"{dims.features}_2", GROUP: "group"}
     if isinstance(options.get("groups"), xr.DataArray):
         options = options | {"groups": dims.aligned("groups", options["groups"]).values}
+    named = (
+        by_position(contrast, columns.labels, len(columns.labels)) if is_named(contrast) else None
+    )
+    contrast = None if named is not None else contrast
     if np.ndim(options.get("scales", 0)) > 1 or np.ndim(contrast) > 2:
         raise ValueError("All datasets share scales and contrast, so give them no batch dimension.")
     names[CONTRAST] = "contrast"
@@ -54,9 +71,13 @@ def over_cube(
     )
     given = {"y": request.argument("y", y), "X": request.argument("X", X)} | given
     arrays = {name: dims.arranged(argument) for name, argument in given.items()}
-    if request.follows_time:
-        arrays = dims.in_time_order(arrays, [k for k, x in given.items() if ROWS in x.axes], X)
-    request = request._replace(contrast=None if contrast is None else np.asarray(contrast))
+    if option := request.ordering_option:
+        of_rows = [k for k, x in given.items() if ROWS in x.axes]
+        arrays = dims.in_time_order(arrays, of_rows, X, option)
+    tests = Tests(
+        named if contrast is None else np.asarray(contrast), columns.joint(f_test), alternative
+    )
+    request = request._replace(tests=tests, categories=columns.categories)
     varying = {
         k: dims.in_order(x, given[k].axes) for k, x in arrays.items() if isinstance(x, xr.Variable)
     }
@@ -84,4 +105,27 @@ def over_cube(
             )
         result[name] = [*dims.batch, *(names[axis] for axis in axes)], values
     result["status"].attrs = dict(_FLAGS)
+    # What `predicted` needs, in forms that NetCDF and Zarr keep.
+    notes = {
+        "link": request.call.model.link,
+        "categories": columns.categories and json.dumps(columns.categories),
+    }
+    result.attrs = {name: text for name, text in notes.items() if text}
     return dims.with_coordinates(result)
+
+
+def predicted(result: xr.Dataset, X: Any, offset: Any) -> xr.DataArray:
+    """The mean of y, in xarray's own operations, which are lazy if their operands are."""
+    if not isinstance(result, xr.Dataset) or not {"coef", "mean"} & set(result):
+        raise TypeError("result must be a Dataset from jaxmap.xarray, with its coef or mean.")
+    coef = result["coef" if "coef" in result else "mean"]
+    if len(features := [d for d in coef.dims if d not in result["intercept"].dims]) != 1:
+        raise ValueError("The result's coefficients must still have their dimension of features.")
+    categories = [Category(*x) for x in json.loads(result.attrs.get("categories", "[]"))]
+    total = result["intercept"] if offset is None else result["intercept"] + offset
+    for k, column in enumerate(new_columns(X, coef, features[0], categories)):
+        # A level that a dataset lacks spoils only the rows that have it.
+        term = coef.isel({features[0]: k}, drop=True) * column
+        total = total + term.where(column.reindex_like(term) != 0, 0)
+    means = {"logit": lambda x: (1 + np.tanh(x / 2)) / 2, "log": np.exp}
+    return means.get(result.attrs.get("link", ""), lambda x: x)(total).rename("prediction")

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from jaxmap._labelled.categories import Category, Columns
 from jaxmap._labelled.times import ABSENT, as_times, with_absent_rows
 from jaxmap._model.arrays import as_array
 from jaxmap._model.fields import FACTORS, FEATURES, GROUPS, ROWS, Argument
@@ -18,7 +19,41 @@ _ROUNDING, _CLOSE = 1e-6, 0.01
 _ENCODINGS = ("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned")
 
 
-def design(X: Any, y: Any, dim: Hashable) -> xr.DataArray:
+def is_text(value: xr.DataArray) -> bool:
+    """Whether an array holds text or categories."""
+    if value.dtype.kind != "O" or not isinstance(value.dtype, np.dtype):
+        return value.dtype.kind in "USTO"
+    return any(isinstance(x, str) for x in value.values.flat)
+
+
+def levels_of(value: xr.DataArray) -> list[Any]:
+    """The distinct values of such an array, in order."""
+    found = {x for x in np.asarray(value.values, object).flat if x is not None and x == x}
+    return [x for x in getattr(value.dtype, "categories", ()) if x in found] or sorted(found)
+
+
+def dummies(value: xr.DataArray, category: Category) -> dict[str, xr.DataArray]:
+    """Its columns, which are NaN for a level that the category lacks."""
+    text = value.copy(data=np.asarray(value.values, object).astype(str)).drop_attrs(deep=False)
+    known, own = text.isin(category.levels), category.levels[category.has_reference :]
+    return {
+        label: (text == level).astype(np.float32).where(known)
+        for label, level in zip(category.labels, own, strict=True)
+    }
+
+
+def _side_by_side(X: xr.Dataset, fit_intercept: bool) -> tuple[xr.DataArray, Columns]:
+    columns = Columns.of(
+        {k: levels_of(x) if is_text(x) else None for k, x in X.items()}, fit_intercept
+    )
+    parts = {k: _numbers(f"Variable {k!r} of X", x) for k, x in X.items() if not is_text(x)}
+    for category in columns.categories:
+        parts |= dummies(X[category.name], category)
+    ordered = xr.Dataset({label: parts[label] for label in columns.labels}, X.coords)
+    return ordered.to_dataarray("feature").drop_attrs(deep=False), columns
+
+
+def design(X: Any, y: Any, dim: Hashable, fit_intercept: bool) -> tuple[xr.DataArray, Columns]:
     """Check X and y, and give X a dimension of features if it has none."""
     for name, value, kinds in (("X", X, (xr.DataArray, xr.Dataset)), ("y", y, xr.DataArray)):
         if not isinstance(value, kinds):
@@ -30,17 +65,47 @@ def design(X: Any, y: Any, dim: Hashable) -> xr.DataArray:
             raise ValueError(f"dim is {dim!r}, but {name} has the dimensions {tuple(value.dims)}.")
         if not value.sizes[dim]:
             raise ValueError(f"{name} has length 0 along {dim!r}, so there is nothing to fit.")
-    if isinstance(X, xr.Dataset):
-        decoded = {key: _numbers(f"Variable {key!r} of X", column) for key, column in X.items()}
-        X = X.assign(decoded).to_dataarray("feature").drop_attrs(deep=False)
-    elif set(X.dims) <= set(y.dims):
-        X = X.expand_dims(feature=[str("x" if X.name is None else X.name)])
+    if isinstance(X, xr.DataArray) and set(X.dims) <= set(y.dims):
+        name = str("x" if X.name is None else X.name)
+        X = (
+            xr.Dataset({name: X.drop_vars(name, errors="ignore")})
+            if is_text(X)
+            else X.expand_dims(feature=[name])
+        )
+    X, columns = _side_by_side(X, fit_intercept) if isinstance(X, xr.Dataset) else (X, None)
     if len(features := [name for name in X.dims if name not in y.dims]) != 1:
         raise ValueError(
             f"X must have one dimension that y lacks, for its features, but has {features}. "
             "Stack them into one, or broadcast y along the others."
         )
-    return X
+    labels = list(X.indexes.get(features[0], range(X.sizes[features[0]])))
+    return X, columns or Columns(labels, list(range(len(labels))), ())
+
+
+def new_columns(
+    X: Any, coef: xr.DataArray, features: Hashable, categories: Sequence[Category]
+) -> list[xr.DataArray]:
+    """The column of some new rows that goes with each coefficient."""
+    if not isinstance(X, xr.DataArray | xr.Dataset):
+        raise TypeError(f"X must be a DataArray or a Dataset, but is a {type(X).__name__}.")
+    labels, p = coef.indexes.get(features), coef.sizes[features]
+    found: dict[Any, xr.DataArray]
+    if isinstance(X, xr.Dataset):
+        found = dict(X.items())
+    elif features not in X.dims:
+        found = {categories[0].name if categories else coef[features].values[0]: X}
+    else:
+        is_labelled = labels is not None and features in X.indexes
+        if not is_labelled and X.sizes[features] != p:
+            raise ValueError(f"X has {X.sizes[features]} features, but the result has {p}.")
+        labels, names = (labels, X.indexes[features]) if is_labelled else (range(p), range(p))
+        found = {name: X.isel({features: k}, drop=True) for k, name in enumerate(names)}
+    for category in categories:
+        found |= dummies(found[category.name], category) if category.name in found else {}
+    labels = range(p) if labels is None else labels
+    if missing := [label for label in labels if label not in found]:
+        raise ValueError(f"X lacks features that the result has, such as {listed(missing)}.")
+    return [_numbers(f"Feature {label!r} of X", found[label]) for label in labels]
 
 
 def _numbers(name: str, value: xr.DataArray) -> xr.DataArray:
@@ -193,10 +258,10 @@ class Dimensions:
         return value.isel({dim: places}).where(xr.Variable([dim], found), filler)
 
     def in_time_order(
-        self, arrays: dict[str, Any], of_rows: Sequence[str], X: xr.DataArray
+        self, arrays: dict[str, Any], of_rows: Sequence[str], X: xr.DataArray, option: str
     ) -> dict[str, Any]:
-        """The arranged arrays with a row for each step of time, which is absent if y lacks it."""
-        rows, n = self._rows_in_time(X), self._size(self.rows)
+        """The arranged arrays in time order. For autocorrelation, a step that y lacks is absent."""
+        rows, n = self._rows_in_time(X, option), self._size(self.rows)
         if np.array_equal(rows, np.arange(n)):
             return arrays
         moved = {}
@@ -211,7 +276,7 @@ class Dimensions:
             moved["y"] = moved["y"].where(xr.Variable([self.rows], rows != ABSENT))
         return arrays | moved
 
-    def _rows_in_time(self, X: xr.DataArray) -> np.ndarray:
+    def _rows_in_time(self, X: xr.DataArray, option: str) -> np.ndarray:
         y, name = self._owners[self.rows][1], f"the coordinate of {self.rows!r}"
         rows, times = np.arange(y.sizes[self.rows]), _times(y, self.rows)
         ours, theirs = y.indexes.get(self.rows), X.indexes.get(self.rows)
@@ -221,14 +286,16 @@ class Dimensions:
                 return rows
         elif times is None:
             raise ValueError(
-                f"autocorrelation follows time, but X and y differ in {name}, which holds no "
+                f"{option} follows time, but X and y differ in {name}, which holds no "
                 "times. Give them the same labels, in time order."
             )
         if np.isnan(times).any() or len(np.unique(times)) < len(times):
             raise ValueError(
-                f"autocorrelation follows time, but {name} repeats or lacks times. Give each row "
+                f"{option} follows time, but {name} repeats or lacks times. Give each row "
                 "its own; or, to take the rows as they come, drop the times."
             )
+        if option != "autocorrelation":
+            return np.argsort(times)
         # The steps that y skips may show only in X.
         if X.sizes[self.rows] > len(rows) and (finer := _times(X, self.rows)) is not None:
             rows, times = _places(ours, theirs), finer

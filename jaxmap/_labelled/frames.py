@@ -1,109 +1,184 @@
 """Answer a request for every group of a long table."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxmap._batching.memory import require_memory
 from jaxmap._data.autocorrelation import Autocorrelation
-from jaxmap._labelled.columns import Groups, codes, column_names, numbers, selected
+from jaxmap._labelled import spans
+from jaxmap._labelled.categories import Columns
+from jaxmap._labelled.columns import (
+    Groups,
+    codes,
+    column_names,
+    is_category,
+    levels,
+    numbers,
+    selected,
+)
 from jaxmap._labelled.request import Request
-from jaxmap._labelled.table_order import in_time_order
+from jaxmap._labelled.spans import Batch, Spans
+from jaxmap._labelled.table_order import Series, by_time, in_time_order
 from jaxmap._labelled.times import ABSENT
-from jaxmap._labelled.variables import FEATURE, NUM_ROWS, STATUS, TESTS, Variable
+from jaxmap._labelled.variables import (
+    FEATURE,
+    NUM_ROWS,
+    OF_AN_F_TEST,
+    SCORES,
+    STATUS,
+    TESTS,
+    Tests,
+    Variable,
+)
 from jaxmap._model.arrays import as_array
-from jaxmap._model.fields import ROWS, Argument
+from jaxmap._model.fields import FEATURES, ROWS, Argument
 from jaxmap._model.labels import Axis, agreed_labels, feature_axis, row_axis
 from jaxmap._model.priors.base import Prior
-from jaxmap._model.row_groups import groups_rows
+from jaxmap._model.row_groups import NO_LABEL, groups_rows
 from jaxmap._model.status import Status, warn_of_unexpected
-from jaxmap._streaming.ragged import padded_rows
+from jaxmap._solvers.cascade import blank
+from jaxmap._streaming.windows import Windows, check_decay
 
 _BLANKS = {STATUS: Status.INVALID_INPUT}  # for rows that are in no group
 
 
 def over_table(
     entry: str,
-    native: Any,
+    table: Any,
     target: Any,
     features: Any,
     prior: Prior,
     by: Any,
-    window: int | None,
+    weight: Any,
+    time: Any,
+    window: Any,
+    halflife: Any,
     min_rows: int | None,
     options: dict[str, Any],
+    f_test: Any = None,
+    alternative: str = "two-sided",
 ) -> Any:
     """A table of the caller's kind, with a row for each group or for each window."""
-    table = nw.from_native(native)
-    if not isinstance(table, nw.DataFrame):
+    if not isinstance(table := nw.from_native(table), nw.DataFrame):
         raise TypeError("table is lazy, but its rows are needed. Collect it first.")
     features, by = column_names("features", features), column_names("by", by)
     column_names("target", [target])
     if not features:
         raise ValueError("features names no column.")
-    layout = _layout(entry, features, options.get("random_effect") is not None and not window)
+    request, given, earlier = Request.of(entry, prior, _with(weight, options), min_rows)
+    request, rolls = _for_windows(request, window, halflife), (window, halflife) != (None, None)
+    columns, X = _design(table, features, request.call.options.fit_intercept)
+    tests = Tests(None, columns.joint(f_test), alternative)
+    request = request._replace(tests=tests, categories=columns.categories)
+    layout = _layout(entry, columns.labels, tests, options.get("random_effect") is not None)
     if repeated := [k for k, n in Counter([*by, *(x[0] for x in layout)]).items() if n > 1]:
         raise ValueError(
             f"The result would have two columns named {repeated[0]!r}. Rename that feature or key."
         )
-    if isinstance(rho := options.get("autocorrelation"), str) and rho != "estimate":
-        options = options | {"autocorrelation": Autocorrelation(rho)}  # the name of a column
-    request, given, earlier = Request.of(entry, prior, options, min_rows, window)
-    names, rows = feature_axis("features", features), row_axis("table", nw.maybe_get_index(table))
+    names, rows = (
+        feature_axis("features", columns.labels),
+        row_axis("table", nw.maybe_get_index(table)),
+    )
+    given = {name: _by_column(x, features, columns) for name, x in given.items()}
     agreed_labels(*given.values(), earlier=[names, rows, *earlier])
 
-    keys = selected(table, by or [target])
-    groups, data = Groups.of(keys, by), [numbers(table, name) for name in (*features, target)]
+    keys, y = selected(table, by or [target]), numbers(table, target)
+    groups = Groups.of(keys, by)
     shared, of_rows, of_groups = _split(table, groups, given, [*features, target])
-    request = request.for_dtypes(*(x.dtype for x in data), unrounded=[of_rows.get("offset")])
-    series = groups
-    if window is not None or rho is not None:
-        series = in_time_order(table, groups, "window" if rho is None else "autocorrelation")
-    if not (len(table) or by or window):
-        series, data = Groups(np.array([1]), np.array([ABSENT])), [_one_row(x) for x in data]
-        of_rows = {name: _one_row(x) for name, x in of_rows.items()}
-    of_rows |= {"X": np.stack(data[:-1], -1), "y": data[-1]}
-    arrays_of = partial(_arrays, series, shared, of_rows, of_groups)
-    found = _answers(request, series, len(data[-1]), arrays_of)
-    fewest = request.fewest_rows(shared | of_groups, len(features))
-    explain = partial(_cause, request, series, arrays_of, names)
+    request = request.for_dtypes(X.dtype, y.dtype, unrounded=[of_rows.get("offset")])
+    series, windows = _series(request, table, groups, time, window, halflife)
+    arrays = _Arrays(series, windows, shared, of_rows | {"X": X, "y": y}, of_groups)
+    fewest = request.fewest_rows(shared | of_groups, len(columns.labels))
+    least = np.min(fewest) if np.size(fewest) else 0
+    found, ends = _answers(request, arrays, _batches(request, arrays, window), int(least)), None
+    if rolls:
+        ends, fewest = _positions(arrays, len(table)), np.max(fewest, initial=0)
+        found = {variable: found[variable].take(ends, 0) for variable in {x[1] for x in layout}}
+    explain = partial(_cause, request, arrays, names, ends)
     warn_of_unexpected(found[STATUS], found[NUM_ROWS], fewest, explain)
 
     backend = table.implementation
-    columns = [
+    results = [
         nw.new_series(name, np.ascontiguousarray(found[variable][place]), backend=backend)
         for name, variable, place in layout
     ]
-    if window is None and not by:
-        return nw.from_dict({x.name: x for x in columns}).to_native()
-    keys = keys if window else nw.maybe_reset_index(keys[groups.first_rows])
-    spare = [] if by or target in (x.name for x in columns) else [target]
-    return keys.with_columns(columns).drop(spare).to_native()
+    if not (rolls or by):
+        return nw.from_dict({x.name: x for x in results}).to_native()
+    keys = keys if rolls else nw.maybe_reset_index(keys[groups.first_rows])
+    spare = [] if by or target in (x.name for x in results) else [target]
+    return keys.with_columns(results).drop(spare).to_native()
 
 
-def _one_row(empty: np.ndarray) -> np.ndarray:
-    """A dataset is marked as too short by the weights of its rows, so it needs one."""
-    return np.ones((1,) * empty.ndim, empty.dtype)
+def _with(weight: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The options of the plain call, in which a string names a column."""
+    if "sample_weight" in options or not isinstance(weight, str | Integral | None):
+        raise TypeError("Give the weights as the name of a column, in weight.")
+    if isinstance(rho := options.get("autocorrelation"), str) and rho != "estimate":
+        options = options | {"autocorrelation": Autocorrelation(rho)}
+    return options | {"sample_weight": weight}
+
+
+def _for_windows(request: Request, window: Any, halflife: Any) -> Request:
+    if halflife is not None:
+        if window is not None:
+            raise TypeError("Give one of window and halflife.")
+        check_decay(request.call)
+        if spans.duration("halflife", halflife) is None:
+            Windows.decaying(halflife, 0)
+    elif window is not None and spans.duration("window", window) is None:
+        return request._replace(min_rows=Windows.checked(window, request.min_rows).min_rows)
+    return request
+
+
+def _design(
+    table: nw.DataFrame, features: list[Any], fit_intercept: bool
+) -> tuple[Columns, np.ndarray]:
+    if len(set(features)) < len(features):
+        raise ValueError("The result would have two columns named alike: features repeats a name.")
+    coded = {name: codes(table, name) for name in features if is_category(table, name)}
+    plain = {name: numbers(table, name) for name in features if name not in coded}
+    found = {k: levels(table, k, coded[k]) if k in coded else None for k in features}
+    columns, dtype = Columns.of(found, fit_intercept), np.result_type(np.float32, *plain.values())
+    require_memory(blank(dtype, len(table), len(columns.labels)))
+    parts = {k: x[:, None] for k, x in plain.items()}
+    for name, known, _, has_reference in columns.categories:
+        own = coded[name][:, None]
+        parts[name] = np.where(
+            own == NO_LABEL, np.float32("nan"), own == np.arange(has_reference, len(known))
+        )
+    return columns, np.concatenate([parts[k] for k in features if k in parts], 1, dtype=dtype)
+
+
+def _by_column(argument: Argument, features: list[Any], columns: Columns) -> Argument:
+    """A prior's value for a categorical feature holds for all its columns."""
+    is_by_feature = np.shape(argument.value) == (len(features),) != (len(columns.labels),)
+    if argument.axes != (FEATURES,) or not is_by_feature:
+        return argument
+    agreed_labels(argument, earlier=[feature_axis("features", features)])
+    return argument._replace(value=np.asarray(argument.value)[columns.owners])
 
 
 def _layout(
-    entry: str, features: Sequence[Any], has_effect: bool
+    entry: str, features: Sequence[Any], tests: Tests, has_effect: bool
 ) -> list[tuple[Any, Variable, Any]]:
     """Each result column's name, its variable, and its place in that."""
     estimate = Variable("coef" if entry == "fit" else "mean", (FEATURE,))
     layout: list[Any] = [(name, estimate, np.s_[:, k]) for k, name in enumerate(features)]
     layout += [(name, Variable(name), ...) for name in ("intercept", "status", "num_rows")]
-    if entry == "fit":
-        return layout
-    for k, feature in enumerate(features):
-        for name in ("std", *TESTS):
-            layout.append((f"{feature}_{name}", Variable(name, (FEATURE,)), np.s_[:, k]))
-    last = ["intercept_std", "noise_scale", "dof", *["random_scale"] * has_effect]
-    return layout + [(name, Variable(name), ...) for name in last]
+    last = [*SCORES, *OF_AN_F_TEST * (tests.joint is not None)]
+    if entry == "posterior":
+        for k, feature in enumerate(features):
+            for name in ("std", *TESTS):
+                layout.append((f"{feature}_{name}", Variable(name, (FEATURE,)), np.s_[:, k]))
+        names = ["intercept_std", "noise_scale", "dof", *["random_scale"] * has_effect]
+        last = [*map(Variable, names), *last]
+    return layout + [(x.name, x, ...) for x in last]
 
 
 def _split(
@@ -157,57 +232,108 @@ def _constant(name: str, label: str, values: np.ndarray, groups: Groups) -> np.n
     return least
 
 
-def _arrays(
-    groups: Groups,
-    shared: dict[str, Any],
-    of_rows: dict[str, np.ndarray],
-    of_groups: dict[str, np.ndarray],
-    members: np.ndarray,
-) -> tuple[dict[str, Any], np.ndarray]:
-    """The arrays of some groups, padded to one length; and the table's row in each place."""
-    rows, padding = padded_rows(groups.order, groups.lengths, members)
-    arrays = {
-        name: x.take(rows, 0) if x.ndim == 1 or name == "X" else x[rows[..., None], rows[:, None]]
-        for name, x in of_rows.items()
-    }
-    rows[padding] = ABSENT
-    arrays["y"][rows == ABSENT] = np.nan
-    return arrays | shared | {name: x[members] for name, x in of_groups.items()}, rows
+def _series(
+    request: Request, table: nw.DataFrame, groups: Groups, time: Any, window: Any, halflife: Any
+) -> tuple[Groups, Spans | None]:
+    """The groups with their rows in the order that the request needs, and any windows over them."""
+    option, rolls = request.ordering_option, (window, halflife) != (None, None)
+    if time is not None:
+        series = by_time(table, groups, time)
+        if option and series.repeats:
+            raise ValueError(
+                f"{option} needs one row for each time, but {series.name} repeats some. If the "
+                "table has several series, name their key in by."
+            )
+    else:
+        series = (
+            in_time_order(table, groups, option or "window") if option or rolls else Series(groups)
+        )
+    spaced = series.in_even_steps() if request.counts_steps else series.groups
+    if not rolls:
+        return spaced, None
+    if len(spaced.order) == len(series.groups.order):
+        return spaced, spans.spans_of(spaced, series.times, time is not None, window, halflife)
+    if spans.duration("window", window) is None:  # the steps that are skipped count as rows
+        return spaced, spans.spans_of(spaced, None, False, window, None)
+    real, positions = np.flatnonzero(spaced.order != ABSENT), np.arange(len(spaced.order))
+    first = positions.copy()
+    first[real] = real[spans.spans_of(series.groups, series.times, True, window, None).first]
+    return spaced, Spans(first, positions)
+
+
+class _Arrays(NamedTuple):
+    """A table's arguments: those that all groups share, those of each row and of each group."""
+
+    series: Groups
+    windows: Spans | None
+    shared: dict[str, Any]
+    of_rows: dict[str, np.ndarray]
+    of_groups: dict[str, np.ndarray]
+
+    def of(self, batch: Batch) -> dict[str, Any]:
+        """Those of a batch's datasets."""
+        positions = batch.positions
+        rows = np.append(self.series.order, ABSENT)[positions]
+        arrays = {}
+        for name, x in self.of_rows.items():
+            is_square = x.ndim == 2 and name != "X"
+            x = x if len(x) else np.ones((1, 1) if is_square else (1, *x.shape[1:]), x.dtype)
+            arrays[name] = x[rows[..., None], rows[:, None]] if is_square else x.take(rows, 0)
+        arrays["y"][rows == ABSENT] = np.nan
+        if self.windows is not None and self.windows.age is not None:
+            arrays["age"] = np.append(self.windows.age, 0)[positions]
+        return arrays | self.shared | {name: x[batch.members] for name, x in self.of_groups.items()}
+
+
+def _batches(request: Request, arrays: _Arrays, window: Any) -> Iterator[Batch]:
+    series, windows = arrays[:2]
+    if windows is None:
+        return spans.whole_series(series)
+    is_last = windows.last == np.arange(len(windows.last))
+    if request.needs_rows or not len(is_last):
+        return spans.each_window(
+            series, windows, np.flatnonzero(is_last & (series.order != ABSENT))
+        )
+    if windows.age is not None:
+        return spans.whole_series(series, len(is_last))
+    if spans.duration("window", window) is None and is_last.all():
+        return spans.whole_series(series, window)
+    return spans.as_even_windows(series, windows.first)
 
 
 def _answers(
-    request: Request, groups: Groups, num_rows: int, arrays_of: Callable
+    request: Request, arrays: _Arrays, batches: Iterator[Batch], fewest: int
 ) -> dict[Variable, np.ndarray]:
-    """A bucket of groups at a time, each variable in the order of the result's rows."""
+    """Each variable for each group, or for each position and one more, which is blank."""
     found: dict[Variable, np.ndarray] = {}
-    for members in groups.buckets():
-        arrays, rows = arrays_of(members)
-        real = rows != ABSENT if request.windows else ...
-        places, count = (
-            (rows[real], num_rows) if request.windows else (members, len(groups.lengths))
-        )
-        for variable, values in request.answer(arrays).items():
-            values = values[real]
+    count = len(arrays.series.lengths) if arrays.windows is None else len(arrays.series.order) + 1
+    for batch in batches:
+        windows = None if batch.window is None else Windows(batch.window, fewest)
+        for variable, values in request._replace(windows=windows).answer(arrays.of(batch)).items():
+            values = values[batch.taken]
             if variable not in found:
-                blank = np.nan if values.dtype.kind == "f" else _BLANKS.get(variable, 0)
-                found[variable] = np.full((count, *values.shape[1:]), blank, values.dtype)
-            found[variable][places] = values
+                filler = np.nan if values.dtype.kind == "f" else _BLANKS.get(variable, 0)
+                found[variable] = np.full((count, *values.shape[1:]), filler, values.dtype)
+            found[variable][batch.places] = values
     return found
 
 
+def _positions(arrays: _Arrays, count: int) -> np.ndarray:
+    """For each of a table's rows, the position at which its window ends, or `ABSENT`."""
+    assert arrays.windows is not None
+    ends = np.full(count + 1, ABSENT)
+    ends[arrays.series.order] = arrays.windows.last
+    return ends[:-1]
+
+
 def _cause(
-    request: Request,
-    groups: Groups,
-    arrays_of: Callable,
-    features: Axis,
-    status: Status,
-    index: list[int],
+    request: Request, arrays: _Arrays, features: Axis, ends: Any, status: Status, index: list[int]
 ) -> str | None:
     """Why this row of the result has this status."""
-    member, place = index[0], []
-    if request.windows:
-        if not len(found := np.flatnonzero(groups.order == index[0])):
-            return "The row is in no group."
-        member = int(np.searchsorted(ends := np.cumsum(groups.lengths), found[0], "right"))
-        place = [int(found[0] - ends[member] + groups.lengths[member])]
-    return request.cause(arrays_of(np.array([member]))[0], features, status, [0, *place])
+    if arrays.windows is None:
+        batch = next(spans.whole_series(arrays.series, members=np.array(index)))
+    elif ends[index[0]] == ABSENT:
+        return "The row is in no group, or has no time."
+    else:
+        batch = next(spans.each_window(arrays.series, arrays.windows, ends[index]))
+    return request.cause(arrays.of(batch), features, status, [0])

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxmap._labelled.columns import Groups
+from jaxmap._labelled.columns import Groups, column
 from jaxmap._labelled.times import as_times, with_absent_rows
 
 # Plain numbers are times only under one of these names.
@@ -22,14 +22,53 @@ class _Clock(NamedTuple):
     falls: int
 
 
-def in_time_order(table: nw.DataFrame, groups: Groups, option: str) -> Groups:
-    """The groups for an option that depends on time. Autocorrelation also counts skipped steps."""
+class Series(NamedTuple):
+    """Groups whose rows are in time order, and the times of those rows if they have any."""
+
+    groups: Groups
+    times: np.ndarray | None = None
+    name: str = ""
+
+    @property
+    def repeats(self) -> bool:
+        """Whether the times fail to rise somewhere within a group."""
+        members = np.repeat(np.arange(len(self.groups.lengths)), self.groups.lengths)
+        assert self.times is not None
+        return not (self.times[1:] > self.times[:-1])[members[1:] == members[:-1]].all()
+
+    def in_even_steps(self) -> Groups:
+        """The groups with an absent row for each step of time that they skip."""
+        if self.times is None or self.repeats:
+            return self.groups
+        lengths, rows = self.groups
+        return Groups(*with_absent_rows(self.name, self.times, rows, lengths)[::-1])
+
+
+def by_time(table: nw.DataFrame, groups: Groups, time: Any) -> Series:
+    """In the order of the column or the index of this name. A row with no time is in no group."""
+    index = nw.maybe_get_index(table)
+    is_level = time not in table.columns and time in getattr(index, "names", ())
+    labels = index.get_level_values(time) if is_level else _values(column(table, time))  # type: ignore[union-attr]
+    if getattr(labels.dtype, "kind", "") in "iuf" and not isinstance(labels.dtype, np.dtype):
+        labels = labels.astype(float)  # pandas' nullable numbers
+    if (times := as_times(labels) if len(table) else np.zeros(0, "M8[s]")) is None:
+        raise TypeError(f"time is {time!r}, which holds no dates, durations or numbers.")
+    members, times = np.repeat(np.arange(len(groups.lengths)), groups.lengths), times[groups.order]
+    kept = np.flatnonzero(times == times)
+    if not ((times[1:] >= times[:-1]) | (members[1:] != members[:-1])).all():
+        kept = kept[np.lexsort((times[kept], members[kept]))]
+    lengths = np.bincount(members[kept], minlength=len(groups.lengths))
+    return Series(Groups(lengths, groups.order[kept]), times[kept], f"column {time!r}")
+
+
+def in_time_order(table: nw.DataFrame, groups: Groups, option: str) -> Series:
+    """In the order of whatever times the table has, for an option that depends on time."""
     members = np.repeat(np.arange(len(groups.lengths)), groups.lengths)
     inside = members[1:] == members[:-1]
     of_index = _clocks(_index_times(table), groups, inside)
     clocks = of_index or _clocks(_column_times(table), groups, inside)
     if not clocks:
-        return groups
+        return Series(groups)
     # The finest decides, since a year in order says nothing of its days. Of equals, one in order.
     name, times, rises, falls = min(clocks, key=lambda x: (-x.rises - x.falls, x.falls, x.rises))
     rows, needs = groups.order, f"{option} follows time, but {name}"
@@ -40,20 +79,17 @@ def in_time_order(table: nw.DataFrame, groups: Groups, option: str) -> Groups:
         if rises and len(of_index) != 1:
             raise ValueError(
                 f"{needs} is out of order. Sort the table by it, and name any groups in by; or, "
-                "if these are not the times of the rows, drop it."
+                "if these are not the times of the rows, drop it. Or name the times in time."
             )
         order = np.lexsort((times, members))
         rows, times = rows[order], times[order]
-    is_strict = (times[1:] > times[:-1])[inside].all()
-    if falls and not is_strict:
+    found = Series(groups._replace(order=rows), times, name)
+    if falls and found.repeats:
         raise ValueError(
             f"{needs} is out of order, and repeats or lacks some times. If the table has several "
             "series, name their key in by; otherwise sort it, oldest first."
         )
-    if option == "autocorrelation" and is_strict:
-        rows, lengths = with_absent_rows(name, times, rows, groups.lengths)
-        return Groups(lengths, rows)
-    return groups._replace(order=rows)
+    return found
 
 
 def _clocks(found: dict[str, Any], groups: Groups, inside: np.ndarray) -> list[_Clock]:
@@ -85,15 +121,16 @@ def _index_times(table: nw.DataFrame) -> dict[str, Any]:
     }
 
 
-def _column_times(table: nw.DataFrame) -> dict[str, Any]:
-    def values(column: nw.Series) -> Any:
-        return column.to_native() if table.implementation.is_pandas() else column.to_numpy()
+def _values(series: nw.Series) -> Any:
+    return series.to_native() if series.implementation.is_pandas() else series.to_numpy()
 
+
+def _column_times(table: nw.DataFrame) -> dict[str, Any]:
     found = {}
     for name, dtype in table.schema.items():
         if dtype.is_nested() or (dtype.is_numeric() and str(name).lower() not in _NAMES_OF_TIME):
             continue
-        column = table.get_column(name)
-        if _are_times(name, values(column.drop_nulls()[:_PROBED]), "M"):
-            found[f"column {name!r}"] = values(column)
+        series = table.get_column(name)
+        if _are_times(name, _values(series.drop_nulls()[:_PROBED]), "M"):
+            found[f"column {name!r}"] = _values(series)
     return found

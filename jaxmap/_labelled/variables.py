@@ -37,6 +37,16 @@ class Variable(NamedTuple):
 
 
 STATUS, NUM_ROWS = Variable("status"), Variable("num_rows")
+SCORES = Variable("rmse"), Variable("r2")
+OF_AN_F_TEST = Variable("f_statistic"), Variable("f_p_value")
+
+
+class Tests(NamedTuple):
+    """The contrasts of a posterior's t tests, or None for each coefficient; and of any F test."""
+
+    contrast: Any = None
+    joint: Any = None
+    alternative: str = "two-sided"
 
 
 def _fields(result: Any, names: tuple[str, ...], *axes: str) -> dict[Variable, Array]:
@@ -44,11 +54,11 @@ def _fields(result: Any, names: tuple[str, ...], *axes: str) -> dict[Variable, A
 
 
 def of_result(
-    result: Fit | Posterior | Tuned, contrast: Any = None
+    result: Fit | Posterior | Tuned, tests: Tests | None = None
 ) -> OrderedDict[Variable, Array]:
     """A result's variables, in an order that a `jit` keeps."""
     if isinstance(result, Posterior):
-        return OrderedDict(_of_posterior(result, contrast))
+        return OrderedDict(_of_posterior(result, tests or Tests()))
     return OrderedDict(_of_fit(result) if isinstance(result, Fit) else _of_tuned(result))
 
 
@@ -57,13 +67,16 @@ def _of_fit(fit: Fit) -> dict[Variable, Array]:
     return _fields(fit, ("coef",), FEATURE) | _fields(fit, _OF_A_FIT)
 
 
-def _of_posterior(belief: Posterior, contrast: Any = None) -> dict[Variable, Array]:
-    """Its fields, and a t test of each coefficient or of these contrasts."""
+def _of_posterior(belief: Posterior, tests: Tests) -> dict[Variable, Array]:
+    """Its fields and its tests."""
     found = _fields(belief, ("mean", "std"), FEATURE) | _fields(belief, _OF_A_POSTERIOR)
-    test = belief.t_test(contrast)
-    if contrast is None:
+    if tests.joint is not None:
+        joint = belief.f_test(tests.joint)
+        found |= zip(OF_AN_F_TEST, (joint.statistic, joint.p_value), strict=True)
+    test = belief.t_test(tests.contrast, alternative=tests.alternative)
+    if tests.contrast is None:
         return found | _fields(test, TESTS, FEATURE)
-    axes = (CONTRAST,) * (contrast.ndim - 1)
+    axes = (CONTRAST,) * (test.effect.ndim - belief.status.ndim)
     effects = {Variable("effect", axes): test.effect, Variable("effect_std", axes): test.std}
     return found | effects | _fields(test, TESTS, *axes)
 

@@ -24,9 +24,11 @@ NO_SCALE, NOISE_SCALE = "a likelihood with no σ", "a number as `noise_scale`"
 NO_QUASI, RANDOM_EFFECT = "`Bernoulli`", "a `random_effect`"
 UNKNOWN_NOISE, CORRELATION = "an `UnknownNoise`", "`autocorrelation`"
 MANY_SCALES, GRID, NOT_CV = "`per_feature` or `groups`", "`scales`", "a criterion other than cv"
-ONE_ERROR = '`"cv_1se"`'
+ONE_ERROR, HALFLIFE, HUBER = '`"cv_1se"`', "`halflife`", "`Huber`"
+SANDWICH, RATIO_TEST = "a `Sandwich`", "`ratio_test`"
 
 _NOT_UNKNOWN = "noise_scale cannot be an UnknownNoise here. "
+_NO_DECAY = "halflife would weigh old rows down in the fit, but not in the estimate of the noise. "
 _START_AGAIN = "Call jaxmap.posterior on all the rows instead."
 
 REFUSALS = (
@@ -45,6 +47,24 @@ REFUSALS = (
         ValueError,
         "Give one of autocorrelation and random_effect, since only one parameter of the noise's "
         "shape can be estimated.",
+    ),
+    *(
+        Refusal(
+            (SANDWICH, shape),
+            ValueError,
+            "A Sandwich takes the place of a model of how rows correlate. Give it lags or "
+            "clusters, and no autocorrelation or random_effect.",
+        )
+        for shape in (CORRELATION, RANDOM_EFFECT)
+    ),
+    Refusal(
+        (RATIO_TEST, LIKELIHOOD, SANDWICH),
+        ValueError,
+        "A rise in deviance has no sandwich errors. Use posterior(..., errors=...).f_test.",
+    ),
+    *(
+        Refusal((HALFLIFE, *model), ValueError, _NO_DECAY + "Use a window.")
+        for model in ([HUBER], [LIKELIHOOD, UNKNOWN_NOISE], [CORRELATION], [RANDOM_EFFECT])
     ),
     Refusal(
         (NO_QUASI, UNKNOWN_NOISE),
@@ -123,6 +143,12 @@ REFUSALS = (
         ValueError,
         "{option} takes new rows as independent of the old, but this posterior has a random "
         "effect. " + _START_AGAIN,
+    ),
+    Refusal(
+        (UPDATE, SANDWICH),
+        ValueError,
+        "{option} would change the old rows' residuals, on which sandwich errors rest. "
+        + _START_AGAIN,
     ),
 )
 

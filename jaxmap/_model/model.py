@@ -24,6 +24,8 @@ class Data:
     y: Any = array(ROWS, rule=FINITE)
     sample_weight: Any = array(ROWS, default=None, rule=FINITE_SIZE)
     offset: Any = array(ROWS, default=None, broadcasts=True, rule=FINITE)
+    # Only for windows that decay: by how many half-lives the earlier rows age at each row.
+    age: Any = array(ROWS, default=None, broadcasts=True)
 
 
 class Precisions(NamedTuple):
@@ -130,6 +132,7 @@ class Model:
             combinations.GAUSSIAN_NOISE: likelihood is None,
             combinations.LIKELIHOOD: likelihood is not None,
             combinations.NO_SCALE: likelihood is not None and not likelihood._has_noise,
+            combinations.HUBER: likelihood is not None and likelihood._has_noise,
             combinations.NO_QUASI: likelihood is not None and not likelihood._may_be_quasi,
             combinations.CORRELATION: correlation is not None and correlation._follows_time,
             combinations.RANDOM_EFFECT: correlation is not None and not correlation._follows_time,

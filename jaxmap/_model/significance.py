@@ -1,5 +1,6 @@
-"""What a t or an F test returns."""
+"""What tests return."""
 
+import math
 from dataclasses import dataclass
 
 import jax
@@ -9,6 +10,22 @@ from jax import Array
 from jaxmap._eager.program import program
 
 _exp = program()(jnp.exp)
+
+_SIDES = {"two-sided": 0, "greater": 1, "less": -1}
+
+
+def side_of(alternative: str) -> int:
+    """The sign that an effect has under this alternative, or 0 for either."""
+    if alternative not in _SIDES:
+        raise ValueError(f"alternative must be one of {tuple(_SIDES)}, not {alternative!r}.")
+    return _SIDES[alternative]
+
+
+@program(static=1)
+def on_one_side(side: int, statistic: Array, log_p_value: Array) -> Array:
+    """The logarithm of a t test's one-sided p-value, from that of the two-sided."""
+    half = log_p_value - math.log(2)
+    return jnp.where(side * statistic > 0, half, jnp.log1p(-jnp.exp(half)))
 
 
 @jax.tree_util.register_dataclass
@@ -34,5 +51,23 @@ class Significance:
 
     @property
     def p_value(self) -> Array:
-        """The chance of so large a statistic if the effect is zero; for t, of either sign."""
+        """The chance of so large a statistic if the effect is zero."""
         return _exp(self.log_p_value)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class PermutationTest:
+    """What `permutation_test` finds. All is NaN for a dataset that took no part.
+
+    Attributes:
+        statistic: `(...)`, the t of least squares.
+        p_value: `(...)`, against the dataset's own draws.
+        family_p_value: `(...)`, against the largest of the whole batch in each draw.
+        status: `(...)`, each dataset's `Status` as int32.
+    """
+
+    statistic: Array
+    p_value: Array
+    family_p_value: Array
+    status: Array

@@ -38,10 +38,16 @@ def contrasted(options: Options, belief: Belief, contrasts: Array, jointly: bool
         return cascade.run(_task(jointly), options, problem)._replace(status=None)
 
     shapes = _shapes(jointly, contrasts)._replace(status=None)
-    steps = (
-        (partial(_errors, jointly), contrasts),
-        (_effects, (belief.mean, belief.estimate.remainder)),
-    )
+    mean: tuple = belief.mean, belief.estimate.remainder
+    if contrasts.shape[-1] > belief.mean.shape[-1]:  # the level stands in the intercept's place
+        mean = tuple(
+            jnp.concatenate([x, jnp.nan_to_num(level)[..., None]], -1)
+            for x, level in zip(mean, belief.estimate.sums.level, strict=True)
+        )
+        return belief.read(
+            options, shapes, (partial(_errors, jointly), contrasts), (_effects, mean)
+        )
+    steps = (partial(_errors, jointly), contrasts), (_effects, mean)
     return belief.read(options, shapes, *steps, from_factor=from_factor)
 
 
@@ -52,7 +58,12 @@ def _shapes(jointly: bool, contrasts: Array) -> Contrasted:
 
 def _errors(jointly: bool, factor: CovarianceFactor, contrasts: Array) -> tuple:
     joint = pseudo_inverse(symmetrised(factor.cov(contrasts))) if jointly else None
-    return contrasts, factor.std(contrasts), joint
+    rows = (
+        jnp.column_stack(factor.about_mean(contrasts))
+        if factor.has_intercept(contrasts)
+        else contrasts
+    )
+    return rows, factor.std(contrasts), joint
 
 
 def _effects(shared: tuple, mean: tuple[Array, Array]) -> Contrasted:

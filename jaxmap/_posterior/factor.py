@@ -130,8 +130,20 @@ class CovarianceFactor(NamedTuple):
         """The standard deviation of the fit at the mean row, if there are any rows."""
         return ratio(self.noise, square_root(self.weight))
 
+    def about_mean(self, X: Array) -> tuple[Array, Array]:
+        """Turn contrasts that end with the intercept into weights on coef and on the level."""
+        level, (high, low) = X[:, -1], self.mean_row
+        return (X[:, :-1] - level[:, None] * high[None]) - level[:, None] * low[None], level
+
+    def has_intercept(self, X: Array) -> bool:
+        """Say whether these contrasts end with a weight for the intercept."""
+        return X.shape[1] > len(self.mean_row.high)
+
     def cov(self, X: Array) -> Array:
         """Return the finite part of the covariance of `X coef`."""
+        if self.has_intercept(X):
+            X, level = self.about_mean(X)
+            return self.cov(X) + jnp.outer(level, level) * self.level_std**2
         image = self.root.project(X)
         cov = row_dot(image.T, image.T)
         if self.smooth_cov is None:
@@ -140,6 +152,10 @@ class CovarianceFactor(NamedTuple):
 
     def std(self, X: Array, *independent: Array) -> Array:
         """Return the standard deviations of `X coef`, plus noise terms of these sizes."""
+        if self.has_intercept(X):
+            X, level = self.about_mean(X)
+            unknown = (self.weight == 0) & (level != 0)
+            return jnp.where(unknown, jnp.inf, self.std(X, level * self.level_std, *independent))
         std = length(self.root.project(X), 1)
         std = length(jnp.stack(jnp.broadcast_arrays(std, *independent)), 0) if independent else std
         if self.smooth_cov is not None:

@@ -38,7 +38,11 @@ def dof_of(
     weights, shifts = nuisance.weights[..., None, :], nuisance.shifts.mT
     doubt = variance_over(weights, logs.mT + nuisance.log_variances[..., None, :])
     std = std * noise.tested_scale[..., None]
-    moves = shifts if contrasts is None else dot(contrasts, shifts)
+    moves = (
+        shifts[..., :-1, :]
+        if contrasts is None
+        else dot(contrasts, shifts[..., : contrasts.shape[-1], :])
+    )
     usable = (std > 0) & jnp.isfinite(std)
     moves = jnp.where(usable[..., None], moves, 0) / jnp.where(usable, std, 1)[..., None]
     doubt = jnp.where(counts, doubt + _MOVEMENT * jnp.sum(weights * moves**2, -1), 0)

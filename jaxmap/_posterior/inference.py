@@ -70,6 +70,8 @@ def f_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
     )
     scale, dof = noise.tested_scale, jnp.broadcast_to(dof[..., 0], wald.shape)
     defined = jnp.isfinite(std).all(-1) & (scale > 0) & (dof > 0) & (rank > 0)
+    if noise.freedom is None:  # fewer clusters than contrasts leave a sandwich singular
+        defined &= (rank == std.shape[-1]) | (rank < dof)
     effect = jnp.where(jnp.isfinite(std), effect, jnp.nan)
     std = blanked(_times(std, scale), dof > 0)
     scale, rank = (jnp.where(defined, x, 1) for x in (scale, rank))

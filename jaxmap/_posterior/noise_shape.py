@@ -48,7 +48,7 @@ class _Design(NamedTuple):
     noise: _Noise
     X: Array  # less any shift
     Z: Array
-    to_coef: Array
+    to_coef: Array  # and to the intercept
     blocks: list[Array]
     prior: Array  # its part of the Hessian
     inverses: Array  # of the Hessian at each node
@@ -94,7 +94,7 @@ def _independent_columns(X: Array, penalty: Penalty) -> tuple[Array, Array]:
 
 def _design(fit_intercept: bool, state: tuple[_Noise, Array], penalty: Penalty) -> _Design:
     noise, (X, weights, _) = state[0], present_rows(state[1], state[0].weights)
-    X = shifted(X, weights, fit_intercept)[0]
+    X, shift = shifted(X, weights, fit_intercept)
     valid = penalty.valid()
     axes, flat = _independent_columns(X, penalty)
     axes, sigma = jnp.where(valid, axes, 0), jnp.where(valid, penalty.noise, 1)
@@ -109,11 +109,13 @@ def _design(fit_intercept: bool, state: tuple[_Noise, Array], penalty: Penalty) 
     hessians = sum(map(_grams, blocks, noise.precisions.weights)) + prior[None]
     roots, at_nodes = jax.vmap(inverse_root)(hessians)
     settled = jnp.sum(pivots > 0, dtype=X.dtype) - jnp.sum(~flat, dtype=X.dtype)
+    to_coef = dot(axes, root[: axes.shape[1]])
+    to_intercept = 0 * root[-1] if shift is None else root[-1] - dot(shift, to_coef)
     return _Design(
         noise,
         X,
         Z,
-        dot(axes, root[: axes.shape[1]]),
+        jnp.vstack([to_coef, to_intercept]),
         blocks,
         prior,
         dot(roots, roots.mT),
@@ -199,7 +201,7 @@ def _stages(problem: Problem[UnknownNoise | None], options: Options) -> list[Sta
 
 def _shapes(problem: Problem, _: Options) -> Shaped:
     dtype, p = problem.X.dtype, problem.X.shape[-1]
-    nuisance = Nuisance(*[blank(dtype, POINTS)] * 3, blank(dtype, POINTS, p))
+    nuisance = Nuisance(*[blank(dtype, POINTS)] * 3, blank(dtype, POINTS, p + 1))
     return Shaped(blank(dtype), nuisance, blank(np.int32))
 
 

@@ -29,7 +29,7 @@ class Nuisance(NamedTuple):
     coordinates: Array
     weights: Array
     log_variances: Array  # of the noise at each
-    shifts: Array  # of the coefficients at each, from those at the estimate
+    shifts: Array  # of the coefficients and the intercept at each, from those at the estimate
 
 
 class Nodes(NamedTuple):

@@ -47,15 +47,21 @@ class Belief(NamedTuple):
         return jnp.where(is_valid(self.estimate.status)[..., None], self.estimate.mean, 0)
 
     def read(
-        self, options: Options, shapes: Any, *steps: tuple[Callable, Any], from_factor: Any = None
+        self,
+        options: Options,
+        shapes: Any,
+        *steps: tuple[Callable, Any],
+        from_factor: Any = None,
+        floats: int = 0,
     ) -> Any:
         """Take each dataset's factor through functions that have arguments of their own.
 
         A stored factor is a constant, so derivatives factorise the design again. Otherwise
-        `from_factor(factor, arguments)` may take the place of the steps.
+        `from_factor(factor, arguments)` may take the place of the steps. `floats` are those that
+        the steps keep busy beside their arguments and results.
         """
         batch, (functions, arguments) = self.estimate.status.shape, zip(*steps, strict=True)
-        floats, rank = 3 * sum(x.size for x in jax.tree.leaves(shapes)), len(batch)
+        floats, rank = floats + 3 * sum(x.size for x in jax.tree.leaves(shapes)), len(batch)
 
         def stage(run: Callable, given: Any) -> Stage:
             size = sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(given))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxmap._api.posterior_result import Choices, Memory, Posterior
+from jaxmap._api.sandwich import Sandwich
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._data.summary import Means, Sums
@@ -26,7 +27,7 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.group_laplace import GroupLaplace
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.results import Fit
-from jaxmap._model.significance import Significance
+from jaxmap._model.significance import PermutationTest, Significance
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._posterior.design import Rows, Scatter
 from jaxmap._posterior.estimate import ResidualSums
@@ -88,6 +89,7 @@ _POSTERIOR = {
     "status": "int: ...",
     "fit_intercept": "bool:",
     "chunk_size": "int?:",
+    "has_sandwich": "bool:",  # absent if false. If true, the prior and the rows only stand for it.
     "noise_residual_scale noise_residual_dof noise_least_scale": "float?: ...",
     # Of the residuals r at the unrounded mean: y's weighted mean, rᵀW r / σ² and XᵀW r / σ².
     "residual_y_mean residual_squares": "pair: ...",
@@ -112,7 +114,7 @@ _POSTERIOR = {
     "design_weight design_rows design_log_weights": "pair: ~",
     # If ρ or τ was estimated: values that stand for its posterior, and what changes at each.
     "nuisance_coordinates nuisance_weights nuisance_log_variances": "float: ... j",
-    "nuisance_shifts": "float: ... j p",
+    "nuisance_shifts": "float: ... j l",
     # The covariance's root is absent if it would have taken too much memory.
     "factor_mean_row": "pair: ~ p",
     "factor_weight factor_noise": "float: ~",
@@ -147,7 +149,7 @@ def _to_posterior(belief: Posterior) -> Fields:
     return {
         **_named(_ESTIMATE, (belief.mean, belief.intercept, belief.status, belief.log_evidence)),
         **_named("mean_remainder shared_std", (remainder, std)),
-        **_named("fit_intercept chunk_size", belief._settings),
+        **_named("fit_intercept chunk_size has_sandwich", belief._settings),
         **_named(_NOISE, noise, "noise_"),
         **_named(_RESIDUAL, residual, "residual_"),
         **_named(_PRIOR, (prior.loc, prior.scale, prior.cov, prior.precision), "prior_"),
@@ -209,7 +211,7 @@ def _from_posterior(fields: Fields) -> Posterior:
         Nuisance(*_take(fields, _NUISANCE, "nuisance_")) if "nuisance_weights" in fields else None,
     )
     mean, intercept, status, log_evidence = _take(fields, _ESTIMATE)
-    choices = Choices(*_take(fields, "fit_intercept chunk_size"))
+    choices = Choices(*_take(fields, "fit_intercept chunk_size"), fields.get("has_sandwich", False))  # type: ignore[call-arg]
     return Posterior(mean, intercept, status, log_evidence, memory, choices)
 
 
@@ -273,6 +275,7 @@ INPUTS = {
         lambda fields: NegativeBinomial(**fields),
     ),
     "RandomEffect": Kind(RandomEffect, {"groups": "any?", "cov": "given?"}),
+    "Sandwich": Kind(Sandwich, {"clusters": "any?", "lags": "int:"}),
     "Padded": Kind(Padded, _PADDED),
 }
 PUBLIC = INPUTS | {
@@ -281,6 +284,9 @@ PUBLIC = INPUTS | {
     "Tuned": Kind(Tuned, _TUNED, None, lambda fields: Tuned(**fields)),
     "Posterior": Kind(Posterior, _POSTERIOR, _to_posterior, _from_posterior),
     "Significance": Kind(Significance, _TESTS),
+    "PermutationTest": Kind(
+        PermutationTest, {"statistic p_value family_p_value": "float: ...", "status": "int: ..."}
+    ),
     "RowSummary": Kind(RowSummary, _SUMMARY, _to_summary, _from_summary),
     "fista state": Kind(
         FistaState,

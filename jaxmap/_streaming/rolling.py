@@ -20,6 +20,7 @@ from jaxmap._eager.program import program
 from jaxmap._linalg.digits import narrowed, widest
 from jaxmap._model.arrays import is_concrete
 from jaxmap._model.doubles import entry_point
+from jaxmap._model.fields import arguments_of, with_values
 from jaxmap._model.labels import check_time_order, features_of, labelled, labels_of
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
@@ -32,7 +33,7 @@ from jaxmap._model.status import Status, blanked, is_valid, status_of, warn_of_u
 from jaxmap._solvers import cascade
 from jaxmap._solvers.kernels import call as kernels
 from jaxmap._solvers.pieces import takes_whole_batch
-from jaxmap._streaming.windows import Windows, map_windows, needs_rows
+from jaxmap._streaming.windows import Windows, check_decay, fewest_rows, map_windows, needs_rows
 
 
 class _Rolled(NamedTuple):
@@ -42,6 +43,7 @@ class _Rolled(NamedTuple):
     num_steps: Array
     optimality: Array
     num_rows: Array
+    scores: Array | None  # as in `Mapped`
     noise: Array | None = None  # under a likelihood
 
 
@@ -50,8 +52,9 @@ def rolling(
     X: ArrayLike,
     y: ArrayLike,
     prior: Prior,
-    window: int,
+    window: int | None = None,
     *,
+    halflife: float | None = None,
     min_rows: int | None = None,
     noise_scale: ArrayLike | UnknownNoise | None = None,
     sample_weight: ArrayLike | None = None,
@@ -73,8 +76,10 @@ def rolling(
         y: `(..., n)`.
         prior: Any, as for `fit`. All windows of a dataset have the same.
         window: How many rows, absent ones included. With n or more, the windows only grow.
+        halflife: In place of `window`: a window holds all the rows so far, and a row's weight
+            halves with each so many rows after it.
         min_rows: A window with fewer present is `INVALID_INPUT` and NaN, with no warning. The
-            default is `window`.
+            default is `window`; or with `halflife`, enough to settle a flat Gaussian prior.
         noise_scale: `(...)`, as for `fit`.
         sample_weight: `(..., n)`. A row of weight 0 is absent.
         fit_intercept: Whether each window has an intercept, under a flat prior.
@@ -93,20 +98,30 @@ def rolling(
     return _rolling(**locals())
 
 
-def _rolling(window: int, min_rows: int | None, **options: Any) -> Fit:
+def _rolling(window: int | None, halflife: Any, min_rows: int | None, **options: Any) -> Fit:
+    if (window is None) == (halflife is None):
+        raise TypeError("Give one of window and halflife.")
     check_time_order(call := Call.of(Fitting, **options), "window")
-    windows, call = Windows.checked(window, min_rows), call.read()
+    call = call.read()
+    if halflife is None:
+        windows = Windows.checked(window, min_rows)
+    else:
+        check_decay(call)
+        values = {k: x.value for k, x in arguments_of(call.model).items() if is_concrete(x.value)}
+        fewest = np.min(fewest_rows(call, values, np.shape(call.data.X)[-1]))
+        windows = Windows.decaying(halflife, fewest if min_rows is None else min_rows)
+        call = labelled(with_values(call, {"age": 1 / float(halflife)}), labels_of(call))
 
     def compute(checked: Callable[[Fit], Fit]) -> Fit:
-        result, num_rows = fit_windows(windows, call)
-        result, explain = checked(result), partial(window_cause, windows, call)
+        result, num_rows, _ = fit_windows(windows, call)
+        result, explain = checked(result), partial(_cause, windows, call)
         warn_of_unexpected(result.status, num_rows, windows.min_rows, explain)
         return labelled(result, features_of(labels_of(call)))
 
     return in_given_precision(call.data, compute)
 
 
-def window_cause(windows: Windows, call: Call, status: Status, index: list[int]) -> str | None:
+def _cause(windows: Windows, call: Call, status: Status, index: list[int]) -> str | None:
     """Why the window at this index, whose last entry is its last row, has this status."""
     if not is_concrete(call):
         return None
@@ -118,33 +133,37 @@ def window_cause(windows: Windows, call: Call, status: Status, index: list[int])
 
 
 @program(static=1)
-def fit_windows(windows: Windows, call: Call) -> tuple[Fit, Array]:
-    """The fits of a call's windows, and how many rows each had."""
+def fit_windows(windows: Windows, call: Call) -> tuple[Fit, Array, Array | None]:
+    """The fits of a call's windows, how many rows each had, and any scores."""
     problem, model = call.problem(), (call := aligned(call)).model
     if needs_rows(call):
         found = _in_jax(windows, call)
     elif type(model.prior) is Gaussian and problem.penalty.scales and call.data.y.shape[-1]:
-        found = cascade.differentiable(_ridge_task(windows), call.options, problem)
+        task = _ridge_task(windows._replace(length=windows.reach(call.data)))
+        problem = problem._replace(extra={"age": call.data.age})
+        found = cascade.differentiable(task, call.options, problem)
     else:
         found = _by_summaries(windows, call)
     noise = model.noise.scale[..., None] if found.noise is None else found.noise
-    return Fit(*found[:5], blanked(noise, is_valid(found.status)), model.link), found.num_rows
+    fit = Fit(*found[:5], blanked(noise, is_valid(found.status)), model.link)
+    return fit, found.num_rows, found.scores
 
 
 def _in_jax(windows: Windows, call: Call) -> _Rolled:
-    fit, unsettled, num_rows = map_windows(lambda fit: fit, windows, call)
+    fit, unsettled, *more = map_windows(lambda fit: fit, windows, call)
     coef, intercept = fit.coef, fit.intercept
     if unsettled is not None:
         coef = jnp.where(unsettled.coef, jnp.nan, coef)
         intercept = jnp.where(unsettled.intercept, jnp.nan, intercept)
     noise = None if call.model.likelihood is None else fit.noise_scale
-    return _Rolled(coef, intercept, fit.status, fit.num_steps, fit.optimality, num_rows, noise)
+    return _Rolled(coef, intercept, fit.status, fit.num_steps, fit.optimality, *more, noise)  # type: ignore[arg-type]
 
 
 def _shapes(X: Array) -> _Rolled:
     n, p = X.shape[-2:]
     floats, counts = cascade.blank(X.dtype, n), cascade.blank(np.int32, n)
-    return _Rolled(cascade.blank(X.dtype, n, p), floats, counts, counts, floats, counts)
+    coef, scores = (cascade.blank(X.dtype, n, size) for size in (p, 2))
+    return _Rolled(coef, floats, counts, counts, floats, counts, scores)
 
 
 def _by_summaries(windows: Windows, call: Call) -> _Rolled:
@@ -166,7 +185,8 @@ def _ridge_task(windows: Windows) -> cascade.Task:
     def by_summaries(problem: Problem, options: Options) -> _Rolled:
         X, weights, penalty, target, *_ = problem
         model = Model(Gaussian(target.loc, penalty.scales[0]), None, Noise(penalty.noise))
-        return _by_summaries(windows, Call(Data(X, target.y, weights), model, Fitting(), options))
+        data = Data(X, target.y, weights, **problem.extra)
+        return _by_summaries(windows, Call(data, model, Fitting(), options))
 
     @takes_whole_batch
     def solve(problem: Problem, options: Options, _: None) -> _Rolled:

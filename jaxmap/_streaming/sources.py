@@ -211,6 +211,7 @@ def _call_of(item: Any, common: dict[str, Any]) -> Call:
     likelihood = common["likelihood"]
     of_likelihood = arguments_of(likelihood) if likelihood else {}
     keys = ["prior", *array_names(Data, Noise, Autocorrelation, Fitting), *of_likelihood]
+    keys.remove("age")
     if not isinstance(item, Mapping) or not item.keys() <= set(keys):
         came = f"has the keys {list(item)}" if isinstance(item, Mapping) else f"is a {type(item)}"
         raise TypeError(

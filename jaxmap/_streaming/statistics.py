@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxmap._api.posterior import Conditioning
 from jaxmap._api.posterior_result import Posterior
+from jaxmap._api.sandwich import Sandwich
 from jaxmap._api.tune import Tuning
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._model.fields import arguments_of, array_names, parts_of
@@ -40,7 +41,7 @@ def posterior_stream(
     sample_weight: Any = None,
     fit_intercept: bool = False,
     autocorrelation: Any = None,
-    contrast: ArrayLike | None = None,
+    contrast: Any = None,
     chunk_size: int | None = None,
     batch_size: int | None = None,
     start: int = 0,
@@ -48,6 +49,7 @@ def posterior_stream(
     likelihood: Likelihood | None = None,
     offset: Any = None,
     random_effect: RandomEffect | None = None,
+    errors: Sandwich | None = None,
 ) -> FitStream:
     """`posterior`, a batch of the leading axis at a time, as `fit_stream` is for `fit`.
 
@@ -57,12 +59,12 @@ def posterior_stream(
     `log_p_value`.
 
     Args:
-        contrast: What that t test is of, for all datasets: None, `(p,)` or `(m, p)`.
+        contrast: What that t test is of, for all datasets: None, `(p,)`, `(m, p)` or names.
     """
     return _of_posteriors(**locals())
 
 
-def _of_posteriors(contrast: ArrayLike | None, **options: Any) -> FitStream:
+def _of_posteriors(contrast: Any, **options: Any) -> FitStream:
     last: list[Any] = [None, None]
 
     def read(belief: Posterior, name: str) -> Any:

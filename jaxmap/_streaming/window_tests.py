@@ -18,7 +18,7 @@ from jaxmap._posterior import inference
 from jaxmap._posterior.noise import Terms, concluded
 from jaxmap._solvers.cascade import blank, on_lowering
 from jaxmap._solvers.kernels import call as kernels
-from jaxmap._streaming.windows import Windows, map_windows, needs_rows
+from jaxmap._streaming.windows import Windows, map_windows
 
 
 class WindowTests(NamedTuple):
@@ -34,21 +34,24 @@ class WindowTests(NamedTuple):
     dof: Array
     status: Array
     num_rows: Array
+    scores: Array  # as in `Mapped`
 
 
 @program(static=1)
 def window_tests(windows: Windows, call: Call) -> WindowTests:
-    """Answer a call of `posterior` for each window."""
+    """Answer a call of `posterior` for each window, where that needs only its sums."""
+    windows = windows._replace(length=windows.reach(call.data))
 
     def run(call: Call, options: Options) -> WindowTests:
-        call, by_sums = replace(call, options=options), n and not needs_rows(call)
-        if by_sums and kernels.serve(call.problem(), options, "Windows", window=windows.length):
+        call = replace(call, options=options)
+        if n and kernels.serve(call.problem(), options, "Windows", window=windows.length):
             return _by_kernel(windows, call)
         return _in_jax(windows, call)
 
     X = call.problem().X
     n, p = X.shape[-2:]
     shapes = [blank(X.dtype, n, p)] * 4 + [blank(X.dtype, n)] * 4 + [blank(np.int32, n)] * 2
+    shapes.append(blank(X.dtype, n, 2))
     return on_lowering(run, call.options, aligned(call), X.ndim - 2, WindowTests(*shapes))
 
 
@@ -57,11 +60,11 @@ def _in_jax(windows: Windows, call: Call) -> WindowTests:
         test = belief.t_test()
         return [
             getattr(belief if hasattr(belief, name) else test, name)
-            for name in WindowTests._fields[:-1]
+            for name in WindowTests._fields[:-2]
         ]
 
-    values, unsettled, num_rows = map_windows(read, windows, call)
-    found = WindowTests(*values, num_rows)  # type: ignore[call-arg]
+    values, unsettled, *more = map_windows(read, windows, call)
+    found = WindowTests(*values, *more)
     if unsettled is None:
         return found
     mean, intercept = map(blanked, (found.mean, found.intercept), map(jnp.invert, unsettled))
@@ -69,10 +72,10 @@ def _in_jax(windows: Windows, call: Call) -> WindowTests:
 
 
 def _by_kernel(windows: Windows, call: Call) -> WindowTests:
-    problem, options = call.problem(), call.options
+    problem, options = call.problem()._replace(extra={"age": call.data.age}), call.options
     (n, p), dtype = problem.X.shape[-2:], problem.X.dtype
     sizes = {"coef": [p], "intercept": [], "optimality": [], "std": [p + 1], "sums": [4]}
-    shapes = {name: blank(dtype, n, *size) for name, size in sizes.items()}
+    shapes = {name: blank(dtype, n, *size) for name, size in (sizes | {"scores": [2]}).items()}
     shapes |= dict.fromkeys(("status", "num_steps", "num_rows"), blank(np.int32, n))
     settings = {"window": windows.length, "min_rows": windows.min_rows}
     found = kernels.run("Windows", problem, options, shapes, None, None, **settings)
@@ -92,4 +95,4 @@ def _by_kernel(windows: Windows, call: Call) -> WindowTests:
     std = noise.scaled(std)
     features = found["coef"], std[..., :p], test.statistic, test.log_p_value
     floats = [blanked(x, valid) for x in (*features, found["intercept"], std[..., p], *noise[:2])]
-    return WindowTests(*floats, status, found["num_rows"])  # type: ignore[call-arg]
+    return WindowTests(*floats, status, found["num_rows"], found["scores"])  # type: ignore[call-arg]

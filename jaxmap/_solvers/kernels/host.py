@@ -63,7 +63,7 @@ def _copy(source: np.ndarray, buffer: np.ndarray) -> None:
         library.built().jaxmap_transpose(source[corner].ctypes, buffer[corner].ctypes, sizes.ctypes)
 
 
-def _pieces(batch: tuple[int, ...], most: int, splittable: int) -> Iterator[tuple[slice, ...]]:
+def pieces_of(batch: tuple[int, ...], most: int, splittable: int) -> Iterator[tuple[slice, ...]]:
     """Blocks of about this many datasets, cut along one of the first `splittable` axes."""
     axis = next((k for k in range(splittable) if math.prod(batch[k + 1 :]) <= most), splittable - 1)
     step = max(most // math.prod(batch[axis + 1 :]), 1)
@@ -97,7 +97,7 @@ class _Job:
             # Each piece repeats the work on a shared design, and must be large enough to repay it.
             room = max(_PIECE_BYTES, 64 * math.prod(arrays["X"].shape[-2:]) * ("X" not in varies))
             most = room * math.prod(batch) // sum(moved[name] for name in self._staged)
-            self._pieces = list(_pieces(batch, max(most, 1), splittable))
+            self._pieces = list(pieces_of(batch, max(most, 1), splittable))
             self._waiting, self.shares = iter(self._pieces), len(self._pieces)
         else:
             plan = planner(self._arrays, batch)

@@ -101,7 +101,9 @@ class Approximation(NamedTuple):
     freedom: Array  # of those
 
 
-def _approximate(fit: Task, options: Options, data: Dataset, answer: Solution) -> Approximation:
+def _approximate(
+    fit: Task, options: Options, calibrated: bool, data: Dataset, answer: Solution
+) -> Approximation:
     # The step restores the digits that the answer lost when it was rounded.
     point = _point(answer)
     linear = data.linear(*_step(fit, options, data, _weights(data, point), point)[:2])
@@ -112,7 +114,7 @@ def _approximate(fit: Task, options: Options, data: Dataset, answer: Solution) -
     terms = jnp.abs(rows.y) + apply(jnp.abs(data.X), jnp.abs(point.coef))
     rows = rows._replace(rounding=4 * roundoff(options.dtype) * square_root(rows.weights) * terms)
     curvatures, dof, unit = data.likelihood._calibration(
-        rows, predictor, freedom if learnt else None
+        rows, predictor, freedom if learnt and calibrated else None
     )
     if learnt:
         # Ties have made σ vanish, and it then says nothing of how far the other rows lie.
@@ -138,11 +140,13 @@ def _fitted(data: Dataset, count: Array) -> Array:
     return jnp.maximum(flat, jnp.minimum(free, jnp.floor(count / 2)))
 
 
-def approximation(fit: Task, options: Options, problem: Problem, answer: Solution) -> Approximation:
+def approximation(
+    fit: Task, options: Options, problem: Problem, answer: Solution, calibrated: bool
+) -> Approximation:
     """The Gaussian approximation at each answer of a batch, with its derivatives."""
 
     def pipeline(tree: tuple, options: Options) -> list:
-        return working.stages(tree[:1], tree[1], partial(_approximate, fit, options))
+        return working.stages(tree[:1], tree[1], partial(_approximate, fit, options, calibrated))
 
     number = blank(problem.X.dtype)
     shapes = Approximation(blank(number.dtype, problem.X.shape[-2]), *[number] * 7)

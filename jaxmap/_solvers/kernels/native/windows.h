@@ -3,13 +3,11 @@
 // Rows are cut into blocks as long as the window, so each window is the tail of one block and the
 // head of the next (van Herk). Heads and tails only ever gain rows, so nothing drifts, and a row
 // leaves no trace. Each lane has a block, and rows enter by Gentleman's rotations, in doubles.
-// On a GPU a team is one thread.
+// On a GPU a team is one thread. Windows that decay are all heads, of one block.
 #pragma once
-#include "dataset.h"
+#include "likelihood.h"
 
 namespace JAXMAP_BUILD {
-
-using Doubles = Lanes<double>;
 
 // Doubles in scratch memory. On a GPU, those of the warp's other threads lie between them.
 constexpr int kInterleavedThreads = 32;
@@ -33,12 +31,21 @@ INLINE void fill(Stored* to, Index count, Doubles value) {
 // Rows of [X y] as their weighted mean, and the UᵀDU of their scatter about it. U is a unit upper
 // triangle, packed by rows, with D on its diagonal.
 struct Scatter {
-  enum { kTotal, kRows, kInvalidRows, kFaintRows, kCounts };
+  // A row that has decayed counts as a share of one in `kLiveRows`. The last three are y's own
+  // weight, mean and sum of squares about that.
+  enum { kTotal, kRows, kInvalidRows, kFaintRows, kLiveRows, kMass, kLevel, kSquares, kCounts };
   Stored *counts, *anchor, *mean, *upper;  // the mean is measured from one of the rows
 
   static INLINE Index size(Index p) { return kCounts + 2 * (p + 1) + (p + 1) * (p + 2) / 2; }
   INLINE Scatter(Stored* place, int p)
       : counts(place), anchor(place + kCounts), mean(anchor + p + 1), upper(mean + p + 1) {}
+
+  INLINE void add_to_y(Doubles mass, Doubles level, Doubles squares) const {
+    const Doubles before = counts[kMass], gap = level - counts[kLevel];
+    const Doubles share = where(mass > 0, mass / (before + mass), 0);
+    counts[kMass] = before + mass, counts[kLevel] = multiply_add(share, gap, counts[kLevel]);
+    counts[kSquares] = counts[kSquares] + squares + before * share * gap * gap;
+  }
 };
 
 template <class In, class Real>
@@ -56,7 +63,7 @@ class WindowsRung : Shaped {
   const Index window, blocks, segment, segments, size;
   const double rounding = 4 * Digits<double>::kRoundoff * (p + 2 + square_root(double(window)));
   Stored *head, *marks, *tails, *values, *row, *base, *unpinned, *flat, *blanks, *squares, *coef,
-      *work;
+      *work, *ridges;
   Doubles squared_terms;  // the squared length of y and of the terms of its fit, about the anchors
   Dataset<In> data[kWidth];
   Index starts[kWidth];
@@ -72,13 +79,14 @@ class WindowsRung : Shaped {
         segments((window + segment - 1) / segment),
         size(Scatter::size(p)) {
     // Measured for a lone thread, this is its share of what the warp takes.
-    const Index entries = (1 + segments + segment) * size + 9 * (p + 1);
+    const Index entries = (1 + segments + segment) * size + 10 * (p + 1);
     head = arena.lanes == 1 ? reinterpret_cast<Stored*>(arena.take<double>(entries))
                             : arena.take<Stored>(entries);
     if (!kOnGpu && !head) return;
     marks = head + size, tails = marks + segments * size, values = tails + segment * size;
     row = values + p + 1, base = row + p + 1, unpinned = base + p + 1, flat = unpinned + p + 1;
     blanks = flat + p + 1, squares = blanks + p + 1, coef = squares + p + 1, work = coef + p + 1;
+    ridges = work + p + 1;
   }
 
   // `first` and `last` count blocks, through one series after another. Every status is final.
@@ -127,7 +135,7 @@ class WindowsRung : Shaped {
       valid = valid & (scale >= 0) & is_finite(loc);
       flat[j] = where(is_finite(scale), Doubles(0), 1);
       unpinned[j] = where(is_finite(ridge), Doubles(1), 0), base[j] = where(ridge > 0, loc, 0);
-      upper[0] = where(is_finite(ridge), ridge, 0), upper[p - j] = loc - base[j];
+      upper[0] = ridges[j] = where(is_finite(ridge), ridge, 0), upper[p - j] = loc - base[j];
     }
     prior.counts[Scatter::kInvalidRows] = where(valid, Doubles(0), 1);
   }
@@ -141,6 +149,7 @@ class WindowsRung : Shaped {
       take(tails + (i - 1) * size, first + i - window);
     }
     for (Index i = 0; i < count; ++i) {
+      if (has(shape, kAge)) decay(Scatter(head, p), first + i);
       take(head, first + i);
       const Scatter part(head, p), whole(tails + i * size, p);
       add(whole, part.anchor, part.mean, part.counts[Scatter::kTotal]);
@@ -149,10 +158,23 @@ class WindowsRung : Shaped {
         row[j] = 1, copy(upper + 1, p - j, row + j + 1);
         rotate(whole.upper + (upper - part.upper), j, upper[0]);
       }
-      for (int c = Scatter::kRows; c < Scatter::kCounts; ++c)
+      for (int c = Scatter::kRows; c < Scatter::kMass; ++c)
         whole.counts[c] = whole.counts[c] + part.counts[c];
+      whole.add_to_y(part.counts[Scatter::kMass], part.counts[Scatter::kLevel],
+                     part.counts[Scatter::kSquares]);
       solve(whole, first + i);
     }
+  }
+
+  OUTLINE void decay(const Scatter& part, Index distance) {
+    constexpr double kLog2 = 0.6931471805599453;
+    const Doubles kept = exponential(Doubles::make([&](int k) {
+      return -kLog2 * data[k][kAge][lesser<Index>(starts[k] + distance, Index(shape.n) - 1)];
+    }));
+    const auto shrink = [&](Stored& value) { value = value * kept; };
+    for (int j = 0; j <= p; ++j) shrink(*row_of(part, j));
+    shrink(part.counts[Scatter::kTotal]), shrink(part.counts[Scatter::kLiveRows]);
+    shrink(part.counts[Scatter::kMass]), shrink(part.counts[Scatter::kSquares]);
   }
 
   // Adds the row at this distance from the start of each block.
@@ -179,7 +201,8 @@ class WindowsRung : Shaped {
       into.counts[c] = into.counts[c] + where(present & m, Doubles(1), 0);
     };
     count(Scatter::kRows, present), count(Scatter::kInvalidRows, !valid);
-    count(Scatter::kFaintRows, faint);
+    count(Scatter::kFaintRows, faint), count(Scatter::kLiveRows, present);
+    into.add_to_y(where(valid, weight, 0), values[p], 0);
     add(into, values, work, where(valid, weight, 0));
   }
 
@@ -322,6 +345,7 @@ class WindowsRung : Shaped {
            ((whole.counts[Scatter::kFaintRows] == 0) | (least > kClear));
   }
 
+  // `scores` has the RMS error and R².
   INLINE void report(const Scatter& whole, Index distance, Doubles intercept, Mask<double> valid,
                      Mask<double> trusted) {
     // The gradient that is left once the coefficients are rounded.
@@ -340,6 +364,14 @@ class WindowsRung : Shaped {
     for (int j = 0; j < p; ++j) violation = maximum(violation, work[j] / squares[j] * work[j]);
     const Doubles optimality = where(squares[p] > 0, square_root(violation / squares[p]), 0);
 
+    Doubles misfit = row_of(whole, p)[0];
+    for (int j = 0; j < p; ++j) misfit = misfit - ridges[j] * coef[j] * coef[j];
+    misfit = maximum(misfit, 0);
+    const Doubles spread = whole.counts[Scatter::kSquares];
+    const Doubles scores[] = {
+        square_root(misfit / whole.counts[Scatter::kMass]),
+        where(spread > 0, 1 - misfit / spread, where(misfit > 0, Doubles(0), 1))};
+
     const Doubles rows = whole.counts[Scatter::kRows];
     const Doubles blank = where(valid, Doubles(0), nan());
     const Doubles status =
@@ -354,6 +386,8 @@ class WindowsRung : Shaped {
       data[k][kOptimality][i] = own_lane(optimality, k) + own_lane(blank, k);
       data[k].integer(kStatus)[i] = own_lane(status, k);
       data[k].integer(kSteps)[i] = 0;
+      UNROLL
+      for (int j = 0; j < 2; ++j) data[k][kScores][2 * i + j] = own_lane(scores[j] + blank, k);
       data[k].integer(kRowCount)[i] = own_lane(rows, k);
     }
   }
@@ -362,7 +396,7 @@ class WindowsRung : Shaped {
   // residual, its error, its degrees of freedom, and the length of the fit's terms about 0.
   OUTLINE void report_errors(const Scatter& whole, Index distance) {
     const Doubles total = whole.counts[Scatter::kTotal];
-    Doubles freedom = whole.counts[Scatter::kRows] - double(shape.fit_intercept);
+    Doubles freedom = whole.counts[Scatter::kLiveRows] - double(shape.fit_intercept);
     Doubles levels = (whole.anchor[p] + whole.mean[p]) * (whole.anchor[p] + whole.mean[p]);
     fill(work, p, 0.0);
     work[p] = shape.fit_intercept ? 1 / total : Doubles(0);

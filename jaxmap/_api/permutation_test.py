@@ -1,0 +1,168 @@
+"""The entry point for tests by permutation, with the family-wise error controlled."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxmap._api.call import Call, Goal, in_given_precision
+from jaxmap._model.arrays import gathered, is_concrete, whole_number
+from jaxmap._model.doubles import entry_point
+from jaxmap._model.fields import FEATURES, FINITE, STATIC, array, with_values
+from jaxmap._model.labels import labelled, labels_of
+from jaxmap._model.named_contrasts import contrast_array
+from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._model.row_groups import row_groups
+from jaxmap._model.shapes import aligned
+from jaxmap._model.significance import PermutationTest, side_of
+from jaxmap._model.status import Status, blanked, warn_of_failures
+from jaxmap._posterior import freedman_lane, rearrangements
+from jaxmap._posterior.rearrangements import Draws
+
+# In a larger design, rows that are all alike are too rare to look for.
+_LARGEST_ENUMERATED = 2**20
+
+
+@entry_point
+def permutation_test(
+    key: Array,
+    X: ArrayLike,
+    y: ArrayLike,
+    contrast: Any,
+    *,
+    draws: int = 10_000,
+    blocks: Any = None,
+    fit_intercept: bool = False,
+    sample_weight: ArrayLike | None = None,
+    alternative: str = "two-sided",
+) -> PermutationTest:
+    """Test one contrast of least squares in every dataset, and in the batch as a family.
+
+    Each draw permutes the residuals of the model without the contrast (Freedman and Lane), alike
+    in all datasets. If the contrast's regressor is constant, as in a one-sample test, it flips
+    their signs. A p-value is (1 + the draws at least as large) / (1 + the draws).
+
+    Args:
+        key: A JAX random key.
+        X: `(..., n, p)`.
+        y: `(..., n)`.
+        contrast: `(..., p)`, or names as for `Posterior.t_test`.
+        draws: How many to make. If no more are distinct, and the design is not traced, each of
+            those is made once.
+        blocks: `(n,)` labels, or the name of a coordinate of y. Rows move only within their block,
+            and a block's signs flip together.
+        fit_intercept: Whether the model has an intercept beside X.
+        sample_weight: `(..., n)`. A row of weight 0 is absent.
+        alternative: `"two-sided"`, `"greater"` or `"less"`.
+
+    Examples:
+        >>> import jax, jaxmap as jm
+        >>> X, y = [[0], [0], [0], [1], [1], [1]], [1.0, 2.0, 3.0, 7.0, 8.0, 9.0]
+        >>> test = jm.permutation_test(jax.random.key(0), X, y, [1], fit_intercept=True)
+        >>> round(float(test.p_value), 3)
+        0.1
+    """
+    if isinstance(blocks, str):
+        if blocks not in getattr(y, "coords", ()):
+            raise ValueError(f"blocks is {blocks!r}, but y has no such coordinate.")
+        blocks = y.coords[blocks]  # type: ignore[union-attr]
+    if np.ndim(blocks) > 1:
+        raise ValueError(
+            f"All datasets share blocks, so it has shape (n,), not {np.shape(blocks)}."
+        )
+    model = {"sample_weight": sample_weight, "fit_intercept": fit_intercept}
+    own = {"blocks": blocks, "side": side_of(alternative), "draws": whole_number("draws", draws, 1)}
+    call = Call.of(Permuting, X, y, Gaussian(scale=np.inf), **model, **own).read()
+    p = (np.shape(call.data.X) or (0,))[-1]
+    contrast = contrast_array(contrast, labels_of(call), p, fit_intercept)
+    parts = {
+        "contrast": contrast[..., :p],
+        "on_intercept": contrast[..., p] if contrast.shape[-1] > p else None,
+    }
+    call = labelled(with_values(call, parts), labels_of(call))
+    return in_given_precision(call.data, lambda _: _answered(call, key))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Permuting(Goal):
+    """A test by permutation."""
+
+    side: int = field(metadata=STATIC)
+    draws: int = field(metadata=STATIC)
+    blocks: Any = row_groups("blocks")
+    contrast: Any = array(FEATURES, default=None, rule=FINITE)
+    on_intercept: Any = array(default=None, rule=FINITE)
+
+    def own_cause(self, status: Status) -> str | None:
+        if status is not Status.ILL_CONDITIONED:
+            return None
+        return "The model without the contrast fits y exactly, or the rows cannot test it."
+
+
+def _answered(call: Call, key: Array) -> PermutationTest:
+    result, stuck = _tested(call, key, _all_draws(call))
+    if is_concrete(stuck) and result.status.size and gathered(stuck):
+        raise ValueError(
+            "blocks allow no permutation, since the contrast's regressor is constant within each. "
+            "For an effect between blocks, test their means, or use a Sandwich with clusters."
+        )
+    warn_of_failures(result.status, call.cause)
+    return result
+
+
+def _all_draws(call: Call) -> Draws | None:
+    """The distinct draws, if the design has values and they are no more than were asked for."""
+    X, weights, goal = call.data.X, call.data.sample_weight, call.goal
+    small = all(np.size(x) <= _LARGEST_ENUMERATED for x in (X, weights))
+    if not (is_concrete((X, weights, goal)) and small and np.size(X) and np.ndim(X) > 1):
+        return None
+    jax.eval_shape(aligned, call)  # which checks the shapes
+    n, X = np.shape(X)[-2], np.nan_to_num(gathered(X))
+    weights = np.ones((1, n)) if weights is None else gathered(weights).reshape(-1, n)
+    present = (weights > 0).any(0)
+    blocks = np.zeros(n, int) if goal.blocks is None else gathered(goal.blocks)
+    regressor = np.sum(X * gathered(goal.contrast)[..., None, :], -1)[..., present]
+    is_constant = np.isclose(regressor, regressor[..., :1], 1e-7, 0).all(-1)
+    if is_constant.all() and present.any():
+        units = np.arange(n) if len(set(blocks)) == 1 else blocks
+        return rearrangements.all_flips(np.where(present, units, units[present][0]), goal.draws)
+    # Rows are of one kind if no dataset tells them apart. Gaps that differ move every row.
+    rows = np.c_[np.moveaxis(X, -2, 0).reshape(n, -1), weights.T]
+    kinds = np.unique(rows, axis=0, return_inverse=True)[1].ravel()
+    kinds = kinds if (weights[:, present] > 0).all() else np.arange(n)
+    blocks = np.where(present, blocks, np.int64(blocks.max()) + 1 + np.arange(n))
+    return None if is_constant.any() else rearrangements.all_orders(kinds, blocks, goal.draws)
+
+
+@jax.jit
+def _tested(call: Call, key: Array, listed: Draws | None) -> tuple[PermutationTest, Array]:
+    blocks, call = call.goal.blocks, aligned(call)
+    data, goal, options = call.data, call.goal, call.options
+    contrast, n = goal.contrast, data.y.shape[-1]
+    if goal.on_intercept is not None:
+        contrast = jnp.concatenate([contrast, goal.on_intercept[..., None]], -1)
+    design = data.X, data.sample_weight, contrast, goal.blocks
+    basis, own = freedman_lane.prepared(options, goal.side, design, data.y)
+
+    def draw(source: Any, numbers: Array) -> Draws:
+        if isinstance(source, Draws):
+            return jax.tree.map(lambda x: x.at[numbers].get(mode="clip"), source)
+        own_key = jax.random.wrap_key_data(source[0], impl=jax.random.key_impl(key))
+        return rearrangements.at_random(own_key, numbers, source[1], n)
+
+    listed = listed if listed and len(listed.orders) else None
+    count = len(listed.orders) if listed else goal.draws
+    tally = partial(freedman_lane.tally, options, goal.side, count, draw)
+    reached, largest = tally(
+        listed or (jax.random.key_data(key), blocks), basis, lax.stop_gradient(own)
+    )
+    beyond = count - jnp.searchsorted(jnp.sort(largest), own.threshold)
+    p_values = ((1 + x).astype(data.y.dtype) / (1 + count) for x in (reached, beyond))
+    values = (blanked(x, own.status == Status.CONVERGED.value) for x in (own.statistic, *p_values))
+    return PermutationTest(*values, own.status), basis.stuck.all()  # type: ignore[call-arg]
