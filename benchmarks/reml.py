@@ -33,7 +33,7 @@ def reml(X: np.ndarray, y: np.ndarray, cov_at: Callable, grid: np.ndarray) -> Es
     def deviance(parameter: float) -> float:
         return generalised(X, y, cov_at(parameter)).deviance
 
-    best = np.argmin([deviance(x) for x in grid])
+    best = int(np.argmin([deviance(x) for x in grid]))
     bounds = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
     found = minimize_scalar(deviance, bounds=bounds, options={"xatol": 1e-10}).x
     return generalised(X, y, cov_at(found), found)

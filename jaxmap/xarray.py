@@ -94,8 +94,8 @@ def tune(
 ) -> xr.Dataset:
     """`jaxmap.tune` along `dim`, with arguments as for `fit`. All datasets share `scales`.
 
-    The variables are `coef`, `intercept`, `noise_scale`, `score`, `status`, `at_edge`, `rmse`, `r2`,
-    `num_rows` and the tuned prior's scale or matrix under its own name, such as `scale`.
+    The variables are `coef`, `intercept`, `noise_scale`, `score`, `status`, `at_edge`, `rmse`,
+    `r2`, `num_rows` and the tuned prior's scale or matrix under its own name, such as `scale`.
     """
     return over_cube("tune", X, y, prior, dim, min_rows, options)
 

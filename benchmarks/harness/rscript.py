@@ -43,4 +43,4 @@ def _evaluate(package: str, code: str, /, **arrays: ArrayLike) -> Timed:
 def _read(file: Path) -> np.ndarray:
     numbers = np.fromfile(file)
     shape, values = np.split(numbers[1:], [int(numbers[0])])
-    return values.reshape(shape.astype(int), order="F")
+    return values.reshape(tuple(map(int, shape)), order="F")

@@ -163,8 +163,8 @@ def _no_maximum(one: Dataset) -> Iterator[str]:
     )
 
     scales = one.model.prior._penalty(one.model.noise.scale).scales
-    flat = np.all([np.isinf(scale) for scale in scales], 0) & bool(scales)
-    flat = np.append(np.broadcast_to(flat, one.data.X.shape[1]), one.fit_intercept)
+    free = np.all([np.isinf(np.asarray(scale)) for scale in scales], 0) & bool(scales)
+    flat = np.append(np.broadcast_to(free, one.data.X.shape[1]), one.fit_intercept)
     Z, side = np.c_[one.data.X, np.ones(len(side))][present][:, flat], side[present]
     Z /= np.abs(Z).max(0, initial=np.finfo(float).tiny)
     rising = Z[side != 0] * side[side != 0, None]

@@ -138,10 +138,12 @@ def _factorised(
     ]
     directions = jnp.where(root.unbounded[:, None], root.directions.value, directions)
     std = jnp.where(unknown, jnp.nan, square_root(jnp.diag(cov)))
-    flags = (x.astype(cov.dtype) for x in (root.unbounded, unknown | root.untouched))
+    unbounded, unknown = (x.astype(cov.dtype) for x in (root.unbounded, unknown | root.untouched))
     std = jnp.where(root.marginals()[1], jnp.inf, std)
     row, level = old.mean_row.plus(shift), level.plus(dot(shift, coef.value))
-    return _Found(cov, Pair.of(directions), *flags, root.slack, std, row, level, variance, dof)  # type: ignore[call-arg]
+    return _Found(
+        cov, Pair.of(directions), unbounded, unknown, root.slack, std, row, level, variance, dof
+    )
 
 
 def with_covariance(
@@ -174,6 +176,7 @@ def with_covariance(
     noise = NoiseEstimate(*(blanked(x, valid) for x in (belief.noise_scale, dof, old.noise.rows)))
     sums = old.sums._replace(level=found.level)
     memory = Memory(old.remainder, sums, noise, found.std, factor, design, model)
-    fields = (blanked(x, valid) for x in (belief.mean, belief.intercept))
+    public = belief.mean, belief.intercept, belief.log_evidence
+    mean, intercept, log_evidence = (blanked(x, valid) for x in public)
     settings = belief._settings._replace(has_sandwich=True)
-    return Posterior(*fields, status, blanked(belief.log_evidence, valid), memory, settings)  # type: ignore[call-arg]
+    return Posterior(mean, intercept, status, log_evidence, memory, settings)

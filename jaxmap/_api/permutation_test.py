@@ -75,9 +75,13 @@ def permutation_test(
         raise ValueError(
             f"All datasets share blocks, so it has shape (n,), not {np.shape(blocks)}."
         )
-    model = {"sample_weight": sample_weight, "fit_intercept": fit_intercept}
-    own = {"blocks": blocks, "side": side_of(alternative), "draws": whole_number("draws", draws, 1)}
-    call = Call.of(Permuting, X, y, Gaussian(scale=np.inf), **model, **own).read()
+    model: dict[str, Any] = {"sample_weight": sample_weight, "fit_intercept": fit_intercept}
+    model |= {
+        "blocks": blocks,
+        "side": side_of(alternative),
+        "draws": whole_number("draws", draws, 1),
+    }
+    call = Call.of(Permuting, X, y, Gaussian(scale=np.inf), **model).read()
     p = (np.shape(call.data.X) or (0,))[-1]
     contrast = contrast_array(contrast, labels_of(call), p, fit_intercept)
     parts = {

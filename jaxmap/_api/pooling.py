@@ -97,8 +97,8 @@ def pool_dispersion(
         fit_intercept: Whether the model has an intercept beside X.
     """
     given = dict(locals())
-    model = {"prior": Gaussian(scale=np.inf), "likelihood": NegativeBinomial(_PILOT_DISPERSION)}
-    call = Call.of(Pooling, **given, **model).read()
+    given |= {"prior": Gaussian(scale=np.inf), "likelihood": NegativeBinomial(_PILOT_DISPERSION)}
+    call = Call.of(Pooling, **given).read()
     return in_given_precision(call.data, lambda _: call.answer())
 
 
@@ -160,10 +160,10 @@ def _dispersions(call: Call, pilot: Solution) -> tuple[Array, ...]:
 
     def pipeline(tree: Any, options: Options) -> list:
         *stages, last = working.stages(tree[:1], tree[1], partial(_counts, options))
-        return [*stages, last._replace(floats=last.floats * DISPERSIONS.count // 4)]
+        return [*stages, last._replace(floats=last.floats * DISPERSIONS.number // 4)]
 
     number = blank(problem.X.dtype)
-    shapes = Counts(blank(number.dtype, DISPERSIONS.count), number, number, blank(bool))
+    shapes = Counts(blank(number.dtype, DISPERSIONS.number), number, number, blank(bool))
     counts = map_widely(pipeline, call.options, (problem, pilot), problem.rank, shapes)
     status = jnp.where(is_valid(pilot.status), Status.CONVERGED.value, pilot.status)
     if not status.size:

@@ -36,7 +36,8 @@ def centred_rows(X: Any, weights: Any, fit_intercept: bool) -> tuple[Any, Any]:
 
 
 def _thin_svd(rows: Any) -> tuple[Any, Any]:
-    return np.linalg.svd(rows, full_matrices=False)[1:]
+    _, values, directions = np.linalg.svd(rows, full_matrices=False)
+    return values, directions
 
 
 def undetermined(rows: Any, mean: Any, least: Any, svd: Callable = _thin_svd) -> Unsettled:

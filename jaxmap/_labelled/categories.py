@@ -1,6 +1,6 @@
 """Categorical features as columns, and the levels of them that a dataset lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class Columns(NamedTuple):
     categories: tuple[Category, ...]
 
     @staticmethod
-    def of(features: dict[Any, Sequence[Any] | None], fit_intercept: bool) -> "Columns":
+    def of(features: Mapping[Any, Sequence[Any] | None], fit_intercept: bool) -> "Columns":
         """From the levels of each feature, or None for numbers.
 
         Without an intercept the first category takes its place, and so keeps all its levels.

@@ -12,6 +12,7 @@ import xarray as xr
 from jaxmap._labelled.categories import Category
 from jaxmap._labelled.dimensions import Dimensions, design, new_columns
 from jaxmap._labelled.request import Request
+from jaxmap._labelled.scores import MEANS
 from jaxmap._labelled.variables import (
     CONTRAST,
     FEATURE,
@@ -127,5 +128,4 @@ def predicted(result: xr.Dataset, X: Any, offset: Any) -> xr.DataArray:
         # A level that a dataset lacks spoils only the rows that have it.
         term = coef.isel({features[0]: k}, drop=True) * column
         total = total + term.where(column.reindex_like(term) != 0, 0)
-    means = {"logit": lambda x: (1 + np.tanh(x / 2)) / 2, "log": np.exp}
-    return means.get(result.attrs.get("link", ""), lambda x: x)(total).rename("prediction")
+    return MEANS[result.attrs.get("link")](total).rename("prediction")

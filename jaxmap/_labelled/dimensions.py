@@ -48,7 +48,7 @@ def _side_by_side(X: xr.Dataset, fit_intercept: bool) -> tuple[xr.DataArray, Col
     )
     parts = {k: _numbers(f"Variable {k!r} of X", x) for k, x in X.items() if not is_text(x)}
     for category in columns.categories:
-        parts |= dummies(X[category.name], category)
+        parts.update(dummies(X[category.name], category).items())
     ordered = xr.Dataset({label: parts[label] for label in columns.labels}, X.coords)
     return ordered.to_dataarray("feature").drop_attrs(deep=False), columns
 

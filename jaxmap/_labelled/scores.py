@@ -1,6 +1,7 @@
 """How well each dataset is fitted: the weighted RMS error and R², a piece at a time."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,19 @@ from jaxmap._model.shapes import aligned_shapes
 from jaxmap._solvers.kernels.host import pieces_of
 
 _ENTRIES_AT_ONCE = 2**15
-_MEANS = {"logit": lambda x: 1 / (1 + np.exp(-x)), "log": np.exp}
+# As `INVERSE_LINKS`, for NumPy and xarray.
+MEANS: dict[Any, Callable] = {
+    None: lambda x: x,
+    "logit": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "log": np.exp,
+}
 
 
 def scores(call: Call, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
     """The two along a last axis, for a call on the host. With no link, y is less any offset."""
     arguments, batch = arguments_of(call), (1, *intercept.shape)
     shapes, found = aligned_shapes(arguments), np.empty((*batch, 2), coef.dtype)
-    values = {
+    values: dict[Any, np.ndarray] = {
         k: np.asarray(arguments[k].value)
         for k in ("X", "y", "sample_weight", "offset")
         if k in shapes
@@ -48,7 +54,7 @@ def _of_piece(
     fitted = np.dot(coef, X.reshape(X.shape[-2:]).T) if is_shared else (X @ coef[..., None])[..., 0]
     fitted += intercept
     if call.model.link is not None:
-        fitted = _MEANS[call.model.link](fitted if offset is None else fitted + offset)
+        fitted = MEANS[call.model.link](fitted if offset is None else fitted + offset)
     elif offset is not None:
         y = y - offset
     # A product is several times faster than a choice, and makes NaN of the absent rows.

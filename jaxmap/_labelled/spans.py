@@ -23,12 +23,13 @@ _ROWS_AT_ONCE = 2**20
 
 
 def _nanoseconds(unit: Any) -> int:
-    name, count = np.datetime_data(unit)
-    return int(np.timedelta64(count, name) // np.timedelta64(1, "ns"))
+    step: Any = np.datetime_data(unit)
+    return int(np.timedelta64(step[1], step[0]) // np.timedelta64(1, "ns"))
 
 
 def duration(option: str, given: Any) -> float | None:
     """In nanoseconds, which may exceed an int64; or None if it is no duration, and counts rows."""
+    length: Any
     if isinstance(given, timedelta):
         given = (
             given.to_timedelta64() if hasattr(given, "to_timedelta64") else np.timedelta64(given)
@@ -47,8 +48,8 @@ def duration(option: str, given: Any) -> float | None:
                 f"{option} is {given!r}, but a duration is written as '365D', '12h' or '1h30min'. "
                 "Months and years have no fixed length."
             )
-        sizes = [float(x) if "." in x else int(x or 1) for x, _ in terms]
-        length = sum(x * _nanoseconds(f"m8[{unit}]") for x, unit in zip(sizes, units, strict=True))  # type: ignore[assignment]
+        sizes: list[Any] = [float(x) if "." in x else int(x or 1) for x, _ in terms]
+        length = sum(x * _nanoseconds(f"m8[{unit}]") for x, unit in zip(sizes, units, strict=True))
     else:
         return None
     if length <= 0:

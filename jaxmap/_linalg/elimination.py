@@ -39,8 +39,8 @@ def inverse_root(matrix: Array, least: Array | None = None) -> tuple[Array, Arra
         columns -= own[:, None] * jnp.where(index > k, own[:size], 0)[None]
         return jnp.where((index == k)[None], own[:, None], columns), pivots
 
-    first = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)]), jnp.zeros_like(least)
-    columns, pivots = fori_loop(size, eliminate, first)
+    start = jnp.concatenate([matrix, jnp.eye(size, dtype=matrix.dtype)]), jnp.zeros_like(least)
+    columns, pivots = fori_loop(size, eliminate, start)
     return columns[size:], pivots
 
 

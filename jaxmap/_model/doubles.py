@@ -78,6 +78,11 @@ def doubles_of(result: T) -> T | None:
     return getattr(result, "_doubles", None)
 
 
+def _is_unsortable(node: Any) -> bool:
+    """Whether it is a contrast that mixes names and positions, which JAX could not flatten."""
+    return isinstance(node, dict) and len(set(map(type, node))) > 1
+
+
 def entry_point(function: Callable[P, T]) -> Callable[P, T]:
     """Decorate a public function or method that takes the user's arrays.
 
@@ -87,11 +92,12 @@ def entry_point(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> T:
-        if arguments and doubles_of(arguments[0]) is not None and _can_widen((arguments, options)):
+        given = jax.tree.leaves((arguments, options), _is_unsortable)
+        given = [x for x in given if not isinstance(x, dict)]
+        if arguments and doubles_of(arguments[0]) is not None and _can_widen(given):
             exact = (x if doubles_of(x) is None else doubles_of(x) for x in arguments)
             return in_doubles(lambda: call(*exact, **options))
         result = function(*arguments, **options)
-        given = jax.tree.leaves((arguments, options))
         borrowed = any(hasattr(x, "shape") and not isinstance(x, Array) for x in given)
         return jax.block_until_ready(result) if borrowed and is_concrete(result) else result
 

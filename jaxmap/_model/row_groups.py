@@ -43,14 +43,14 @@ def label_codes(labels: Any) -> Any:
     values = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
     if values.dtype == np.int32 and not np.any(missing):
         return values
-    values = np.where(missing, None, values) if np.any(missing) else values
+    values = np.where(missing, np.array(None), values) if np.any(missing) else values
     if values.dtype == object:
         codes: dict[Any, int] = {}
-        found = [
+        numbers = [
             NO_LABEL if x is None or x != x else codes.setdefault(x, len(codes))
             for x in values.flat
         ]
-        return np.array(found, np.int32).reshape(values.shape)
+        return np.array(numbers, np.int32).reshape(values.shape)
     found = np.unique(values, return_inverse=True)[1].reshape(values.shape)
     return np.where(values != values, NO_LABEL, found).astype(np.int32)
 

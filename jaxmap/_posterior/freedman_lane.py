@@ -68,7 +68,10 @@ def _basis(options: Options, _: None, design: tuple) -> tuple[Basis, Array]:
         )
     valid &= jnp.isfinite(contrast).all()
     contrast = jnp.where(valid, contrast, 0)
-    pivot, others = jnp.argmax(jnp.abs(contrast)), jnp.arange(len(contrast) - 1, dtype=np.int32)
+    pivot, others = (
+        lax.argmax(jnp.abs(contrast), 0, np.int32),
+        jnp.arange(len(contrast) - 1, dtype=np.int32),
+    )
     others += (others >= pivot).astype(np.int32)
     own = ratio(X[:, pivot], contrast[pivot]) * jnp.abs(jnp.sign(contrast[pivot]))
     columns = by_row(

@@ -65,7 +65,7 @@ def _log_variances(
     nodes = Nodes.over(design.correlation._span, points.dtype)  # type: ignore[union-attr]
     # Where datasets share a design, the nodes are fewer than all their points.
     tree: Any = design, belief.penalty, contrasts
-    shares = count(tree, rank) * nodes.count < count((tree, points), rank) * POINTS
+    shares = count(tree, rank) * nodes.number < count((tree, points), rank) * POINTS
     places = nodes.coordinates(points.dtype)[(None,) * rank] if shares else points
     parameters = vmap_batch_axes(lambda x: x[0]._parameters(*x[1:]), rank)(
         (design.correlation, places, design.weights)

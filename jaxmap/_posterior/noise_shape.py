@@ -183,25 +183,25 @@ def _stages(problem: Problem[UnknownNoise | None], options: Options) -> list[Sta
         Stage(
             partial(_noise, nodes, n, dtype),
             (problem.weights, problem.correlation),
-            n * nodes.count,
+            n * nodes.number,
         ),
         Stage(lambda noise, X: (noise, X), problem.X, n * p),
         Stage(
             partial(_design, options.fit_intercept),
             decomposed(problem.penalty, options),
-            size * (4 * n + (n * by_row + 3 * size) * min(size, nodes.count)),
+            size * (4 * n + (n * by_row + 3 * size) * min(size, nodes.number)),
         ),
         Stage(
             partial(_estimate, nodes, options),
             rest,
-            n * (4 + nodes.count * by_row) + 3 * nodes.count * size,
+            n * (4 + nodes.number * by_row) + 3 * nodes.number * size,
         ),
     ]
 
 
 def _shapes(problem: Problem, _: Options) -> Shaped:
     dtype, p = problem.X.dtype, problem.X.shape[-1]
-    nuisance = Nuisance(*[blank(dtype, POINTS)] * 3, blank(dtype, POINTS, p + 1))
+    nuisance = Nuisance(points := blank(dtype, POINTS), points, points, blank(dtype, POINTS, p + 1))
     return Shaped(blank(dtype), nuisance, blank(np.int32))
 
 

@@ -37,7 +37,7 @@ class Nodes(NamedTuple):
 
     low: float
     high: float
-    count: int
+    number: int
 
     @staticmethod
     def over(span: tuple[float, float], dtype: Any) -> "Nodes":
@@ -118,12 +118,16 @@ class Nodes(NamedTuple):
 @cache
 def _tables(nodes: Nodes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The nodes, their barycentric weights, and each one's part in each derivative on the grid."""
-    angles = np.pi * (np.arange(nodes.count) + 0.5) / nodes.count
+    angles = np.pi * (np.arange(nodes.number) + 0.5) / nodes.number
     half, places = (nodes.high - nodes.low) / 2, -np.cos(angles)
-    series = np.linalg.inv(chebyshev.chebvander(places, nodes.count - 1))
+    series = np.linalg.inv(chebyshev.chebvander(places, nodes.number - 1))
     derivatives = (chebyshev.chebder(series, k, 1 / half) for k in range(_DERIVATIVES))
     on_grid = np.stack([chebyshev.chebval(np.linspace(-1, 1, GRID), x).T for x in derivatives], 1)
-    return nodes.low + half * (places + 1), np.sin(angles) * (-1) ** np.arange(nodes.count), on_grid
+    return (
+        nodes.low + half * (places + 1),
+        np.sin(angles) * (-1) ** np.arange(nodes.number),
+        on_grid,
+    )
 
 
 def variance_over(weights: Array, values: Array) -> Array:

@@ -53,7 +53,7 @@ def pooled_noise(scale: Array, freedom: Array, usable: Array, trend: Array | Non
     """Match the mean and the variance of the log residual variances (Smyth 2004, section 6.2)."""
     count, half = usable.sum(dtype=scale.dtype), jnp.where(usable, freedom, 2) / 2
     logs = 2 * jnp.log(jnp.where(usable, scale, 1)) - digamma(half) + jnp.log(half)
-    logs, lost = jnp.where(usable, logs, 0), 1
+    logs, lost = jnp.where(usable, logs, 0), jnp.ones((), scale.dtype)
     centre = logs.sum() / jnp.maximum(count, 1)
     if trend is not None:
         terms = _trend_terms(trend.ravel(), usable.ravel())

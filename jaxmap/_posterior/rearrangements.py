@@ -55,7 +55,7 @@ def all_flips(units: np.ndarray, most: int) -> Draws | None:
     if len(distinct) > math.log2(most + 1):
         return None
     signs = 1 - 2 * (np.arange(1, 2 ** len(distinct))[:, None] >> places & 1)
-    return Draws(*np.int32(np.broadcast_arrays(np.arange(len(units)), signs)))  # type: ignore[misc]
+    return Draws(*np.array(np.broadcast_arrays(np.arange(len(units)), signs), np.int32))
 
 
 def all_orders(kinds: np.ndarray, blocks: np.ndarray, most: int) -> Draws | None:

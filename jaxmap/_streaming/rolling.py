@@ -150,13 +150,13 @@ def fit_windows(windows: Windows, call: Call) -> tuple[Fit, Array, Array | None]
 
 
 def _in_jax(windows: Windows, call: Call) -> _Rolled:
-    fit, unsettled, *more = map_windows(lambda fit: fit, windows, call)
+    fit, unsettled, rows, scores = map_windows(lambda fit: fit, windows, call)
     coef, intercept = fit.coef, fit.intercept
     if unsettled is not None:
         coef = jnp.where(unsettled.coef, jnp.nan, coef)
         intercept = jnp.where(unsettled.intercept, jnp.nan, intercept)
     noise = None if call.model.likelihood is None else fit.noise_scale
-    return _Rolled(coef, intercept, fit.status, fit.num_steps, fit.optimality, *more, noise)  # type: ignore[arg-type]
+    return _Rolled(coef, intercept, fit.status, fit.num_steps, fit.optimality, rows, scores, noise)
 
 
 def _shapes(X: Array) -> _Rolled:

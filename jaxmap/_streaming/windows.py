@@ -69,7 +69,7 @@ class Windows(NamedTuple):
         if not (isinstance(halflife, Real) and 0 < float(halflife) < math.inf):
             raise ValueError(f"halflife must be a positive number of rows, but is {halflife!r}.")
         least = whole_number("min_rows", min_rows, 0)
-        return Windows(max(math.ceil(OLDEST_AGE * halflife), least), least)
+        return Windows(max(math.ceil(OLDEST_AGE * float(halflife)), least), least)
 
     def reach(self, data: Data) -> int:
         """How many rows the sums of a window hold. Those that decay hold all."""
@@ -85,7 +85,7 @@ def check_decay(call: Call) -> None:
 
 def fewest_rows(call: Call, values: Mapping[str, Any], features: int) -> Any:
     """For each dataset, enough to settle what a Gaussian prior with these values leaves flat."""
-    flat = 0
+    flat: Any = 0
     if isinstance(call.model.prior, Gaussian) and "scale" in values:
         is_flat = np.atleast_1d(np.isposinf(as_array("scale", values["scale"])))
         flat = is_flat.sum(-1) * (features if is_flat.shape[-1] == 1 else 1)

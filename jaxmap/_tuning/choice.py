@@ -83,7 +83,8 @@ def pick(candidates: Choice, own_grid: bool = False, errors: Array | None = None
         index = jnp.argmin(
             jnp.where(scores <= jnp.fmax(least + errors[index], least), scales, jnp.inf)
         )
-    best = Choice(*(jnp.broadcast_to(x, scales.shape)[index] for x in candidates[:-1]), curve)  # type: ignore[call-arg]
+    chosen = (jnp.broadcast_to(x, scales.shape)[index] for x in candidates[:-1])
+    best = Choice._make([*chosen, curve])
     counted = (scores < jnp.inf) | (scores == least)
     ends = (scales == jnp.where(counted, scales, jnp.inf).min()) | (
         scales == jnp.where(counted, scales, 0).max()

@@ -137,9 +137,8 @@ def _cleaned(options: Options, one: Problem) -> Problem:
     penalty, valid = one.penalty, one.penalty.valid()
     names = ("noise", "gaussian_scale", "laplace_scale")
     usable = jax.tree.map(lambda x: jnp.where(valid, x, 1), {k: getattr(penalty, k) for k in names})
-    weights = None if one.weights is None else weights
-    target = one.target._replace(y=y, loc=loc)
-    return one._replace(X=X, weights=weights, target=target, penalty=penalty._replace(**usable))
+    given, target = None if one.weights is None else weights, one.target._replace(y=y, loc=loc)
+    return one._replace(X=X, weights=given, target=target, penalty=penalty._replace(**usable))
 
 
 def _curve(settings: Settings, options: Options, both: list[Problem], at: Choice) -> Curve:

@@ -110,7 +110,7 @@ class _Folds(NamedTuple):
     errors: Array  # as `squared_errors`
     squared_means: Array  # of each fold's errors, times its rows
     status: Array
-    count: Array
+    done: Array  # how many folds
 
 
 def _cross_validate(
@@ -131,11 +131,11 @@ def _cross_validate(
         errors = data.squared_errors(fits, jnp.where(held_out, data.weights, 0))
         means = old.squared_means + ratio(errors[0] ** 2, held_out.sum(dtype=errors.dtype))
         status = worst(jnp.stack([old.status, fits.status]))
-        return _Folds(old.waiting & ~held_out, old.errors + errors, means, status, old.count + 1)
+        return _Folds(old.waiting & ~held_out, old.errors + errors, means, status, old.done + 1)
 
     # With no rows there is still one fit, which judges the prior and the factors.
     def goes_on(old: _Folds) -> Array:
-        return old.waiting.any() | (old.count == 0)
+        return old.waiting.any() | (old.done == 0)
 
     zeros = jnp.zeros_like(data.scales)
     found = _Folds(tested, jnp.stack([zeros] * 2), zeros, zeros.astype(jnp.int32), zeros[0])
@@ -149,7 +149,7 @@ def _cross_validate(
     valid &= (tested.any() | ~present.any()) & (data.weights >= 0).all()
     status = jnp.where(valid, status, Status.INVALID_INPUT.value)
     mean, square = (ratio(x, tested.sum(dtype=x.dtype)) for x in (errors, found.squared_means))
-    return mean, square_root(ratio(jnp.maximum(square - mean**2, 0), found.count - 1)), status
+    return mean, square_root(ratio(jnp.maximum(square - mean**2, 0), found.done - 1)), status
 
 
 def _information(settings: Settings, data: _Path) -> tuple[Array, Array, Array]:

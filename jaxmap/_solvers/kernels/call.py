@@ -241,7 +241,7 @@ def solve(
 def in_turns(solver: Callable, options: Options) -> list[Solver]:
     """A solver that takes `most_rungs`. On a GPU, its later rungs are compiled only when needed."""
     limits = (1, -1) if options.platform.name == "cuda" else ()  # the last compiles slowest
-    early: list[Solver] = [Stopgap(partial(solver, most_rungs=limit)) for limit in limits]
+    early: list[Any] = [Stopgap(partial(solver, most_rungs=limit)) for limit in limits]
     return [*early, solver]
 
 
