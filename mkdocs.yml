@@ -6,28 +6,30 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - Start: index.md
-  - model.md
-  - batching.md
-  - derivatives.md
-  - posterior.md
-  - statistics.md
-  - likelihoods.md
-  - tuning.md
-  - constraints.md
-  - labelled.md
-  - accuracy.md
-  - speed.md
-  - benchmarks.md
-  - kernels.md
-  - storage.md
-  - large-data.md
-  - devices.md
-  - estimators.md
-  - migrating.md
-  - reference.md
-  - docstrings.md
-  - architecture.md
+  - The first hour:
+      - Start: index.md
+      - model.md
+      - batching.md
+  - Guides:
+      - tests.md
+      - statistics.md
+      - likelihoods.md
+      - labelled.md
+      - tuning.md
+      - constraints.md
+      - posterior.md
+      - derivatives.md
+      - large-data.md
+      - migrating.md
+  - Reference:
+      - reference.md
+      - docstrings.md
+      - accuracy.md
+      - speed.md
+      - benchmarks.md
+      - kernels.md
+      - storage.md
+      - architecture.md
 plugins:
   - search
   - mkdocstrings:

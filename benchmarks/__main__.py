@@ -26,8 +26,8 @@ Maker = Callable[[bool], Job | AbstractContextManager[Job]]
 
 HERE = Path(__file__).parent
 SUITES = {file.stem: file for file in sorted(HERE.glob("suites/[!_]*.py"))}
-# These count right and wrong answers and time nothing, so they have options of their own.
-COUNTS = {name: HERE / f"{name}.py" for name in ("accuracy", "calibration")}
+# These draw their cases from a seed and sum them up, so they have options of their own.
+COUNTS = {name: HERE / f"{name}.py" for name in ("accuracy", "calibration", "shapes")}
 COUNTS["promise"] = HERE / "promise" / "__main__.py"
 # Accelerators are rented by the minute. This leaves the last job time to finish within eight.
 ACCELERATOR_SECONDS = 400

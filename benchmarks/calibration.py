@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy.special import expit
 
@@ -18,6 +19,7 @@ FLAT = jm.Gaussian(scale=np.inf)
 EFFECT = 3.0
 # Peers that fit one dataset at a time get this share of them.
 LOOPED = 20
+FAMILY = 10
 
 EDGER = """
     d <- estimateDisp(DGEList(y, lib.size = exp(offset) * 1e6), X)
@@ -212,8 +214,52 @@ def others(rng: np.random.Generator) -> Iterator[Case]:
     yield Case("pooled noise with a trend, 6 rows", X, partial(variances, X), moderated, peer)
 
 
+def sandwiches(rng: np.random.Generator) -> Iterator[Case]:
+    for n in 12, 30, 120:
+        X = design("random", n, rng, 1)
+        draw = gaussian(X, np.diag(0.2 + X[:, 0] ** 2), rng)
+        name, plain = f"HC3: noise grows with x, {n} rows", ("plain errors", wald(), False)
+        yield Case(name, X, draw, wald(errors=jm.Sandwich()), plain)
+    for count in 10, 40:
+        groups = np.arange(5 * count) // 5
+        X = np.c_[groups % 2, np.ones(len(groups))]
+        draw = gaussian(X, np.eye(len(X)) + np.equal.outer(groups, groups), rng)
+        yield Case(f"{count} clusters of 5 rows", X, draw, wald(errors=jm.Sandwich(groups)), plain)
+    for n, lags in (60, 4), (500, 10):
+        cov = 0.5 ** np.abs(np.subtract.outer(*[np.arange(n)] * 2))
+        X = np.c_[np.linalg.cholesky(cov) @ rng.normal(size=n), np.ones(n)]
+        name = f"Newey–West with {lags} lags: ρ = 0.5 in x and y, {n} rows"
+        yield Case(name, X, gaussian(X, cov, rng), wald(errors=jm.Sandwich(lags=lags)), plain)
+
+
+def permutations(rng: np.random.Generator) -> Iterator[Case]:
+    def permuted(X: np.ndarray, y: np.ndarray) -> Any:
+        key = jax.random.key(rng.integers(2**31))
+        return jm.permutation_test(key, X, y, np.eye(X.shape[1])[0], draws=2000)
+
+    def families(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Each dataset's least p-value, in a family with null ones that are correlated."""
+        others = rng.normal(size=(len(y), FAMILY - 1, len(X))) + rng.normal(
+            size=(len(y), 1, len(X))
+        )
+        members = np.concatenate([y[:, None], np.float32(others + 3 * X[:, 1])], 1)
+        tests, parts = jax.vmap(partial(permuted, X)), np.array_split(members, 20)
+        return np.concatenate([tests(part).family_p_value.min(1) for part in parts])
+
+    for n in 12, 30:
+        X = design("random", n, rng, 2)
+        X[:, 1] += 2 * X[:, 0]
+        draw, name = gaussian(X, np.eye(n), rng), f"permutations: a confounded x, {n} rows"
+        yield Case(name, X, draw, lambda X, y: permuted(X, y).p_value)
+    yield Case(f"{name}, any in a family of {FAMILY}", X, draw, families)
+    X = np.ones((20, 1))
+    yield Case(
+        "sign flips, 20 rows", X, gaussian(X, np.eye(20), rng), lambda X, y: permuted(X, y).p_value
+    )
+
+
 def cases(seed: int) -> Iterator[Case]:
-    for family in correlated_rows, random_effects, counts, others:
+    for family in correlated_rows, random_effects, counts, others, sandwiches, permutations:
         yield from family(np.random.default_rng(seed))
 
 

@@ -187,7 +187,7 @@ def test_any_kind_of_number(dtype):
 def test_no_rows_and_no_keys(kind, window):
     for table in (long_table()[:0], long_table()[:9].assign(site=np.nan)):
         result = as_pandas(tables.fit(kind(table), "y", "x", FLAT, by="site", window=window))
-        assert list(result) == ["site", "x", "intercept", "status", "num_rows"]
+        assert list(result) == ["site", "x", "intercept", "status", "num_rows", "rmse", "r2"]
         assert_array_equal(result.num_rows, [0] * len(table) if window else [])
 
 
@@ -199,11 +199,10 @@ def test_other_failures_are_warned_of():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"features": ["x", "site"]}, "'site'"),
-        ({"features": ["size"]}, "'size'"),
+        ({"features": ["x", "when"]}, "'when'"),
         ({"target": "when"}, "'when'"),
         ({"features": ["x", "status"]}, "two columns named 'status'"),
-        ({"features": ["x", "x"]}, "two columns named 'x'"),
+        ({"features": ["x", "x"]}, "'x' twice"),
         ({"by": "town"}, "no column 'town'"),
         ({"by": long_table().site}, "by takes names of columns"),
         ({"by": ["size", long_table().site]}, "by takes names of columns"),

@@ -115,8 +115,8 @@ def test_memory_is_never_rows_by_datasets_by_scales():
 @pytest.mark.parametrize(
     ("prior", "options", "message"),
     [
-        (jm.Laplace(), {"criterion": "evidence"}, r"one of \('cv', 'bic'\)"),
-        (jm.Gaussian(), {"criterion": "bic"}, r"one of \('evidence', 'loo', 'cv'\)"),
+        (jm.Laplace(), {"criterion": "evidence"}, r"one of \('cv', 'bic', 'cv_1se'\)"),
+        (jm.Gaussian(), {"criterion": "bic"}, r"one of \('evidence', 'loo', 'cv', 'cv_1se'\)"),
         (jm.Laplace(), {"per_feature": True}, "needs a Gaussian prior"),
         (jm.Gaussian(cov=np.eye(2)), {"per_feature": True}, "Give it a scale"),
         (jm.Gaussian(), {"per_feature": True, "scales": [1.0]}, "scales must be None"),

@@ -1,12 +1,17 @@
-"""From counts or repeated measures to p-values, beside edgeR and lmerTest."""
+"""P-values for counts, repeated measures and permutations, beside edgeR, lmerTest and nilearn."""
 
+from functools import partial
+from typing import Any
+
+import jax
 import numpy as np
+import statsmodels.api as sm
 from jax import Array
 
 import jaxmap as jm
 from benchmarks.calibration import EDGER, LMER
 from benchmarks.fits import FLAT
-from benchmarks.harness import Job, Verdict, matches, ours, r_solver
+from benchmarks.harness import Job, Solver, Verdict, matches, ours, r_solver
 from benchmarks.reml import with_effect
 
 
@@ -63,4 +68,81 @@ def subjects(tiny: bool) -> Job:
     )
 
 
-JOBS = {"counts": counts, "subjects": subjects}
+def permutations(tiny: bool) -> Job:
+    """An answer is right if NumPy's own draws give the same family-wise p-values, nearly."""
+    count, draws, rng = 64 if tiny else 20_000, 1000, np.random.default_rng(0)
+    X, y = rng.standard_normal((100, 5), np.float32), rng.standard_normal((count, 100), np.float32)
+    y += (
+        np.linspace(0, 0.6, count, dtype="f4")[:, None]
+        * (np.arange(count) % 7 == 0)[:, None]
+        * X[:, 0]
+    )
+
+    def with_jaxmap(X: Array, y: Array) -> Array:
+        key, contrast = jax.random.key(0), np.eye(5)[0]
+        return jm.permutation_test(
+            key, X, y, contrast, draws=draws, fit_intercept=True
+        ).family_p_value
+
+    def nilearn(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+        from nilearn.mass_univariate import permuted_ols
+
+        found = permuted_ols(X[:, :1], y.T, X[:, 1:], n_perm=draws, random_state=0, verbose=0)
+        return 10 ** -found["logp_max_t"][0]
+
+    basis = np.linalg.qr(np.c_[np.ones(100), X[:, ::-1]])[0]
+    rest = y - y @ basis[:, :-1] @ basis[:, :-1].T
+
+    def squares(order: np.ndarray) -> np.ndarray:
+        parts = (rest @ basis[order]) ** 2
+        return parts[:, -1] / (np.einsum("bn,bn->b", rest, rest) - parts.sum(1))
+
+    largest = np.sort([squares(rng.permutation(100)).max() for _ in range(draws)])
+    expected = 1 - np.searchsorted(largest, squares(np.arange(100))) / draws
+
+    def check(p: np.ndarray) -> Verdict:
+        distance = np.abs(p - expected[: len(p)]).max()
+        # Two samples of one distribution are further apart once in a thousand (Smirnov).
+        return Verdict(bool(distance < 1.95 * np.sqrt(2 / draws)), f"within {distance:.3f}")
+
+    return Job(
+        f"{draws:,} permutations of {count:,} × 100 × 6",
+        each={"y": y},
+        shared={"X": X},
+        ours=ours(with_jaxmap, np.asarray),
+        peers=[Solver("nilearn", nilearn, "permuted_ols", needs="nilearn.mass_univariate")],
+        check=check,
+    )
+
+
+def sandwich(lags: int, tiny: bool) -> Job:
+    count, rng = 16 if tiny else 20_000, np.random.default_rng(0)
+    X, y = rng.standard_normal((250, 4), np.float32), rng.standard_normal((count, 250), np.float32)
+    kind: dict[str, Any] = {"cov_type": "HC3"}
+    if lags:
+        kind = {"cov_type": "HAC", "cov_kwds": {"maxlags": lags, "use_correction": True}}
+
+    def errors(kind: jm.Sandwich | None, X: Array, y: Array) -> Array:
+        return jm.posterior(X, y, FLAT, fit_intercept=True, errors=kind).t_test().std
+
+    def exact(k: int) -> np.ndarray:
+        return sm.OLS(y[k].astype(float), np.c_[X, np.ones(250)]).fit(**kind).bse[:-1]
+
+    plain = Solver("jaxmap", partial(errors, None), "plain errors", on_device=True, baseline=True)
+    return Job(
+        f"{kind['cov_type']} errors, {count:,} × 250 × 5",
+        each={"y": y},
+        shared={"X": X},
+        ours=ours(partial(errors, jm.Sandwich(lags=lags)), np.asarray),
+        peers=[plain],
+        check=matches(exact),
+    )
+
+
+JOBS = {
+    "counts": counts,
+    "subjects": subjects,
+    "permutations": permutations,
+    "sandwich": partial(sandwich, 0),
+    "newey-west": partial(sandwich, 5),
+}

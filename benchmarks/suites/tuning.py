@@ -10,13 +10,14 @@ from sklearn.linear_model import BayesianRidge, LassoCV, RidgeCV, lasso_path
 
 import jaxmap as jm
 from benchmarks.harness import Job, Solver, Verdict, coefficients, matches, ours, r_solver
+from benchmarks.peers import glm
 from benchmarks.peers.lasso import MOST_EPOCHS, by_columns
-from benchmarks.scoring import reference
+from benchmarks.scoring import meets_promise
 from benchmarks.workloads import WORKLOADS, Problem, Workload
 
 SHARED = WORKLOADS["gauss-shared"]
 SEPARATE = Workload("laplace", "separate", 1000, 100, 20, correlation=0.5)
-WIDE = Workload("laplace", "separate", 1, 300, 3000, correlation=0.5)
+TRIALS = Workload("laplace", "separate", 64, 200, 50, correlation=0.5)
 RIDGE_SCALES = np.geomspace(0.01, 10, 20)
 LASSO_POINTS, FOLDS, PATH_POINTS = 30, 5, 50
 # The references are searches too, in float64 at a tight tolerance, and so are slow.
@@ -25,7 +26,7 @@ CV_GLMNET = f"""
     folds <- rep(1:{FOLDS}, each = ncol(y) / {FOLDS})
     sapply(seq_len(nrow(y)), function(k) min(
         cv.glmnet(X[k, , ], y[k, ], lambda = alphas[k, ], foldid = folds, thresh = 1e-10,
-                  intercept = FALSE, standardize = FALSE)$cvm))
+                  family = "%s", intercept = FALSE, standardize = FALSE)$cvm))
 """
 
 
@@ -121,47 +122,85 @@ def cross_validation(tiny: bool) -> Job:
         ours=ours(with_jaxmap, _score),
         peers=[
             Solver("sklearn", sklearn, "LassoCV", loop=True, sample=SAMPLE),
-            r_solver("glmnet", CV_GLMNET, "cv.glmnet", sample=SAMPLE),
+            r_solver("glmnet", CV_GLMNET % "gaussian", "cv.glmnet", sample=SAMPLE),
         ],
         check=matches(exact, sample=SAMPLE),
     )
 
 
-def path(tiny: bool) -> Job:
-    """The penalties fall to a hundredth of the least that keeps every coefficient at 0."""
-    title, (X,), (y,) = _draw(WIDE, tiny)
-    scales = np.geomspace(1, 100, PATH_POINTS, dtype=np.float32) / np.abs(y @ X).max()
-    scored = [PATH_POINTS // 4, PATH_POINTS // 2, -1]
-    truth = reference(Problem("laplace", "scaled", X, np.array([y] * 3), scales[scored, None]))
+def _outcomes(y: np.ndarray) -> np.ndarray:
+    return np.float32(np.random.default_rng(0).logistic(size=y.shape) < 2 * y / y.std())
 
-    def check(coef: np.ndarray) -> Verdict:
-        score = truth.score(coef[scored])
-        return Verdict(
-            score.passed and bool(np.isfinite(coef).all()), f"error {score.error.max():.0e}"
+
+def logistic_cross_validation(tiny: bool) -> Job:
+    title, X, y = _draw(TRIALS, tiny)
+    y, n = _outcomes(y), y.shape[-1]
+    largest = np.abs(np.einsum("bn,bnp->bp", y - 0.5, X)).max(-1, keepdims=True) / n
+    alphas = largest * np.geomspace(1, 1e-2, LASSO_POINTS, dtype=np.float32)
+    folds, fitted = np.arange(n) * FOLDS // n, n - n // FOLDS
+
+    def with_jaxmap(X: Array, y: Array, alphas: Array) -> jm.Tuned:
+        search: dict[str, Any] = {"scales": 1 / (alphas * fitted), "folds": folds}
+        return jm.tune(X, y, jm.Laplace(), likelihood=jm.Bernoulli(), **search)
+
+    def deviance(k: int, alpha: float, held: np.ndarray) -> float:
+        coef = glm.minimiser("binomial", "laplace", X[k], y[k], 1 / (alpha * fitted), ~held)
+        return 2 * np.mean(np.logaddexp(0, (1 - 2 * y[k, held]) * (X[k, held] @ coef)))
+
+    def exact(k: int) -> float:
+        return np.mean(
+            [[deviance(k, a, folds == f) for a in alphas[k]] for f in range(FOLDS)], 0
+        ).min()
+
+    return Job(
+        title,
+        each={"X": X, "y": y, "alphas": alphas},
+        ours=ours(with_jaxmap, _score),
+        peers=[r_solver("glmnet", CV_GLMNET % "binomial", "cv.glmnet", sample=SAMPLE)],
+        check=matches(exact, sample=2),
+    )
+
+
+def path(family: str, n: int, p: int, tiny: bool) -> Job:
+    """The penalties fall to a hundredth of the least that keeps every coefficient at 0."""
+    title, (X,), (y,) = _draw(Workload("laplace", "separate", 1, n, p, correlation=0.5), tiny)
+    y, likelihood = (_outcomes(y), jm.Bernoulli()) if family == "binomial" else (y, None)
+    largest = np.abs((y - 0.5 if likelihood else y) @ X).max()
+    scales = np.geomspace(1, 100, PATH_POINTS, dtype=np.float32) / largest
+    scored = [PATH_POINTS // 4, PATH_POINTS // 2, -1]
+    if likelihood:
+        right = matches(
+            lambda k: glm.minimiser(family, "laplace", X, y, scales[scored[k]]), glm.TOLERANCE
+        )
+    else:
+        right = meets_promise(
+            Problem("laplace", "scaled", X, np.array([y] * 3), scales[scored, None])
         )
 
-    def sklearn(X: np.ndarray, y: np.ndarray, scales: np.ndarray, setting: float) -> np.ndarray:
-        return lasso_path(X, y, alphas=1 / (len(y) * scales), tol=setting, max_iter=MOST_EPOCHS)[
-            1
-        ].T
+    def check(coef: np.ndarray) -> Verdict:
+        whole = len(coef) == PATH_POINTS and np.isfinite(coef).all()
+        return right(coef[scored]) if whole else Verdict(False, "some points have no answer")
 
-    glmnet = """
-        fit <- glmnet(X, y, lambda = 1 / (length(y) * scales), thresh = setting, maxit = 1e7,
-                      intercept = FALSE, standardize = FALSE)
+    def sklearn(X: np.ndarray, y: np.ndarray, scales: np.ndarray, setting: float) -> np.ndarray:
+        alphas = 1 / (len(y) * scales)
+        return lasso_path(X, y, alphas=alphas, tol=setting, max_iter=MOST_EPOCHS)[1].T
+
+    glmnet = f"""
+        fit <- glmnet(X, y, "{family}", lambda = 1 / (length(y) * scales), thresh = setting,
+                      maxit = 1e7, intercept = FALSE, standardize = FALSE)
         t(as.matrix(fit$beta))
     """
     tolerances = [float(f"1e-{exponent}") for exponent in range(2, 15)]
-    with_jaxmap = partial(jm.path, prior=jm.Laplace())
+    descent = Solver(
+        "sklearn", sklearn, "tol {}", convert=by_columns("float64"), settings=tolerances
+    )
+    in_r = r_solver("glmnet", glmnet, "thresh {}", settings=glm.THRESHOLDS)
+    with_jaxmap = partial(jm.path, prior=jm.Laplace(), likelihood=likelihood)
     return Job(
         f"{PATH_POINTS} points, {title}",
         shared={"X": X, "y": y, "scales": scales},
         ours=ours(with_jaxmap, lambda path: coefficients(path.fit)),
-        peers=[
-            r_solver("glmnet", glmnet, "thresh {}", settings=tolerances[5:]),
-            Solver(
-                "sklearn", sklearn, "tol {}", convert=by_columns("float64"), settings=tolerances
-            ),
-        ],
+        peers=[in_r] if likelihood else [in_r, descent],
         check=check,
     )
 
@@ -170,5 +209,11 @@ JOBS = {
     "tune-loo": leave_one_out,
     "tune-evidence": evidence,
     "tune-cv": cross_validation,
-    "lasso-path": path,
+    "tune-logistic": logistic_cross_validation,
+    "lasso-path": partial(path, "gaussian", 300, 3000),
+    "lasso-path-square": partial(path, "gaussian", 1000, 1000),
+    "logistic-path": partial(path, "binomial", 300, 3000),
+    "logistic-path-small": partial(path, "binomial", 100, 1000),
+    "logistic-path-square": partial(path, "binomial", 1000, 1000),
+    "logistic-path-tall": partial(path, "binomial", 5000, 200),
 }

@@ -139,8 +139,8 @@ def _for_windows(request: Request, window: Any, halflife: Any) -> Request:
 def _design(
     table: nw.DataFrame, features: list[Any], fit_intercept: bool
 ) -> tuple[Columns, np.ndarray]:
-    if len(set(features)) < len(features):
-        raise ValueError("The result would have two columns named alike: features repeats a name.")
+    if repeated := [name for name, count in Counter(features).items() if count > 1]:
+        raise ValueError(f"features has {repeated[0]!r} twice.")
     coded = {name: codes(table, name) for name in features if is_category(table, name)}
     plain = {name: numbers(table, name) for name in features if name not in coded}
     found = {k: levels(table, k, coded[k]) if k in coded else None for k in features}

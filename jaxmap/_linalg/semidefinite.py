@@ -18,6 +18,8 @@ _ROUNDINGS = 4
 _DOUBTFUL = 16, 1.5
 # The range ends sharply if every eigenvalue in it is this many times the cutoff.
 _SHARP = 1000
+# An error of this share of the least eigenvalue in the range matters to nothing.
+_RANGE_SHARE = 1e-8
 
 
 class Spectrum(NamedTuple):
@@ -30,6 +32,7 @@ class Spectrum(NamedTuple):
     cutoff: Array  # an eigenvalue up to this is rounding alone
     clear: Array  # whether the rank is beyond doubt
     valid: Array
+    is_single: Array  # whether float32 holds M's entries
 
     def _root(self, values: Array) -> Array:
         return jnp.where(self.seen, self.scale, 0)[:, None] * self.vectors * jnp.sqrt(values)[None]
@@ -62,7 +65,14 @@ class Spectrum(NamedTuple):
     @property
     def error_root(self) -> Array:
         """A root of the part of M that `whole_root` may miss."""
-        return self._root(jnp.maximum(-self.values, 0) + self._noise / 2)
+        # Short entries leave an eigenvalue this near 0 only if it is 0. All that is then in doubt
+        # is the angle between the range and the rest, which a share of each bounds.
+        inside, noise = self.positive > 0, self._noise
+        least = jnp.where(inside, self.values, self.values[-1]).min()
+        is_exact = self.is_single & (self.values[0] >= -noise) & ~inside.all()
+        lean = jnp.where(is_exact, jnp.maximum(_RANGE_SHARE * least * reciprocal(noise), 1), 1)
+        errors = jnp.maximum(-self.values, 0) + noise / 2
+        return self._root(errors * jnp.where(inside, lean, 1 / lean))
 
     @property
     def _noise(self) -> Array:
@@ -122,7 +132,7 @@ def spectrum(matrix: Array) -> Spectrum:
     cutoff = jnp.maximum(jnp.maximum(noise, rounding), -2 * values[0])
     least = jnp.maximum(jnp.maximum(_DOUBTFUL[0] * u * values[-1], rounding), -2 * values[0])
     clear = ~jnp.any((values > least) & (values <= _DOUBTFUL[1] * cutoff))
-    return Spectrum(jnp.where(valid, values, 0), vectors, scale, seen, cutoff, clear, valid)
+    return Spectrum(jnp.where(valid, values, 0), vectors, scale, seen, cutoff, clear, valid, single)
 
 
 class PseudoInverse(NamedTuple):

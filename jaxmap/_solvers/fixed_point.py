@@ -14,7 +14,7 @@ import optax
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import alike, fori_loop, select, while_loop
+from jaxmap._batching.control import alike, fori_loop, select, when, while_loop
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff
@@ -24,6 +24,7 @@ from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, status_of
 from jaxmap._solvers import least_squares
+from jaxmap._solvers.barrier import central_point
 from jaxmap._solvers.certify import optimality_of, solution
 from jaxmap._solvers.fista import fista, fista_params
 from jaxmap._solvers.least_squares import LeastSquares, Prepared
@@ -31,6 +32,8 @@ from jaxmap._solvers.least_squares import LeastSquares, Prepared
 # A Newton step costs about as much as this many proximal ones.
 _STEPS_PER_ROUND = 16
 _MOST_STEPS = 20_000
+# A group lasso that has taken this many steps starts again from the barrier's answer.
+_HARD_STEPS = 16 * _STEPS_PER_ROUND
 # Evaluating T moves an entry by about this many roundings of its terms.
 _ROUNDINGS = 4
 
@@ -123,7 +126,14 @@ def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
         moved = state._replace(params=params, optimiser=inner, steps=steps)
         return select(state.steps < limit, moved, state)
 
+    def afresh(state: _Iterate, groups: Grouping) -> _Iterate:
+        point = central_point(data, groups)
+        return state._replace(params=point, optimiser=optimiser.init(point))
+
     def one_round(state: _Iterate) -> _Iterate:
+        if isinstance(penalty.other, Grouping):
+            is_hard = (state.steps == _HARD_STEPS) & ~state.settled
+            state = when(is_hard, partial(afresh, groups=penalty.other), state)
         state = fori_loop(_STEPS_PER_ROUND, step, state)
         w = fista_params(state.optimiser)
         misfit = mapping.misfit(w)
