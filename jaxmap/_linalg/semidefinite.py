@@ -19,7 +19,7 @@ _DOUBTFUL = 16, 1.5
 # The range ends sharply if every eigenvalue in it is this many times the cutoff.
 _SHARP = 1000
 # An error of this share of the least eigenvalue in the range matters to nothing.
-_RANGE_SHARE = 1e-8
+_RANGE_SHARE = 1e-9
 
 
 class Spectrum(NamedTuple):

@@ -21,11 +21,11 @@ from jaxmap._solvers.least_squares import LeastSquares
 
 _MOST_STEPS, _FINAL_STEPS, _FALL = 400, 6, 8
 # The barrier falls until it is this share of the penalty.
-_LOWEST = 1e-9
+_LOWEST = 1e-11
 # A group that then pays under this many times the barrier is zero.
 _ZERO = 1e3
 # The shares of a Newton step that are tried.
-_SHARES = 2.0 ** -np.r_[np.arange(8) / 4, 2:26]
+_SHARES = np.r_[1, 0.99, 2.0 ** -np.r_[np.arange(1, 8) / 4, 2:26]]
 
 
 class _Point(NamedTuple):
@@ -64,7 +64,7 @@ def central_point(data: LeastSquares, groups: Grouping) -> Array:
         share = jnp.where(jax.vmap(descends)(shares), shares, 0).max()
         # So near the centre, a whole step may overshoot a little and is still the best.
         decrement = dot(side, step)
-        share = jnp.where((decrement < height / 16) | (height == 0), 1, share)
+        share = jnp.where(decrement < height / 16, 1, share)
         return offset + jnp.nan_to_num(share * step), jnp.where(share > 0, decrement, 0)
 
     def costs(offset: Array) -> Array:
