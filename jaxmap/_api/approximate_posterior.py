@@ -28,24 +28,28 @@ from jaxmap._solvers.derivatives import FIT
 from jaxmap._solvers.reweighting.rules import Approximation, approximation
 
 
-def approximate_posterior(call: Call, calibrated: bool = True) -> tuple[Posterior, Approximation]:
+def approximate_posterior(
+    call: Call, calibrated: bool = True, with_evidence: bool = True
+) -> tuple[Posterior, Approximation]:
     """Return the posterior for a call with a likelihood, and what it was made from.
 
     Unless it is `calibrated` for tests, its covariance is the plain inverse Hessian.
     """
     mode = (call := call.toward(Fitting())).solve(FIT)
-    model, near = _weighted(calibrated, call, mode)
+    model, near = _weighted(calibrated, with_evidence, call, mode)
     parts = factorise(_pose, call.options, call, model, near.weights)
     found = _at_mode(call.options, parts._replace(factor=None, scatter=None), mode, model, near)
     design = None if parts.scatter else _kept(call, near.weights)
     return assembled(found, parts, design, model, call.options), near
 
 
-@program(static=1)
-def _weighted(calibrated: bool, call: Call, mode: Solution) -> tuple[Model, Approximation]:
+@program(static=2)
+def _weighted(
+    calibrated: bool, with_evidence: bool, call: Call, mode: Solution
+) -> tuple[Model, Approximation]:
     """Return the model with the σ that was used, and the rows' curvatures as weights."""
     problem, model = call.problem(), own_copy(aligned(call).model)
-    near = approximation(FIT, call.options, problem, mode, calibrated)
+    near = approximation(FIT, call.options, problem, mode, calibrated, with_evidence)
     assert mode.noise is not None
     noise, prior = jnp.where(is_valid(mode.status), mode.noise, 1), model.prior
     if model.likelihood is not None and not model.likelihood._has_noise:

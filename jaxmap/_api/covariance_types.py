@@ -10,23 +10,34 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxmap._api.call import Call
 from jaxmap._api.posterior_result import Memory, Posterior
-from jaxmap._data.problem import Options
+from jaxmap._batching.chunks import Stage
+from jaxmap._data.problem import Options, Problem
+from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.elimination import inverse_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import apply, dot, roundoff, row_dot
 from jaxmap._model.likelihoods.base import Observed
 from jaxmap._model.likelihoods.gaussian import GaussianNoise
-from jaxmap._model.model import Data, Model, Noise
+from jaxmap._model.model import Model, Noise
 from jaxmap._model.priors.gaussian import Gaussian
-from jaxmap._model.status import blanked, is_valid, status_of
-from jaxmap._posterior.design import Rows
+from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.shapes import aligned
+from jaxmap._model.status import Status, blanked, is_valid, status_of
+from jaxmap._posterior.design import KeptDesign, Rows
 from jaxmap._posterior.factor import CovarianceFactor, DenseRoot
 from jaxmap._posterior.noise import INPUT_ROUNDINGS, NoiseEstimate
+from jaxmap._posterior.queries import reading_stages
 from jaxmap._posterior.system import layout
+from jaxmap._solvers import cascade
+from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
+from jaxmap._solvers.kernels import call as kernels
+from jaxmap._solvers.pieces import takes_whole_batch
 
 # A leverage within this many of the input's roundings of 1 leaves its row no residual.
 _ROUNDINGS = 16
@@ -49,6 +60,11 @@ class CovarianceType:
     @property
     def _follows_time(self) -> bool:
         return False
+
+    @property
+    def _operands(self) -> dict[str, Any] | None:
+        """Those of the sandwich's kernel, if that can find this covariance."""
+        return None
 
     def _check(self) -> None:
         """Raise if the fields do not go together."""
@@ -78,6 +94,7 @@ class _Found(NamedTuple):
     level: Pair
     level_variance: Array
     dof: Array
+    status: Array
 
 
 def _bread(fit_intercept: bool, factor: CovarianceFactor, X: Array) -> _Bread:
@@ -141,26 +158,89 @@ def _factorised(
     unbounded, unknown = (x.astype(cov.dtype) for x in (root.unbounded, unknown | root.untouched))
     std = jnp.where(root.marginals()[1], jnp.inf, std)
     row, level = old.mean_row.plus(shift), level.plus(dot(shift, coef.value))
-    return _Found(
-        cov, Pair.of(directions), unbounded, unknown, root.slack, std, row, level, variance, dof
-    )
+    parts = cov, Pair.of(directions), unbounded, unknown, root.slack, std, row, level, variance, dof
+    return _Found(*parts, jnp.int32(Status.CONVERGED.value))
 
 
-def with_covariance(
-    options: Options, kind: CovarianceType, data: Data, belief: Posterior
-) -> Posterior:
-    """The posterior with the covariance of this type. `kind` and `data` are aligned."""
-    old, own, (n, p) = belief._memory, belief._belief, data.X.shape[-2:]
+class _Fitted(NamedTuple):
+    """The `extra` of the problem."""
+
+    factor: CovarianceFactor | None
+    system: tuple[KeptDesign, Penalty]
+    given: tuple  # as `_estimate` takes it
+
+
+def _pose(call: Call, belief: Posterior) -> Problem[_Fitted]:
+    problem, call, old, own = call.problem(), aligned(call), belief._memory, belief._belief
+    n, p = call.data.X.shape[-2:]
     if layout(own.design, own.penalty)[2] or not n:
         raise ValueError(f"Sandwich errors need more rows than columns, but X has {n} and {p}.")
-    number, row, square = own.blank(), own.blank(p), own.blank(p, p)
-    pairs = Pair(row, row), Pair(number, number)
-    shapes = _Found(square, Pair(square, square), row, row, row, row, *pairs, number, number)
     point = jax.tree.map(jnp.nan_to_num, (Pair(own.mean, old.remainder), old.sums.level))
-    given = kind, replace(data, X=None), old.model.likelihood, *point
-    steps = (partial(_bread, options.fit_intercept), data.X), (partial(_estimate, row.dtype), given)
-    found = own.read(options, shapes, *steps, floats=6 * n * p)
+    given = call.goal.errors, replace(call.data, X=None), old.model.likelihood, *point
+    return problem._replace(extra=_Fitted(own.factor, (own.design, own.penalty), given))
 
+
+def _stages(problem: Problem[_Fitted], options: Options) -> list[Stage]:
+    (n, p), (factor, system, given) = problem.X.shape[-2:], problem.extra
+    steps = partial(_bread, options.fit_intercept), partial(_estimate, options.dtype)
+    tree = factor or system, (problem.X, given)
+    return reading_stages(steps, problem.rank, 6 * n * p + 9 * p * p, tree, options)
+
+
+@takes_whole_batch
+def _by_kernel(problem: Problem[_Fitted], options: Options, _: None) -> _Found:
+    p, dtype = problem.X.shape[-1], problem.X.dtype
+    shapes = dict.fromkeys(("root", "inverse", "inverse_low"), blank(dtype, p, p))
+    shapes |= {"std": blank(dtype, p), "mean_row": blank(dtype, 2, p), "sums": blank(dtype, 4)}
+    problem = kernels.operands(problem, **problem.extra.given[0]._operands)
+    found = kernels.run("Sandwich", problem, options, shapes | {"status": blank(np.int32)})
+    (high, low, variance, dof), zeros = (
+        jnp.unstack(found["sums"], axis=-1),
+        jnp.zeros_like(found["std"]),
+    )
+    root = found["root"], Pair(found["inverse"], found["inverse_low"]), zeros, zeros, zeros
+    row = Pair(*jnp.unstack(found["mean_row"], axis=-2))
+    return _Found(*root, found["std"], row, Pair(high, low), variance, dof, found["status"])
+
+
+def _solvers(problem: Problem[_Fitted], options: Options) -> list[Solver]:
+    is_known = problem.observation is None and problem.extra.given[0]._operands is not None
+    quick = is_known and kernels.has_basis("Sandwich", problem, options)
+    return [*[_by_kernel] * quick, staged(_stages, wide=True)]
+
+
+def _shapes(problem: Problem, _: Options) -> _Found:
+    number, row, square = (blank(problem.X.dtype, *problem.X.shape[-1:] * k) for k in range(3))
+    root, pairs = (
+        (square, Pair(square, square), row, row, row),
+        (Pair(row, row), Pair(number, number)),
+    )
+    return _Found(*root, row, *pairs, number, number, blank(np.int32))
+
+
+def _smooth(
+    moving: Problem[_Fitted], _standing: Problem, _answers: _Found, options: Options
+) -> dict:
+    # A stored factor is a constant.
+    moving = moving._replace(extra=moving.extra._replace(factor=None))
+    found = map_widely(_stages, options, moving, moving.rank, _shapes(moving, options))
+    return {name: value for name, value in found._asdict().items() if name != "status"}
+
+
+_TASK = Task(_solvers, _shapes, _smooth)
+
+
+def with_covariance(call: Call, belief: Posterior) -> Posterior:
+    """The posterior with the covariance that the call's `errors` ask for."""
+    return _replaced(call.options, belief, cascade.solve(_TASK, _pose, call.options, call, belief))
+
+
+@program(static=1)
+def _replaced(options: Options, belief: Posterior, found: _Found) -> Posterior:
+    old, own = belief._memory, belief._belief
+    found = jax.tree.map(
+        partial(blanked, valid=is_valid(belief.status)), found._replace(status=None)
+    )  # type: ignore[arg-type]
     status = status_of(~jnp.isnan(found.std).any(-1), ~jnp.isnan(found.dof))
     valid = is_valid(status := jnp.maximum(belief.status, status))
     scale = jnp.where(valid & (belief.noise_scale > 0), jnp.minimum(belief.noise_scale, 1e18), 1)

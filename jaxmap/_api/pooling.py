@@ -1,8 +1,7 @@
 """The entry points that let each dataset of a batch borrow strength from the others."""
 
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +12,8 @@ from jax.typing import ArrayLike
 from jaxmap._api.call import Call, Goal, in_given_precision
 from jaxmap._api.fit import Fitting
 from jaxmap._api.posterior_result import Posterior
-from jaxmap._data.problem import Options, Solution
-from jaxmap._data.rows import shifted
+from jaxmap._data.problem import Problem, Solution
 from jaxmap._eager.program import program
-from jaxmap._linalg.elementwise import ratio
-from jaxmap._linalg.elimination import inverse_root, log_product
-from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model import combinations
 from jaxmap._model.arrays import as_array, gathered, is_concrete
 from jaxmap._model.doubles import entry_point
@@ -29,10 +24,10 @@ from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, is_valid, warn_of_failures
-from jaxmap._posterior.pooling import DISPERSIONS, Counts, pooled_dispersions, pooled_noise
-from jaxmap._solvers.cascade import blank, map_widely
+from jaxmap._posterior.counts import COUNTS, Counts
+from jaxmap._posterior.pooling import pooled_dispersions, pooled_noise
+from jaxmap._solvers import cascade
 from jaxmap._solvers.derivatives import FIT
-from jaxmap._solvers.reweighting import working
 
 # The means are fitted once, at this dispersion. They hardly depend on it.
 _PILOT_DISPERSION = 0.1
@@ -112,7 +107,8 @@ class Pooling(Goal):
     def answer(self, call: Call) -> NegativeBinomial:
         call = call.toward(Fitting())
         pilot = replace(call, data=replace(call.data, y=_with_pseudocount(call))).solve(FIT)
-        dispersion, dof, status, any_usable = _dispersions(call, pilot)
+        counts = cascade.solve(COUNTS, _with_pilot, call.options, call, pilot)
+        dispersion, dof, status, any_usable = _dispersions(counts, pilot.status)
         warn_of_failures(status, call.cause)
         if is_concrete(any_usable) and status.size and not gathered(any_usable):
             raise ValueError(
@@ -128,44 +124,13 @@ def _with_pseudocount(call: Call) -> Array:
     return jnp.where(y == 0, _PSEUDOCOUNT, y)
 
 
-def _counts(options: Options, data: working.Dataset, pilot: Solution) -> Counts:
-    """The evidence at the pilot's means, which is the adjusted likelihood of Cox and Reid."""
-    rows, valid = data.rows, data.valid & is_valid(pilot.status)
-    coef, intercept = (jnp.where(valid, x, 0) for x in pilot[:2])
-    predictor = jnp.where(data.present, data.linear(coef, intercept) + data.offset, 0)
-    mean, X = jnp.exp(predictor), shifted(data.X, None, options.fit_intercept)[0]
-    X = jnp.pad(X, ((0, 0), (0, options.fit_intercept)), constant_values=1)
-    root, pivots = inverse_root(jax.lax.stop_gradient(row_dot(rows.weights[:, None] * X, X)))
-    X = dot(X, root)
-
-    def evidence(dispersion: Array) -> Array:
-        weights = rows.weights * mean / (1 + dispersion * mean)
-        volume = log_product(inverse_root(row_dot(weights[:, None] * X, X))[1])
-        return -NegativeBinomial(dispersion)._neg_log_density(rows, predictor) - volume / 2
-
-    values = jax.vmap(evidence)(jnp.exp(DISPERSIONS.coordinates(mean.dtype)))
-    freedom = data.present.sum(dtype=mean.dtype) - jnp.sum(pivots > 0, dtype=mean.dtype)
-    usable = valid & rows.y.any() & (freedom > 0) & jnp.isfinite(values).all()
-    total = dot(rows.weights, mean)
-    excess = dot(rows.weights, (rows.y - mean) ** 2) * ratio(rows.weights.sum(), freedom) - total
-    rough = jnp.clip(ratio(excess, dot(rows.weights, mean * mean)), 0.01, 10)
-    log_mean = jnp.log(jnp.where(valid & (total > 0), ratio(total, rows.weights.sum()), 1))
-    values = jnp.where(usable, values - jax.lax.stop_gradient(values.max()), 0)
-    return Counts(values, log_mean, jnp.log(jnp.where(usable, rough, 1)), usable)
+def _with_pilot(call: Call, pilot: Solution) -> Problem[Solution]:
+    return call.problem()._replace(extra=pilot)
 
 
 @program()
-def _dispersions(call: Call, pilot: Solution) -> tuple[Array, ...]:
-    problem, batch = call.problem(), pilot.status.shape
-
-    def pipeline(tree: Any, options: Options) -> list:
-        *stages, last = working.stages(tree[:1], tree[1], partial(_counts, options))
-        return [*stages, last._replace(floats=last.floats * DISPERSIONS.number // 4)]
-
-    number = blank(problem.X.dtype)
-    shapes = Counts(blank(number.dtype, DISPERSIONS.number), number, number, blank(bool))
-    counts = map_widely(pipeline, call.options, (problem, pilot), problem.rank, shapes)
-    status = jnp.where(is_valid(pilot.status), Status.CONVERGED.value, pilot.status)
+def _dispersions(counts: Counts, status: Array) -> tuple[Array, ...]:
+    batch, status = status.shape, jnp.where(is_valid(status), Status.CONVERGED.value, status)
     if not status.size:
         return counts.start, counts.start, status, counts.usable.any()
     listed = jax.tree.map(lambda x: x.reshape(status.size, *x.shape[len(batch) :]), counts)

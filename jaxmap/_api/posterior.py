@@ -111,13 +111,7 @@ class Conditioning(Goal):
             belief = _exact(call)
         else:
             belief = approximate_posterior(call, calibrated=self.errors is None)[0]
-        return belief if self.errors is None else _with_errors(call, belief)
-
-
-@program()
-def _with_errors(call: Call, belief: Posterior) -> Posterior:
-    call = aligned(call)
-    return with_covariance(call.options, call.goal.errors, call.data, belief)
+        return belief if self.errors is None else with_covariance(call, belief)
 
 
 def _exact(call: Call) -> Posterior:

@@ -77,7 +77,7 @@ def _tested(call: Call, contrasts: Any) -> Significance:
     if call.model.likelihood is None:
         return call.delivered(call.answer()).f_test(contrasts)
     nudged, is_blank = _nudged(call.toward(Fitting()))
-    belief, near = approximate_posterior(nudged)
+    belief, near = approximate_posterior(nudged, with_evidence=False)
     belief = call.delivered(replace(belief, status=_flagged(belief.status, is_blank)))
     wald = belief.f_test(contrasts)
     if (contrasts := belief._contrasts(contrasts)).shape[-1] > belief.mean.shape[-1]:

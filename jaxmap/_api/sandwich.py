@@ -33,6 +33,10 @@ class Sandwich(CovarianceType):
     def _follows_time(self) -> bool:
         return self.lags > 0
 
+    @property
+    def _operands(self) -> dict[str, Any]:
+        return {"labels": self.clusters, "parameter": float(self.lags)}
+
     def _check(self) -> None:
         if whole_number("lags", self.lags, 0) and self.clusters is not None:
             raise ValueError("Give a Sandwich clusters or lags, but not both.")

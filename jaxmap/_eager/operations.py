@@ -220,11 +220,14 @@ def _reduce_precision(out: Any, exponent_bits: int, mantissa_bits: int) -> Opera
     if exponent_bits < np.finfo(out.dtype).nexp:
         return None
 
+    bits, lost = np.dtype(f"i{out.dtype.itemsize}"), np.finfo(out.dtype).nmant - mantissa_bits
+
     def rounded(x: Any) -> Any:
-        fraction, exponent = np.frexp(x)
-        return np.ldexp(
-            np.rint(np.ldexp(fraction, mantissa_bits + 1)), exponent - mantissa_bits - 1
-        )
+        # To the nearest, and in a tie to the even one.
+        moved = (x.view(bits) >> lost & 1) + x.view(bits)
+        moved += 2 ** (lost - 1) - 1
+        moved &= -(2**lost)
+        return moved.view(out.dtype)
 
     return rounded
 

@@ -13,7 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
+from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.problem import Options, Problem, decomposed
+from jaxmap._data.random_effect import RandomEffect
 from jaxmap._data.rows import present_rows, present_weights, shifted
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elimination import inverse_root, log_product
@@ -24,7 +26,9 @@ from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status
 from jaxmap._posterior.noise import INPUT_ROUNDINGS
 from jaxmap._posterior.nuisance import POINTS, Nodes, Nuisance
-from jaxmap._solvers.cascade import Task, blank, map_widely, staged
+from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
+from jaxmap._solvers.kernels import call as kernels
+from jaxmap._solvers.pieces import takes_whole_batch
 
 
 class Shaped(NamedTuple):
@@ -199,6 +203,27 @@ def _stages(problem: Problem[UnknownNoise | None], options: Options) -> list[Sta
     ]
 
 
+@takes_whole_batch
+def _by_kernel(problem: Problem[UnknownNoise | None], options: Options, _: None) -> Shaped:
+    assert problem.correlation is not None
+    (low, high), unknown, dtype = problem.correlation._span, problem.extra, problem.X.dtype
+    prior = {"sigma": unknown.scale, "sigma_dof": unknown.dof} if unknown else {}
+    labels = getattr(problem.correlation, "groups", None)
+    problem = kernels.operands(problem, lower=low, upper=high, labels=labels, **prior)
+    shapes = {"coef": blank(dtype, POINTS, problem.X.shape[-1] + 1), "status": blank(np.int32)}
+    shapes |= {"sums": blank(dtype, 3, POINTS), "sigma_found": blank(dtype)}
+    found = kernels.run("NoiseShape", problem, options, shapes)
+    nuisance = Nuisance._make([*jnp.unstack(found["sums"], axis=-2), found["coef"]])
+    return Shaped(found["sigma_found"], nuisance, found["status"])
+
+
+def _solvers(problem: Problem, options: Options) -> list[Solver]:
+    kind = problem.correlation
+    is_known = type(kind) is Autocorrelation or (type(kind) is RandomEffect and kind.cov is None)
+    quick = is_known and kernels.has_basis("NoiseShape", problem, options)
+    return [*[_by_kernel] * quick, staged(_stages, wide=True)]
+
+
 def _shapes(problem: Problem, _: Options) -> Shaped:
     dtype, p = problem.X.dtype, problem.X.shape[-1]
     nuisance = Nuisance(points := blank(dtype, POINTS), points, points, blank(dtype, POINTS, p + 1))
@@ -211,4 +236,4 @@ def _smooth(moving: Problem, _standing: Problem, _answers: Shaped, options: Opti
 
 
 # The problem's `extra` is the prior on σ, or None if that is known.
-SEARCH = Task(lambda *_: [staged(_stages, wide=True)], _shapes, _smooth)
+SEARCH = Task(_solvers, _shapes, _smooth)

@@ -12,7 +12,8 @@ from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.elimination import inverse_root
 from jaxmap._linalg.products import apply, dot, row_dot
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._posterior.nuisance import Nodes, lowered_dof, variance_over
+from jaxmap._posterior.counts import DISPERSIONS, Counts
+from jaxmap._posterior.nuisance import lowered_dof, variance_over
 
 # From Smyth's start, Newton's method inverts the trigamma function in this many steps.
 _TRIGAMMA_STEPS = 12
@@ -21,8 +22,6 @@ _LEAST_EXCESS = 1e-6
 # A trend has its k-th term from this many datasets on.
 _DATASETS_FOR_TERMS = np.array([0, 3, 6, 30])
 
-# Over the logarithm of the dispersion.
-DISPERSIONS = Nodes(-10.0, 4.0, 14)
 # This many datasets are enough to learn a prior from.
 _MOST_VOTERS = 2048
 _STEPS, _LONGEST_STEP = 12, 1.5
@@ -75,15 +74,6 @@ def pooled_noise(scale: Array, freedom: Array, usable: Array, trend: Array | Non
     shape = lax.fori_loop(0, _TRIGAMMA_STEPS, step, 0.5 + 1 / excess)
     level = jnp.exp((centre + jnp.where(varies, digamma(shape) - jnp.log(shape), 0)) / 2)
     return UnknownNoise(level, jnp.where(count < 2, 0, jnp.where(varies, 2 * shape, jnp.inf)))
-
-
-class Counts(NamedTuple):
-    """What one dataset of counts says of its dispersion."""
-
-    evidence: Array  # its logarithm, at the nodes of `DISPERSIONS`
-    log_mean: Array
-    start: Array  # a rough log dispersion
-    usable: Array
 
 
 class _Prior(NamedTuple):

@@ -4,7 +4,7 @@ Each product is taken once for the datasets that share a factor, and broadcast a
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -62,17 +62,7 @@ class Belief(NamedTuple):
         """
         batch, (functions, arguments) = self.estimate.status.shape, zip(*steps, strict=True)
         floats, rank = floats + 3 * sum(x.size for x in jax.tree.leaves(shapes)), len(batch)
-
-        def stage(run: Callable, given: Any) -> Stage:
-            size = sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(given))
-            return Stage(run, given, floats + size)
-
-        def pipeline(tree: tuple, options: Options) -> list[Stage]:
-            first = [stage(lambda _, factor: factor, tree[0])]
-            if not isinstance(tree[0], CovarianceFactor):
-                first = system_stages(tree[0][0], tree[0][1], options)
-                first.append(stage(lambda system, _: system.factor, None))
-            return [*first, *map(stage, functions, tree[1])]
+        pipeline = partial(reading_stages, functions, rank, floats)
 
         def run(
             factor: CovarianceFactor | None, system: tuple[KeptDesign, Penalty], arguments: tuple
@@ -99,6 +89,22 @@ class Belief(NamedTuple):
         finite = jnp.isfinite(rows).all(-1)
         aligned = with_rank(self, self.estimate.status.ndim, rank)
         return aligned, jnp.where(finite[..., None], rows, 0), finite
+
+
+def reading_stages(
+    functions: Sequence[Callable], rank: int, floats: int, tree: tuple, options: Options
+) -> list[Stage]:
+    """The tree has a factor, or a design and a penalty; and each function's arguments."""
+
+    def stage(run: Callable, given: Any) -> Stage:
+        size = sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(given))
+        return Stage(run, given, floats + size)
+
+    first = [stage(lambda _, factor: factor, tree[0])]
+    if not isinstance(tree[0], CovarianceFactor):
+        first = system_stages(tree[0][0], tree[0][1], options)
+        first.append(stage(lambda system, _: system.factor, None))
+    return [*first, *map(stage, functions, tree[1])]
 
 
 def with_rank(tree: Any, rank: int, wanted: int) -> Any:

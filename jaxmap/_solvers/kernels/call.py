@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxmap._batching.chunks import Chunking
 from jaxmap._batching.platform import Platform
-from jaxmap._batching.stages import batch_shape
+from jaxmap._batching.stages import batch_shape, vmap_batch_axes
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._eager.interpreter import host_call
 from jaxmap._model.likelihoods.bernoulli import Bernoulli
@@ -22,6 +22,7 @@ from jaxmap._model.likelihoods.poisson import Poisson
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._model.row_groups import NO_LABEL, group_places
 from jaxmap._solvers.cascade import Solver, Stopgap
 from jaxmap._solvers.kernels import cuda, host, launches, library, plan, table
 from jaxmap._solvers.pieces import takes_whole_batch
@@ -147,7 +148,6 @@ def _inputs(problem: Problem) -> dict[str, Array]:
     """The batch's arrays, by their names in `operands.def`."""
     X, penalty = problem.X, problem.penalty
     given = {"X": X, "weights": problem.weights} | penalty._asdict() | problem.target._asdict()
-    given |= problem.extra if isinstance(problem.extra, dict) else {}
     if isinstance(penalty.other, Box):
         given |= penalty.other._asdict()
     elif isinstance(penalty.other, Grouping):
@@ -160,6 +160,7 @@ def _inputs(problem: Problem) -> dict[str, Array]:
         parameter = next(iter(likelihood._arrays().values()), None)
         given |= {"offset": offset, "parameter": parameter, "sigma": sigma}
         given |= {"sigma": unknown.scale, "sigma_dof": unknown.dof} if unknown else {}
+    given |= problem.extra if isinstance(problem.extra, dict) else {}
     return {name: array for name in table.INPUTS if (array := given.get(name)) is not None}
 
 
@@ -248,6 +249,25 @@ def in_turns(solver: Callable, options: Options) -> list[Solver]:
 def can_run(kernel: str, problem: Problem, options: Options) -> bool:
     """Whether a kernel that takes no prior serves this batch."""
     return not _obstacle(kernel, problem.X, batch_shape(problem, problem.rank), options)
+
+
+def has_basis(kernel: str, problem: Problem, options: Options) -> bool:
+    """Whether a kernel that begins with `basis.h` serves this batch."""
+    (n, p), is_wanted = problem.X.shape[-2:], options.method in ("auto", "kernel")
+    suits = bool(problem.penalty.scales) and p < min(n, _WIDEST_TRIANGLE) and n <= _MOST_COLUMNS
+    return is_wanted and suits and can_run(kernel, problem, options)
+
+
+def operands(problem: Problem, **given: Array | float | None) -> Problem:
+    """The problem with more inputs, by their names in `operands.def`. Labels become places."""
+    if (labels := given.get("labels")) is not None:
+        places = vmap_batch_axes(group_places, problem.rank)(labels)
+        given["labels"] = jnp.where(labels == NO_LABEL, -1, places)
+    numbers = {
+        k: np.full([1] * (problem.rank + 1), x) for k, x in given.items() if type(x) is float
+    }
+    extra = jax.tree.map(lambda x: jnp.asarray(x, problem.X.dtype), given | numbers)
+    return problem._replace(extra=extra)
 
 
 def triangulates(rows: Array, platform: Platform) -> bool:

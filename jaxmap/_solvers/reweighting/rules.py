@@ -102,7 +102,12 @@ class Approximation(NamedTuple):
 
 
 def _approximate(
-    fit: Task, options: Options, calibrated: bool, data: Dataset, answer: Solution
+    fit: Task,
+    options: Options,
+    calibrated: bool,
+    with_evidence: bool,
+    data: Dataset,
+    answer: Solution,
 ) -> Approximation:
     # The step restores the digits that the answer lost when it was rounded.
     point = _point(answer)
@@ -127,7 +132,9 @@ def _approximate(
     weights = curvatures * rows.noise * rows.noise
     weights = jnp.where(weights > 2 * float(jnp.finfo(options.dtype).tiny), weights, 0)
     perfect = GaussianNoise()._neg_log_density(Observed(linear, weights, rows.noise), linear)
-    log_factor = perfect - data.likelihood._neg_log_density(rows, predictor)
+    log_factor = perfect - (
+        data.likelihood._neg_log_density(rows, predictor) if with_evidence else jnp.nan
+    )
     level = ratio(jnp.sum(weights * linear), weights.sum())
     return Approximation(weights, level, log_factor, count, dof, unit, pearson, freedom)
 
@@ -141,12 +148,18 @@ def _fitted(data: Dataset, count: Array) -> Array:
 
 
 def approximation(
-    fit: Task, options: Options, problem: Problem, answer: Solution, calibrated: bool
+    fit: Task,
+    options: Options,
+    problem: Problem,
+    answer: Solution,
+    calibrated: bool,
+    with_evidence: bool,
 ) -> Approximation:
     """The Gaussian approximation at each answer of a batch, with its derivatives."""
 
     def pipeline(tree: tuple, options: Options) -> list:
-        return working.stages(tree[:1], tree[1], partial(_approximate, fit, options, calibrated))
+        run = partial(_approximate, fit, options, calibrated, with_evidence)
+        return working.stages(tree[:1], tree[1], run)
 
     number = blank(problem.X.dtype)
     shapes = Approximation(blank(number.dtype, problem.X.shape[-2]), *[number] * 7)

@@ -1,0 +1,79 @@
+"""The kernels for the noise's shape, dispersions and sandwiches agree with the JAX operations."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxmap as jm
+from jaxmap._solvers.kernels import call, library
+
+pytestmark = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
+rng = np.random.default_rng(0)
+X = rng.normal(size=(37, 3)) * [1, 100, 1] + [0, 1e4, 0]
+GROUPS = rng.integers(9, size=37) * 2**26 + 1
+Y = 50 + rng.normal(size=(6, 37)).cumsum(1) + rng.normal(size=(6, 9))[:, GROUPS // 2**26]
+Y[0] = 3
+WEIGHTS = rng.uniform(0.5, 2, Y.shape) * (rng.random(Y.shape) < 0.7)
+WEIGHTS[1] = np.arange(37) % 2
+Y = np.where(WEIGHTS > 0, Y, np.nan)
+PRIOR = jm.Gaussian([0.1, 0, 2], np.array([np.inf, 0.01, 0]))
+MODELS = {
+    "ρ": {"autocorrelation": "estimate"},
+    "ρ, σ known": {"autocorrelation": "estimate", "noise_scale": 3.0, "fit_intercept": False},
+    "τ": {"random_effect": jm.RandomEffect(groups=GROUPS), "noise_scale": jm.UnknownNoise(2, 3)},
+    "HC3": {"errors": jm.Sandwich(), "noise_scale": 2.0},
+    "clusters": {"errors": jm.Sandwich(GROUPS), "offset": X[:, 0]},
+    "lags": {"errors": jm.Sandwich(lags=4), "fit_intercept": False},
+    "more lags than rows": {"errors": jm.Sandwich(lags=50)},
+}
+
+
+def both_ways(monkeypatch, kernel, function):
+    """The function's values where the kernel finishes every dataset, and where none serves."""
+    statuses, run = [], call.run
+
+    def watched(name, *arguments, **settings):
+        found = run(name, *arguments, **settings)
+        if name == kernel:
+            statuses.append(None)
+            found["status"] = jax.numpy.maximum(found["status"], 0)  # so no fallback can mend it
+        return found
+
+    monkeypatch.setattr(call, "run", watched)
+    jax.clear_caches()
+    quick = function()
+    assert statuses
+    monkeypatch.setattr(call, "has_basis", lambda *_: False)
+    jax.clear_caches()
+    slow = function()
+    jax.clear_caches()
+    return zip(quick, slow, strict=True)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_posterior(name, dtype, monkeypatch):
+    def values():
+        model = {"fit_intercept": True, "sample_weight": dtype(WEIGHTS)} | MODELS[name]
+        belief = jm.posterior(dtype(X), dtype(Y), PRIOR, **model)
+        test, predicted = belief.t_test([1, 20, 0]), belief.predictive(dtype(X[:2]), noise=False)
+        found = belief.autocorrelation, belief.random_scale, belief.std, test.std, test.dof
+        constant = slice(int(model["fit_intercept"]), None)  # whose errors are only rounding
+        return belief.status, *(x[constant] for x in (*found, *predicted, belief.intercept_std))
+
+    kernel = "Sandwich" if "errors" in MODELS[name] else "NoiseShape"
+    for quick, slow in both_ways(monkeypatch, kernel, values):
+        assert_allclose(quick, slow, 2e-3 if dtype is np.float32 else 1e-6, 1e-9)
+
+
+def test_dispersions(dtype, monkeypatch):
+    rng = np.random.default_rng(1)
+    counts = rng.negative_binomial(4, 4 / (4 + np.geomspace(0.1, 1e6, 40)[:, None]), (40, 37))
+    counts[0] = 0
+
+    def values():
+        found = jm.pool_dispersion(dtype(X), dtype(counts), X[:, 0] / 9, WEIGHTS[2], True)
+        return found.dispersion, found.dof
+
+    for quick, slow in both_ways(monkeypatch, "Dispersions", values):
+        assert_allclose(quick, slow, 2e-3 if dtype is np.float32 else 1e-6)
