@@ -154,7 +154,11 @@ def lasso_minimiser(X: np.ndarray, y: np.ndarray, penalty: float) -> np.ndarray:
         while True:  # walk toward the support's own minimum, dropping what crosses zero
             support = np.flatnonzero(signs)
             columns, now = X[:, support], coef[support]
-            goal = np.linalg.solve(columns.T @ columns, y @ columns - penalty * signs[support])
+            # With more columns than rows, the goal lies far along the direction that costs nothing.
+            gram = (
+                columns.T @ columns * (1 + 1e-12 * (len(support) > len(y)) * np.eye(len(support)))
+            )
+            goal = np.linalg.solve(gram, y @ columns - penalty * signs[support])
             crossing = np.flatnonzero(goal * signs[support] < 0)
             if not crossing.size:
                 coef[support] = goal

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
@@ -17,16 +18,16 @@ from benchmarks.workloads import Problem, Workload
 
 LIKELIHOODS = {"binomial": jm.Bernoulli(), "poisson": jm.Poisson()}
 # A draw is made again if its inputs, or its Gram matrices' products, are more than these.
-MOST_ENTRIES, MOST_PRODUCTS = 2e7, 1e10
-PEERS = "numpy", "spams", "sklearn", "glmnet", "celer"
+MOST_ENTRIES, MOST_PRODUCTS = 2e7, 5e9
+PEERS = "numpy", "spams", "sklearn", "glmnet"
 HEADER = "job", "jaxmap, ms", "best peer", "its ms", "jaxmap over it"
 
 
 def draw(rng: np.random.Generator, share: float) -> tuple[Workload, str]:
     """Sizes are uniform in their logarithms. `share` scales the limits on them."""
     family = str(rng.choice(["gaussian", "gaussian", *LIKELIHOODS]))
-    prior = rng.choice(["gaussian", "laplace"]).item()
-    layout = rng.choice(["separate", "shared", "masked"]).item()
+    prior: Any = rng.choice(["gaussian", "laplace"]).item()
+    layout: Any = rng.choice(["separate", "shared", "masked"]).item()
     while True:
         count, n, p = np.exp(rng.uniform(np.log([1, 12, 2]), np.log([1e5, 1e4, 5e3]))).astype(int)
         designs = 1 if layout == "shared" and family == "gaussian" else count
@@ -52,25 +53,26 @@ def job_of(seed: list[int], tiny: bool) -> Job:
     workload, family = draw(rng, 1e-4 if tiny else 1)
     problem, lasso = workload.generate(seed[-1]), workload.prior == "laplace"
     title = f"{seed[-1]}: {family} {'lasso' if lasso else 'ridge'}, {workload}, {workload.layout}"
-    if family == "gaussian":
-        if not lasso:
-            return fit_job(title, problem, peers=ridge_peers(problem))
-        peers = lasso_peers(problem) if problem.weight is None else []
-        return fit_job(title, problem, peers=[*peers, glm.glmnet(family, problem)])
-    problem = with_outcomes(problem, family, workload.penalty_share, rng)
+    if family != "gaussian":
+        problem = with_outcomes(problem, family, workload.penalty_share, rng)
+        peers = glm.glm_peers(family, problem)
+    elif lasso:
+        peers = [*lasso_peers(problem) * (problem.weight is None), glm.glmnet(family, problem)]
+    else:
+        peers = ridge_peers(problem)
 
     def exact(k: int) -> np.ndarray:
         return glm.minimiser(family, problem.prior, *next(problem.take(np.array([k])).each()))
 
-    solver = ours(partial(fit, problem.prior, likelihood=LIKELIHOODS[family]))
-    check = matches(exact, glm.TOLERANCE, floor=0.1, sample=2)
-    return fit_job(title, problem, ours=solver, peers=glm.glm_peers(family, problem), check=check)
+    solver = ours(partial(fit, problem.prior, likelihood=LIKELIHOODS.get(family)))
+    check = matches(exact, glm.TOLERANCE, floor=0.1, sample=3)
+    return fit_job(title, problem, ours=solver, peers=peers, check=check)
 
 
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--draws", type=int, default=60, help="how many")
+    parser.add_argument("--draws", type=int, default=40, help="how many")
     parser.add_argument("--only", type=int, nargs="+", help="the numbers of some of them")
     parser.add_argument("--peers", nargs="*", default=PEERS)
     given = parser.parse_args()

@@ -34,6 +34,15 @@ def pytest_configure(config):
         program.is_eager = lambda: False
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The JAX route is slow to compile, so by default its float32 tests stand for both dtypes."""
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        if given.get("route") == "jax" and given.get("dtype") is np.float64:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def uncounted_calls(monkeypatch):
     """Keep a shape from being compiled for being called often, which changes its last digits.

@@ -77,3 +77,18 @@ def test_dispersions(dtype, monkeypatch):
 
     for quick, slow in both_ways(monkeypatch, "Dispersions", values):
         assert_allclose(quick, slow, 2e-3 if dtype is np.float32 else 1e-6)
+
+
+@pytest.mark.parametrize("name", ["ρ", "τ", "clusters", "more lags than rows"])
+def test_gaps_of_every_length(name):
+    """They make the most kinds of term, which the sanitizers watch. Y's scale changes no test."""
+    weights = np.isin(np.arange(37), np.arange(9).cumsum()) * np.arange(1.0, 38)
+    y = np.float32(np.random.default_rng(2).normal(size=37) * [[1], [1024]])
+    model = {
+        k: v for k, v in MODELS[name].items() if k in ("autocorrelation", "random_effect", "errors")
+    }
+    belief = jm.posterior(
+        np.float32(X), y, jm.Gaussian(scale=np.inf), sample_weight=weights, **model
+    )
+    assert belief.converged.all()
+    assert_allclose(belief.std[0] * 1024, belief.std[1], 1e-3)

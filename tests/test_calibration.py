@@ -13,7 +13,9 @@ CHOSEN = [
     "τ = 1: between groups, 6 × 2 rows",
     "counts near 4, 6 rows: `ratio_test`",
     "Huber, 12 × 4",
-    "Huber, ratings, 30 rows",
+    pytest.param("Huber, ratings, 30 rows", marks=pytest.mark.slow),
+    "HC3: noise grows with x, 120 rows",
+    "40 clusters of 5 rows",
 ]
 
 

@@ -109,6 +109,7 @@ def test_each_dataset_has_its_own_status():
     assert np.isfinite(gradient[:3]).all()
 
 
+@pytest.mark.slow
 def test_first_and_second_derivatives_match_differences(x64):
     point = (X, y, WEIGHTS, np.array(0.8), np.full(6, 0.05), np.array(0.04))
     change = [x * np.random.default_rng(1).normal(size=x.shape) for x in point]

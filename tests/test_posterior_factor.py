@@ -138,6 +138,7 @@ def test_responses_share_one_factor_under_vmap_too():
     assert_allclose(tests(y), jm.posterior(X, y, FLAT).t_test(SUM).statistic, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_of_tests_where_the_design_is_singular(x64):
     rng = np.random.default_rng(0)
     X, y = np.eye(P)[np.arange(12) % P], rng.normal(size=(2, 12))

@@ -26,7 +26,8 @@ def outcomes(check, prior, layout, method="auto", groups=6):
     ("check", "prior", "layout", "method"),
     [
         *(("coefficients", prior, TALL, "auto") for prior in ("scale", "cov", "elastic net")),
-        *(("coefficients", "non-negative", WIDE, method) for method in ("auto", "jax")),
+        ("coefficients", "non-negative", WIDE, "auto"),
+        pytest.param("coefficients", "non-negative", WIDE, "jax", marks=pytest.mark.slow),
         *(("coefficients", prior, MASKED, "jax") for prior in ("scale", "lasso")),
         ("posterior", "scale", MASKED, "auto"),
         ("posterior", "cov", TALL, "auto"),
@@ -36,14 +37,20 @@ def outcomes(check, prior, layout, method="auto", groups=6):
         ("loo", "scale", TALL, "auto"),
         ("cv", "scale", SHARED, "auto"),
         ("bic", "lasso", TALL, "auto"),
-        ("Huber", "scale", TALL, "jax"),
+        pytest.param("Huber", "scale", TALL, "jax", marks=pytest.mark.slow),
         ("counts", "lasso", TALL, "auto"),
         ("total", "scale", SHARED, "auto"),
-        ("groups", "lasso", SHARED, "auto"),
     ],
 )
 def test_awkward_problems_are_right_and_seldom_flagged(check, prior, layout, method):
     assert outcomes(check, prior, layout, method) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("check", "prior", "layout"), [("groups", "lasso", WIDE), ("posterior", "cov", SHARED)]
+)
+def test_faint_groups_and_singular_covariances_have_answers(check, prior, layout):
+    assert outcomes(check, prior, layout, groups=2) < 0.02
 
 
 @pytest.mark.parametrize(

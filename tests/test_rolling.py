@@ -156,6 +156,7 @@ def test_vmap_and_derivatives(x64):
     assert_allclose(bend, (above - 2 * at + below) / 1e-8, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_export_needs_no_kernel():
     X, y = series(30)
     coef = jax.jit(lambda X, y: jm.rolling(X, y, FLAT, 8, fit_intercept=True).coef)

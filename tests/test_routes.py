@@ -63,6 +63,7 @@ def test_an_export_at_default_settings_takes_the_jax_route(kind):
     assert_right(case, jm.Fit(*exported.call(case.arrays)))
 
 
+@pytest.mark.slow
 def test_a_gradient_can_be_exported():
     gradient = jax.jit(jax.grad(partial(summed, "laplace")))
     exported = jax.export.export(gradient)(ARRAYS)

@@ -114,6 +114,7 @@ def test_an_outlying_first_row_makes_no_fit_perfect(weights):
     assert_allclose(least_squares(design, y, weights).t_test().statistic, expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_derivatives(x64):
     point = (np.float64(X), np.float64(Y), 0.9 * np.float64(RHO))
     change = [np.random.default_rng(1).normal(size=x.shape) / 10 for x in point]

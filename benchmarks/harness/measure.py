@@ -69,6 +69,7 @@ class _Trial(NamedTuple):
     call: Call
     seconds: float
     verdict: Verdict
+    is_warm: bool  # whether the solver has timed a burst of calls itself
 
 
 class _Finalist(NamedTuple):
@@ -107,7 +108,7 @@ def measure(job: Job, options: Options = Options()) -> Measurement:  # noqa: B00
 
 
 def _measure(job: Job, solver: Solver, options: Options, result: Result) -> list[_Finalist]:
-    """Fill in the result, and return the solver as a finalist if it was right."""
+    """Fill in the result, and return the solver as a finalist if it is right and can take turns."""
     with solver.at_its_best():
         trial = _search(job, solver)
         setting, share = trial.setting, trial.datasets / job.datasets
@@ -120,7 +121,7 @@ def _measure(job: Job, solver: Solver, options: Options, result: Result) -> list
             (lambda call: timed(call).seconds) if options.tiny else partial(shortest, least=least)
         )
         call, seconds = trial.call, trial.seconds
-        seconds = seconds if seconds > LONG_SECONDS else warm(call)
+        seconds = seconds if seconds > LONG_SECONDS or trial.is_warm else warm(call)
 
     if options.fresh and job.fresh and not solver.baseline and time.monotonic() < options.deadline:
         # Only what compiles waits again for another size.
@@ -142,7 +143,7 @@ def _measure(job: Job, solver: Solver, options: Options, result: Result) -> list
             seconds, share = warm(call), share * copies
     result.outcome = "unchecked" if solver.baseline else "right"
     result.warm_seconds, result.share_timed = seconds / share, share
-    return [_Finalist(result, solver, call)]
+    return [] if trial.is_warm else [_Finalist(result, solver, call)]
 
 
 def _search(job: Job, solver: Solver) -> _Trial:
@@ -154,7 +155,7 @@ def _search(job: Job, solver: Solver) -> _Trial:
     trial = _first_right(job, solver, sample, settings)
     if not trial.verdict.right:
         return trial
-    seconds_each = timed(trial.call).seconds / sample
+    seconds_each = (trial if trial.is_warm else timed(trial.call)).seconds / sample
     if seconds_each * count > WHOLE_BATCH_SECONDS:
         count = int(PART_SECONDS / seconds_each)
     # What passed on the sample may still fail on a rare dataset.
@@ -171,7 +172,7 @@ def _first_right(job: Job, solver: Solver, count: int, settings: Sequence[Any]) 
             verdict = _judge(job, solver.answer(first.result), count)
         if verdict.right or (tried and first.seconds > SLOW_SECONDS):  # the first may compile
             break
-    return _Trial(count, setting, call, first.seconds, verdict)
+    return _Trial(count, setting, call, first.seconds, verdict, first.first_seconds is not None)
 
 
 def _judge(job: Job, answer: Any, count: int) -> Verdict:

@@ -1,10 +1,10 @@
-"""Penalised logistic and Poisson fits: a float64 reference, glmnet and scikit-learn."""
+"""Penalised linear, logistic and Poisson fits: a float64 reference, glmnet and scikit-learn."""
 
 from functools import partial
 
 import numpy as np
 from scipy.special import expit
-from sklearn.linear_model import LogisticRegression, PoissonRegressor
+from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
 from benchmarks.harness import Solver, r_solver
 from benchmarks.scoring import lasso_minimiser
@@ -12,7 +12,7 @@ from benchmarks.workloads import Prior, Problem
 
 # The promise on coefficients under a likelihood.
 TOLERANCE = 1e-2
-THRESHOLDS = tuple(float(f"1e-{exponent}") for exponent in range(7, 15))
+THRESHOLDS = tuple(float(f"1e-{exponent}") for exponent in range(7, 15, 2))
 
 
 def minimiser(
@@ -27,17 +27,18 @@ def minimiser(
         penalty = np.abs(coef) / scale if prior == "laplace" else (coef / scale) ** 2 / 2
         return loss.sum() - y @ linear + penalty.sum()
 
+    def solve(rows: np.ndarray, target: np.ndarray) -> np.ndarray:
+        if prior == "laplace":
+            return lasso_minimiser(rows, target, 1 / scale)
+        return Ridge(scale**-2, fit_intercept=False).fit(rows, target).coef_
+
+    if family == "gaussian":
+        return solve(X, y)
     coef = np.zeros(X.shape[1])
     for _ in range(100):
         mean = expit(X @ coef) if family == "binomial" else np.exp(X @ coef)
         root = np.sqrt(np.maximum(mean * (1 - mean) if family == "binomial" else mean, 1e-12))
-        rows, target = X * root[:, None], X @ coef * root + (y - mean) / root
-        if prior == "laplace":
-            step = lasso_minimiser(rows, target, 1 / scale) - coef
-        else:
-            step = (
-                np.linalg.solve(rows.T @ rows + np.eye(len(coef)) / scale**2, target @ rows) - coef
-            )
+        step = solve(X * root[:, None], X @ coef * root + (y - mean) / root) - coef
         if np.abs(X @ step).max() < 1e-5:
             return coef + step
         coef = min((coef + step / 2**k for k in range(12)), key=objective)
@@ -45,16 +46,17 @@ def minimiser(
 
 
 def glmnet(family: str, problem: Problem) -> Solver:
-    """A loop in R. Its penalty is on the mean loss."""
-    X, lasso = "X[k, , ]" if problem.X.ndim > 2 else "X", problem.prior == "laplace"
-    weight = "rep(1, ncol(y))" if problem.weight is None else "weight[k, ]"
+    """A loop of lassos in R, each at the end of a short path, as its manual advises."""
+    X = "X[k, seen, ]" if problem.X.ndim > 2 else "X[seen, ]"
+    y = "cbind(1 - y[k, seen], y[k, seen])" if family == "binomial" else "y[k, seen]"
     code = f"""
-        t(sapply(seq_len(nrow(y)), function(k) as.vector(glmnet(
-            {X}, {"cbind(1 - y[k, ], y[k, ])" if family == "binomial" else "y[k, ]"}, "{family}",
-            weights = {weight}, alpha = {lasso:d}, lambda = scale^-{2 - lasso} / sum({weight}),
-            thresh = setting, maxit = 1e7, intercept = FALSE, standardize = FALSE)$beta)))
+        t(sapply(seq_len(nrow(y)), function(k) {{
+            seen <- {"seq_len(ncol(y))" if problem.weight is None else "which(weight[k, ] > 0)"}
+            glmnet({X}, {y}, "{family}", lambda = 2^(3:0) / scale / length(seen),
+                   thresh = setting, intercept = FALSE, standardize = FALSE)$beta[, 4]
+        }}))
     """
-    return r_solver("glmnet", code, "thresh {}", settings=THRESHOLDS, sample=16)
+    return r_solver("glmnet", code, "thresh {}", settings=THRESHOLDS, sample=4)
 
 
 def _sklearn(
@@ -78,11 +80,11 @@ def _sklearn(
 
 
 def glm_peers(family: str, problem: Problem) -> list[Solver]:
-    solvers = ["lbfgs", "newton-cholesky"]
+    n, p = problem.X.shape[-2:]
+    solvers = ["lbfgs", "newton-cholesky"][: 1 + (p < n)]
     if problem.prior == "laplace":
         solvers = ["liblinear"] if family == "binomial" else []
-    looped = partial(Solver, "sklearn", settings=(1e-3, 1e-4, 1e-5, 1e-6), loop=True, sample=8)
-    return [
-        glmnet(family, problem),
-        *(looped(partial(_sklearn, family, name), f"{name}, tol {{}}") for name in solvers),
-    ]
+    looped = partial(Solver, "sklearn", settings=(1e-3, 1e-4, 1e-6, 1e-8), loop=True, sample=4)
+    peers = [looped(partial(_sklearn, family, name), f"{name}, tol {{}}") for name in solvers]
+    # At one weak ridge, with no path to start from, glmnet can take minutes.
+    return peers + [glmnet(family, problem)] * (problem.prior == "laplace")

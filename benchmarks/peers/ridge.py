@@ -25,7 +25,17 @@ def closed_form(
         values, vectors = xp.linalg.eigh(X.mT @ X)
         return (y @ (X @ vectors) / (values + scale**-2)) @ vectors.mT
 
-    if layout == "masked":  # all the Grams are one matrix product
+    if p > n:  # the dual form
+        kernel = X @ X.mT if weight is None else weight[..., None] * (X @ X.mT)
+        kernel += xp.eye(n, dtype=X.dtype, device=X.device) / scale**2
+        if layout == "shared":
+            return xp.linalg.solve(kernel, y.mT).mT @ X
+        along = xp.linalg.solve(kernel, (y if weight is None else weight * y)[..., None]).mT
+        return along[:, 0] @ X if X.ndim == 2 else (along @ X)[..., 0, :]
+
+    if layout == "masked" and p > len(y):
+        gram = (weight[:, None] * X.mT) @ X
+    elif layout == "masked":  # all the Grams are one matrix product
         outer_products = (X[:, :, None] * X[:, None, :]).reshape(n, p * p)
         gram = (weight @ outer_products).reshape(-1, p, p)
     else:

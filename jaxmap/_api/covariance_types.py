@@ -238,10 +238,10 @@ def with_covariance(call: Call, belief: Posterior) -> Posterior:
 @program(static=1)
 def _replaced(options: Options, belief: Posterior, found: _Found) -> Posterior:
     old, own = belief._memory, belief._belief
-    found = jax.tree.map(
-        partial(blanked, valid=is_valid(belief.status)), found._replace(status=None)
-    )  # type: ignore[arg-type]
-    status = status_of(~jnp.isnan(found.std).any(-1), ~jnp.isnan(found.dof))
+    floats = jax.tree.map(partial(blanked, valid=is_valid(belief.status)), found[:-1])
+    found = _Found._make([*floats, found.status])
+    # With no degrees of freedom, the model's own errors are unknown too, and that is no failure.
+    status = status_of(~jnp.isnan(found.std).any(-1) | (old.noise.dof == 0), ~jnp.isnan(found.dof))
     valid = is_valid(status := jnp.maximum(belief.status, status))
     scale = jnp.where(valid & (belief.noise_scale > 0), jnp.minimum(belief.noise_scale, 1e18), 1)
     tiny = jnp.finfo(scale.dtype).eps ** 2 * scale**2

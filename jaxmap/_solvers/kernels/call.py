@@ -45,7 +45,7 @@ _LARGEST_CUDA_SYSTEM = 128
 _LIKELIHOODS = {Huber: 1, Bernoulli: 2, Poisson: 3, NegativeBinomial: 3}
 # Newton's method keeps copies of a group's designs. Larger ones repay XLA's loop instead, unless
 # only the columns of a support are kept.
-_LARGEST_NEWTON_DESIGN = 2**17
+_LARGEST_NEWTON_DESIGN = {"cpu": 2**24, "cuda": 2**17}
 _PLACES = {"cpu": "on CPUs", "cuda": "with CUDA"}
 
 
@@ -93,12 +93,13 @@ def _model_obstacle(problem: Problem, options: Options) -> str | None:
     if isinstance(penalty.other, Grouping) and stops_early:
         return "for groups they take no tol or max_steps"
     keeps_support = options.platform.name == "cpu" and penalty.is_sparse and penalty.other is None
+    largest = _LARGEST_NEWTON_DESIGN.get(options.platform.name, 0)
     if observation is not None and (
         stops_early
         or target.init is not None
         or (observation.unknown is not None and penalty.is_sparse)
         or type(observation.likelihood) not in _LIKELIHOODS
-        or (math.prod(problem.X.shape[-2:]) > _LARGEST_NEWTON_DESIGN and not keeps_support)
+        or (math.prod(problem.X.shape[-2:]) > largest and not keeps_support)
     ):
         return "this likelihood needs JAX's loop"
     return None
