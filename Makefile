@@ -41,7 +41,8 @@ sanitize: $(VENV)/installed-test
 	cmake --build build/sanitized --parallel $(WORKERS)
 	$(SANITIZED) -c "from jaxmap._solvers.kernels import library; library.built()"
 	$(SANITIZED) -m pytest --capture=sys --timeout=900 tests/test_kernels.py \
-	    tests/test_basis_kernels.py::test_dispersions \
+	    tests/test_model_kernels.py \
+	    tests/test_basis_kernels.py::test_dispersions tests/test_basis_kernels.py::test_scores \
 	    tests/test_basis_kernels.py::test_gaps_of_every_length \
 	    tests/test_tables.py::test_each_window_is_the_posterior_of_its_rows \
 	    tests/test_eager.py::test_responses_that_are_stored_time_first $(ARGS)

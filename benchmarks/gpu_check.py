@@ -22,6 +22,7 @@ SANITIZED = {
     "first": ["tests/test_tiles.py"],
     "other": [
         "tests/test_kernels.py",
+        "tests/test_model_kernels.py",
         "-k",
         f"{OTHER_KERNELS} and float32 and not AVX and not 4099 and not slabs",
     ],

@@ -9,6 +9,7 @@ import pytest
 
 from jaxmap._batching.platform import Platform
 from jaxmap._eager import program
+from jaxmap._solvers.kernels import call, library
 
 # Compiling is nearly all of the suite's time, so by default LLVM does not optimise. Set XLA_FLAGS,
 # even to nothing, to test the optimised code.
@@ -62,6 +63,17 @@ def dtype(request):
 def route(request, monkeypatch):
     """Run a test's fits on the kernels, where they serve, and again in JAX operations alone."""
     monkeypatch.setattr("calls.method", request.param)
+
+
+@pytest.fixture(params=library.INSTRUCTION_SETS)
+def instruction_set(request, monkeypatch):
+    index = library.INSTRUCTION_SETS.index(request.param)
+    if index > library.instruction_set() or (index and jax.default_backend() != "cpu"):
+        pytest.skip(f"this device has no {request.param}")
+    monkeypatch.setattr(call, "_instruction_set", lambda shape: index)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -1,11 +1,14 @@
-"""The kernels for the noise's shape, dispersions and sandwiches agree with the JAX operations."""
+"""The kernels for the noise's shape, dispersions, sandwiches and scores agree with other routes."""
 
 import jax
 import numpy as np
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
+from sklearn.metrics import r2_score, root_mean_squared_error
 
 import jaxmap as jm
+import jaxmap.xarray
 from jaxmap._solvers.kernels import call, library
 
 pytestmark = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
@@ -92,3 +95,27 @@ def test_gaps_of_every_length(name):
     )
     assert belief.converged.all()
     assert_allclose(belief.std[0] * 1024, belief.std[1], 1e-3)
+
+
+@pytest.mark.parametrize("in_numpy", [False, True])
+@pytest.mark.parametrize(("n", "own_X", "level"), [(37, 0, True), (4200, 0, False), (37, 1, True)])
+def test_scores(n, own_X, level, in_numpy, monkeypatch):
+    if in_numpy:
+        monkeypatch.setattr("jaxmap._labelled.scores.library", lambda: None)
+    rng = np.random.default_rng(n)
+    X, offset = rng.normal(size=(n, 1 + 4 * own_X, 3)), rng.normal(size=n).round()
+    y, weights = 1e6 + X[..., 0] + rng.normal(size=(n, 5)), rng.uniform(0.5, 2, (n, 5))
+    y[:, 0], X[0, :, 1] = 3 + offset, np.nan
+    y[rng.random(y.shape) < 0.2] = np.nan
+    design = xr.DataArray(X, dims=("t", "site", "feature"))
+    given = {"sample_weight": xr.DataArray(weights, dims=("t", "site")), "fit_intercept": level}
+    given |= {"offset": xr.DataArray(offset, dims="t"), "dim": "t"}
+    cube = xr.DataArray(y, dims=("t", "site"))
+    found = jm.xarray.fit(design if own_X else design[:, 0], cube, jm.Gaussian(), **given)
+    for k in range(1, 5):
+        rows, own = ~np.isnan(y[:, k]) & (np.arange(n) > 0), found.isel(site=k)
+        fitted = X[rows, k * own_X] @ own.coef.values + own.intercept.values
+        pair, w = ((y[:, k] - offset)[rows], fitted), weights[rows, k]
+        exact = root_mean_squared_error(*pair, sample_weight=w), r2_score(*pair, sample_weight=w)
+        assert_allclose([own.rmse, own.r2], exact, 1e-7)
+    assert found.r2[0] == level

@@ -17,7 +17,7 @@ from calls import SOLVER_SHAPES, assert_every_rung_right, first_turn, fit_arrays
 from cases import broadcast_case, conditioned_case, random_case
 from differences import direction, readout, slope
 from reference import assert_right
-from test_kernels import assert_fractions_right, assert_groups_right, assert_likelihoods_right
+from test_model_kernels import assert_fractions_right, assert_groups_right, assert_likelihoods_right
 from test_rolling import assert_windows_right
 from test_tiles import FITS, POSTERIORS, assert_first_posterior_right, assert_first_rung_right
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.random import threefry2x32_p
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmap as jm
@@ -60,6 +61,8 @@ EXPRESSIONS = {
     "gathers": lambda x, k: (x[k], x[:, k[2], 1:], x.at[k].get(mode="fill", fill_value=2)),
     "batched gathers": lambda x, k: jax.vmap(lambda a, i: a[i], (2, 0))(x, k),
     "scatters": lambda x, k: (x.at[k].add(x[0]), x.at[:, k[0]].set(1), x.at[k].add(1, mode="clip")),
+    "maxima": lambda x, k: x.at[k].max(x[0]),
+    "random bits": lambda x, _: threefry2x32_p.bind(*x.view(np.uint32)[:4]),
     "windows": lambda x, k: lax.dynamic_update_slice(
         x, lax.dynamic_slice(x, k[:, 1], (2, 2, 1)), k[:, 0]
     ),
@@ -197,6 +200,11 @@ def test_a_summary_keeps_its_digits_as_a_pytree():
     assert_allclose(
         summary.merge(jm.summarize(SECONDS[9:], RISE[9:])).fit(FLAT, **LEVEL).coef, 0.3, 1e-5
     )
+
+
+def test_long_doubles_are_fitted_as_doubles():
+    times = 1.7e9 + np.arange(9, dtype=np.longdouble)
+    assert_allclose(jm.fit(times[:, None], 2 * times, FLAT, **LEVEL).coef, [2], 1e-6)
 
 
 def test_an_answer_beyond_float32_is_flagged():

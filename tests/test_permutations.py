@@ -71,3 +71,9 @@ def test_bad_datasets_and_devices_change_no_other_answer():
     assert_array_equal(test.family_p_value, [*alone.family_p_value, *[np.nan] * 4])
     with pytest.raises(ValueError, match="blocks allow no permutation"):
         jm.permutation_test(KEY, X, Y, [1], draws=200, blocks=np.arange(9), **LEVEL)
+
+
+@pytest.mark.parametrize("key", [0, None, jax.random.split(KEY)])
+def test_a_seed_or_several_keys_are_refused(key):
+    with pytest.raises(TypeError, match="one random key"):
+        jm.permutation_test(key, np.c_[:9], Y, [1])

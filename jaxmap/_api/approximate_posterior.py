@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxmap._api.call import Call
 from jaxmap._api.fit import Fitting
-from jaxmap._api.posterior_result import Posterior, assembled, own_copy, own_design
+from jaxmap._api.posterior_memory import own_copy, own_design
+from jaxmap._api.posterior_result import Posterior, assembled
 from jaxmap._batching.stages import vmap_batch_axes
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._eager.program import program

@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmap._api.call import Call
-from jaxmap._api.posterior_result import Memory, Posterior
+from jaxmap._api.posterior_memory import Memory
+from jaxmap._api.posterior_result import Posterior
 from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options, Problem
 from jaxmap._eager.program import program

@@ -1,7 +1,6 @@
 """The entry point for tests by permutation, with the family-wise error controlled."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +10,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._api.call import Call, Goal, in_given_precision
+from jaxmap._data.problem import Options
+from jaxmap._eager.program import program
 from jaxmap._model.arrays import gathered, is_concrete, whole_number
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, FINITE, STATIC, array, with_values
@@ -22,6 +23,7 @@ from jaxmap._model.shapes import aligned
 from jaxmap._model.significance import PermutationTest, side_of
 from jaxmap._model.status import Status, blanked, warn_of_failures
 from jaxmap._posterior import freedman_lane, rearrangements
+from jaxmap._posterior.freedman_lane import Basis, Residuals
 from jaxmap._posterior.rearrangements import Draws
 
 # In a larger design, rows that are all alike are too rare to look for.
@@ -67,6 +69,8 @@ def permutation_test(
         >>> round(float(test.p_value), 3)
         0.1
     """
+    if not isinstance(key, Array | np.ndarray) or jax.random.key_data(key).ndim != 1:
+        raise TypeError(f"key must be one random key, such as jax.random.key(0), but is {key!r}.")
     if isinstance(blocks, str):
         if blocks not in getattr(y, "coords", ()):
             raise ValueError(f"blocks is {blocks!r}, but y has no such coordinate.")
@@ -110,12 +114,17 @@ class Permuting(Goal):
 
 
 def _answered(call: Call, key: Array) -> PermutationTest:
-    result, stuck = _tested(call, key, _all_draws(call))
-    if is_concrete(stuck) and result.status.size and gathered(stuck):
+    basis, own = _prepared(call)
+    if is_concrete(basis.stuck) and own.status.size and gathered(basis.stuck).all():
         raise ValueError(
             "blocks allow no permutation, since the contrast's regressor is constant within each. "
             "For an effect between blocks, test their means, or use a Sandwich with clusters."
         )
+    goal, listed = call.goal, _all_draws(call)
+    listed = listed if listed and len(listed.orders) else None
+    source = listed or (jax.random.key_data(key), goal.blocks)
+    count = len(listed.orders) if listed else goal.draws
+    result = _tested(call.options, goal.side, count, source, basis, own)
     warn_of_failures(result.status, call.cause)
     return result
 
@@ -126,7 +135,6 @@ def _all_draws(call: Call) -> Draws | None:
     small = all(np.size(x) <= _LARGEST_ENUMERATED for x in (X, weights))
     if not (is_concrete((X, weights, goal)) and small and np.size(X) and np.ndim(X) > 1):
         return None
-    jax.eval_shape(aligned, call)  # which checks the shapes
     n, X = np.shape(X)[-2], np.nan_to_num(gathered(X))
     weights = np.ones((1, n)) if weights is None else gathered(weights).reshape(-1, n)
     present = (weights > 0).any(0)
@@ -144,29 +152,30 @@ def _all_draws(call: Call) -> Draws | None:
     return None if is_constant.any() else rearrangements.all_orders(kinds, blocks, goal.draws)
 
 
-@jax.jit
-def _tested(call: Call, key: Array, listed: Draws | None) -> tuple[PermutationTest, Array]:
-    blocks, call = call.goal.blocks, aligned(call)
-    data, goal, options = call.data, call.goal, call.options
-    contrast, n = goal.contrast, data.y.shape[-1]
+@program()
+def _prepared(call: Call) -> tuple[Basis, Residuals]:
+    call = aligned(call)
+    data, goal, contrast = call.data, call.goal, call.goal.contrast
     if goal.on_intercept is not None:
         contrast = jnp.concatenate([contrast, goal.on_intercept[..., None]], -1)
     design = data.X, data.sample_weight, contrast, goal.blocks
-    basis, own = freedman_lane.prepared(options, goal.side, design, data.y)
+    return freedman_lane.prepared(call.options, goal.side, design, data.y)
+
+
+@program(static=3)
+def _tested(
+    options: Options, side: int, count: int, source: Any, basis: Basis, own: Residuals
+) -> PermutationTest:
+    """`source` is a list of all the draws, or else the key's data and the blocks."""
 
     def draw(source: Any, numbers: Array) -> Draws:
         if isinstance(source, Draws):
             return jax.tree.map(lambda x: x.at[numbers].get(mode="clip"), source)
-        own_key = jax.random.wrap_key_data(source[0], impl=jax.random.key_impl(key))
-        return rearrangements.at_random(own_key, numbers, source[1], n)
+        return rearrangements.at_random(source[0], numbers, source[1], own.values.shape[-1])
 
-    listed = listed if listed and len(listed.orders) else None
-    count = len(listed.orders) if listed else goal.draws
-    tally = partial(freedman_lane.tally, options, goal.side, count, draw)
-    reached, largest = tally(
-        listed or (jax.random.key_data(key), blocks), basis, lax.stop_gradient(own)
-    )
+    fixed = lax.stop_gradient(own)
+    reached, largest = freedman_lane.tally(options, side, count, draw, source, basis, fixed)
     beyond = count - jnp.searchsorted(jnp.sort(largest), own.threshold)
-    p_values = ((1 + x).astype(data.y.dtype) / (1 + count) for x in (reached, beyond))
+    p_values = ((1 + x).astype(own.values.dtype) / (1 + count) for x in (reached, beyond))
     values = (blanked(x, own.status == Status.CONVERGED.value) for x in (own.statistic, *p_values))
-    return PermutationTest(*values, own.status), basis.stuck.all()  # type: ignore[call-arg]
+    return PermutationTest(*values, own.status)  # type: ignore[call-arg]

@@ -10,7 +10,8 @@ from jaxmap._api.approximate_posterior import approximate_posterior
 from jaxmap._api.call import Call, Goal
 from jaxmap._api.covariance_types import CovarianceType, with_covariance
 from jaxmap._api.fit import with_correlation
-from jaxmap._api.posterior_result import Posterior, assembled, own_copy, own_design
+from jaxmap._api.posterior_memory import own_copy, own_design
+from jaxmap._api.posterior_result import Posterior, assembled
 from jaxmap._api.sandwich import Sandwich
 from jaxmap._data.problem import Problem
 from jaxmap._data.random_effect import RandomEffect

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._api.call import Call, Goal
-from jaxmap._batching.chunks import chunking_for
+from jaxmap._api.posterior_memory import Choices, Memory, refactorised
 from jaxmap._batching.memory import require_memory
 from jaxmap._batching.stages import batch_shape
-from jaxmap._data.problem import Options, Problem, Target
+from jaxmap._data.problem import Options
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._eager.program import program
 from jaxmap._linalg.digits import rounded
-from jaxmap._linalg.elementwise import square_root
 from jaxmap._model import combinations
 from jaxmap._model.arrays import broadcast_batches, is_concrete, new_offset, new_rows
 from jaxmap._model.doubles import entry_point
@@ -30,42 +29,15 @@ from jaxmap._model.named_contrasts import contrast_array
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit, Result
 from jaxmap._model.significance import Significance, on_one_side, side_of
-from jaxmap._model.status import Status, blanked, is_valid
+from jaxmap._model.status import Status
 from jaxmap._posterior import inference, queries
-from jaxmap._posterior.design import KeptDesign, Rows, as_triangles, is_bulky, matrix_of
-from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums, Uncertainty
-from jaxmap._posterior.factor import CovarianceFactor, DenseRoot
-from jaxmap._posterior.noise import NoiseEstimate
+from jaxmap._posterior.design import KeptDesign, Rows, as_triangles, matrix_of
+from jaxmap._posterior.estimate import Arrival, Estimate, Uncertainty
+from jaxmap._posterior.factor import DenseRoot
 from jaxmap._posterior.nuisance import Nuisance
 from jaxmap._posterior.queries import Belief, with_rank
-from jaxmap._posterior.tasks import History, condition, factorise
+from jaxmap._posterior.tasks import History, condition
 from jaxmap._solvers.cascade import as_posed
-
-
-class Choices(NamedTuple):
-    """The choices that a posterior keeps for all that follows from it."""
-
-    fit_intercept: bool
-    chunk_size: int | None
-    has_sandwich: bool = False
-
-    def options(self, arguments: Any) -> Options:
-        """The options for a call with these arrays."""
-        return Options(chunking_for(arguments, self.chunk_size), self.fit_intercept)
-
-
-class Memory(NamedTuple):
-    """What a posterior holds beyond its public fields."""
-
-    remainder: Array
-    sums: ResidualSums
-    noise: NoiseEstimate
-    # The rest have batch axes of length 1 where datasets share them.
-    std: Array  # at the given noise, or at 1
-    factor: CovarianceFactor | None  # None if the factors would have taken too much memory
-    design: KeptDesign
-    model: Model  # its correlation is with the design
-    nuisance: Nuisance | None = None  # each dataset's, if that has a parameter that was estimated
 
 
 @jax.tree_util.register_dataclass
@@ -150,14 +122,14 @@ class Posterior(Result):
     def autocorrelation(self) -> Array:
         """`(...)`, ρ as it was given or estimated; 0 if it was neither."""
         rho = getattr(self._model.noise.correlation, "rho", None)
-        return _for_each(self.intercept, self.status, 0.0 if rho is None else rho)
+        return queries.for_each(self.intercept, self.status, 0.0 if rho is None else rho)
 
     @property
     def random_scale(self) -> Array:
         """`(...)`, the size τ of the random effect; 0 if there is none."""
         effect = self._model.noise.correlation
         ratio = effect._ratio if isinstance(effect, RandomEffect) else 0.0
-        return _random_scale(self.noise_scale, self.status, ratio)
+        return queries.random_scale(self.noise_scale, self.status, ratio)
 
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """The ends, each `(..., p)`, of the central interval with this probability, a scalar."""
@@ -247,7 +219,7 @@ class Posterior(Result):
         batch = broadcast_batches({"the posterior": self.status.shape, "X_new": X.shape[:-2]})
         found = queries.predictive(self._options, bool(noise) and not likelihood, self._belief, X)
         if noise and isinstance(effect := self._model.noise.correlation, RandomEffect):
-            found = found[0], _with_new_effect(found[1], self.random_scale, effect.cov)
+            found = found[0], queries.with_new_effect(found[1], self.random_scale, effect.cov)
         if likelihood is None and offset is None:
             return found
         given = (likelihood, self.noise_scale) if likelihood and noise else None
@@ -307,18 +279,6 @@ class Posterior(Result):
         return labelled(_online(self._options, batch, self), labels_of(self))
 
 
-def own_copy(model: Model) -> Model:
-    """An aligned model as a posterior keeps it, since the caller's arrays may change."""
-    penalty, noise = model.prior._penalty(model.noise.scale), replace(model.noise, correlation=None)
-    prior = replace(model.prior, scale=penalty.gaussian_scale)  # type: ignore[type-var]
-    return jax.tree.map(jnp.copy, Model(prior, model.likelihood, noise))
-
-
-def own_design(options: Options, rows: Rows) -> KeptDesign:
-    """Return a copy of the rows, or their triangles if those take less room."""
-    return as_triangles(options, rows) if is_bulky(rows) else jax.tree.map(jnp.copy, rows)
-
-
 def assembled(
     found: Estimate,
     parts: Uncertainty,
@@ -339,33 +299,6 @@ def assembled(
 def _flag_unsettled(status: Array, std: Array) -> Array:
     unsettled = (status == Status.CONVERGED.value) & jnp.isinf(std).any(-1)
     return jnp.where(unsettled, Status.ILL_CONDITIONED.value, status)
-
-
-@program()
-def _for_each(like: Array, status: Array, shared: Array | float) -> Array:
-    return blanked(jnp.zeros_like(like) + shared, is_valid(status))
-
-
-@program()
-def _random_scale(noise: Array, status: Array, ratio: Array | float) -> Array:
-    ratio = jnp.zeros_like(noise) + ratio
-    return blanked(jnp.where(ratio > 0, noise, 0) * square_root(ratio), is_valid(status))
-
-
-@program()
-def _with_new_effect(std: Array, scale: Array, cov: Array | None) -> Array:
-    """A new row is of a new group, or has the mean variance of the rows of `cov`."""
-    if cov is not None:
-        variances = jnp.diagonal(cov, 0, -2, -1)
-        scale *= square_root(jnp.mean(variances, -1, where=jnp.isfinite(variances)))
-    return jnp.hypot(std, jax.lax.broadcast_to_rank(scale[..., None], std.ndim))
-
-
-def refactorised(options: Options, design: KeptDesign, model: Model) -> Uncertainty:
-    """Factorise a posterior's design and model again."""
-    penalty, target = model.prior._penalty(model.noise.scale), Target(None, None)  # type: ignore[arg-type]
-    problem = Problem(matrix_of(design), None, penalty, target, extra=History(design=design))
-    return factorise(as_posed, options, problem)
 
 
 def _as_shape(name: str, shape: Any) -> tuple[int, ...]:

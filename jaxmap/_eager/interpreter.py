@@ -5,6 +5,7 @@ Branches and loop bodies are planned when they first run. A primitive with no Nu
 JAX, which compiles it alone.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache
@@ -21,6 +22,7 @@ _CALL = 2500
 # The largest array that a step may make, where XLA might have fused it away.
 _LARGEST_ARRAY = 2**25
 _LARGEST_FOLDED = 2**10
+_ALIGNMENT = 64
 # About how many steps a solver has, which is not known until it is traced.
 _SOLVER_STEPS = 500
 # The primitives that only call a jaxpr, and how to get that from an equation.
@@ -173,6 +175,13 @@ def read_only(array: np.ndarray) -> np.ndarray:
     """A view that marks an array, and every view of it, as one that a result must not alias."""
     (view := array.view()).flags.writeable = False
     return view
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Room for a result, on a boundary at which XLA takes it over with no copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _strides(array: np.ndarray) -> list[int]:

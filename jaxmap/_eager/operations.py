@@ -46,6 +46,18 @@ def _log_gamma(given: Any) -> Any:
     )
 
 
+def _threefry(*words: Any) -> list[Any]:
+    """The twenty rounds of Threefry-2x32 (Salmon et al. 2011), on a key and a counter."""
+    keys = [*words[:2], words[0] ^ words[1] ^ np.uint32(0x1BD11BDA)]
+    a, b = words[2] + keys[0], words[3] + keys[1]
+    for k in range(1, 6):
+        for bits in (13, 15, 26, 6) if k % 2 else (17, 29, 16, 24):
+            a = a + b
+            b = a ^ (b << bits | b >> 32 - bits)
+        a, b = a + keys[k % 3], b + keys[(k + 1) % 3] + k
+    return [a, b]
+
+
 _ELEMENTWISE: dict[str, Operation] = {
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs", "xor"]},
     **{name: getattr(operator, name) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
@@ -57,6 +69,7 @@ _ELEMENTWISE: dict[str, Operation] = {
     "or": operator.or_,
     "not": operator.invert,
     "shift_right_arithmetic": operator.rshift,
+    "threefry2x32": _threefry,
     "div": _divide,
     "rem": np.fmod,
     "max": np.maximum,
@@ -280,6 +293,7 @@ RULES: dict[str, Callable[..., Operation | None]] = {
     "reduce_precision": _reduce_precision,
     "scatter": partial(_scatter, operator.setitem),
     "scatter-add": partial(_scatter, np.add.at),
+    "scatter-max": partial(_scatter, np.maximum.at),
     "sort": _sort,
     "top_k": _top_k,
 }

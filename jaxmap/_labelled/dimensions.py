@@ -136,9 +136,12 @@ def _places(labels: Any, wanted: Any) -> np.ndarray:
         return labels.get_indexer(wanted)
     ours, theirs = np.asarray(labels, np.float64), np.asarray(wanted, np.float64)
     closest = min(np.fmin.reduce(np.diff(np.unique(x)), initial=np.inf) for x in (ours, theirs))
-    tolerance = min(_ROUNDING * np.abs(ours[np.isfinite(ours)]).max(initial=0), _CLOSE * closest)
+    tolerance = float(
+        min(_ROUNDING * np.abs(ours[np.isfinite(ours)]).max(initial=0), _CLOSE * closest)
+    )
     order = np.argsort(ours)
-    near = order[np.minimum(np.searchsorted(ours[order], theirs - tolerance), len(ours) - 1)]
+    places: Any = np.searchsorted(ours[order], theirs - tolerance)
+    near = order[places.clip(max=len(ours) - 1)]
     return np.where(np.isclose(ours[near], theirs, 0, tolerance), near, ABSENT)
 
 

@@ -127,6 +127,8 @@ def _on_host(name: str, value: Any) -> np.ndarray:
             return np.where(np.asarray(missing, bool), np.nan, array).astype(np.float64)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{name} must hold real numbers: {error}") from error
+    if array.dtype == np.longdouble:  # JAX has none
+        return array.astype(np.float64, copy=False)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 

@@ -118,6 +118,28 @@ def std(shared: Array, noise: NoiseEstimate, status: Array) -> Array:
     return blanked(noise.scaled(shared), is_valid(status))
 
 
+@program()
+def for_each(like: Array, status: Array, shared: Array | float) -> Array:
+    """Give each valid dataset a value that may be shared."""
+    return blanked(jnp.zeros_like(like) + shared, is_valid(status))
+
+
+@program()
+def random_scale(noise: Array, status: Array, share: Array | float) -> Array:
+    """Return τ, from its square's ratio to the noise's."""
+    share = jnp.zeros_like(noise) + share
+    return blanked(jnp.where(share > 0, noise, 0) * square_root(share), is_valid(status))
+
+
+@program()
+def with_new_effect(std: Array, scale: Array, cov: Array | None) -> Array:
+    """A new row is of a new group, or has the mean variance of the rows of `cov`."""
+    if cov is not None:
+        variances = jnp.diagonal(cov, 0, -2, -1)
+        scale *= square_root(jnp.mean(variances, -1, where=jnp.isfinite(variances)))
+    return jnp.hypot(std, lax.broadcast_to_rank(scale[..., None], std.ndim))
+
+
 @program(static=1)
 def cov(options: Options, belief: Belief) -> Array:
     """Return the coefficients' covariance."""

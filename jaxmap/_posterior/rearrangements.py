@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.random import threefry2x32_p
 
 from jaxmap._batching.control import alike, any_in_chunk, while_loop
 from jaxmap._model.row_groups import group_places
@@ -36,13 +36,15 @@ class Draws(NamedTuple):
         return jnp.where(present[None], orders, lax.iota(orders.dtype, len(present))[None])
 
 
-def at_random(key: Array, numbers: Array, blocks: Array | None, n: int) -> Draws:
+def at_random(key_data: Array, numbers: Array, blocks: Array | None, n: int) -> Draws:
     """Each draw depends on its number alone. Rows move within their blocks, which flip whole."""
-    bits = jax.vmap(lambda k: jax.random.bits(jax.random.fold_in(key, k), (n,), "u4"))(numbers)
+    # JAX's own draws from this key count up from 0, so these count down from the top.
+    counters = ~numbers.astype(np.uint32)[:, None], lax.iota(np.uint32, n)[None]
+    bits = threefry2x32_p.bind(*jnp.broadcast_arrays(key_data[0], key_data[1], *counters))[0]
     signs = 1 - 2 * (bits & 1).astype(np.int32)
     if blocks is None:
-        return Draws(jnp.argsort(bits >> 1).astype(np.int32), signs)
-    shuffled = jnp.lexsort((bits >> 1, jnp.broadcast_to(blocks, bits.shape)))
+        return Draws(jnp.argsort(bits // 2).astype(np.int32), signs)
+    shuffled = jnp.lexsort((bits // 2, jnp.broadcast_to(blocks, bits.shape)))
     orders = shuffled[:, jnp.argsort(jnp.argsort(blocks))].astype(np.int32)
     return Draws(
         orders, jnp.where((blocks == blocks[0]).all(), signs, signs[:, group_places(blocks)])

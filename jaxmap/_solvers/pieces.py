@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Problem
-from jaxmap._eager.interpreter import host_call
+from jaxmap._eager.interpreter import aligned_empty, host_call
 from jaxmap._eager.progress import progress_bar
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def in_pieces(solve: Callable[[Any], Any], cut: Cut, tree: Any, shapes: Any) -> 
     dtypes, size = [x.dtype for x in leaves], results[0].shape[cut.axis]
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        found = [np.empty(x.shape, x.dtype) for x in results]
+        found = [aligned_empty(x.shape, x.dtype) for x in results]
         with jax.enable_x64(True), progress_bar(size) as show:
             for end in [*range(cut.length, size, cut.length), size]:
                 part = partial(_part, cut, end)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxmap._api.posterior_result import Choices, Memory
+from jaxmap._api.posterior_memory import Choices, Memory
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.summary import Means, Sums
 from jaxmap._model.model import Model, Noise

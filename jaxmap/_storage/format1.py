@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmap._api.posterior_result import Posterior, refactorised
+from jaxmap._api.posterior_memory import refactorised
+from jaxmap._api.posterior_result import Posterior
 from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options
 from jaxmap._eager.program import program

@@ -8,7 +8,8 @@ is named only in the `_to_` and `_from_` functions. Any other change to a kind n
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxmap._api.posterior_result import Choices, Memory, Posterior
+from jaxmap._api.posterior_memory import Choices, Memory
+from jaxmap._api.posterior_result import Posterior
 from jaxmap._api.sandwich import Sandwich
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.random_effect import RandomEffect

@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxmap._api.call import Call
 from jaxmap._api.causes import entry
 from jaxmap._api.posterior import Conditioning
-from jaxmap._api.posterior_result import Posterior, assembled, own_copy
+from jaxmap._api.posterior_memory import own_copy
+from jaxmap._api.posterior_result import Posterior, assembled
 from jaxmap._data.equivalent_rows import EquivalentRows, intercept, is_steady
 from jaxmap._data.summary import Means, Sums
 from jaxmap._eager.program import program

@@ -141,7 +141,8 @@ def _instruction_set(shape: plan.Shape) -> int:
     narrow = shape.p * (4 if any(x[1] == "kFloat" for x in rungs) else 8) <= _AVX2_BYTES
     narrow |= shape.interleaved > 0 and shape.p > _WIDEST_FULLY_INTERLEAVED
     narrow &= not (shape.likelihood or shape.window)  # which work along the rows
-    narrow &= table.SOLVERS[shape.kernel].header != "tails.h"  # which has a test in each lane
+    # These have a test, or a row, in each lane.
+    narrow &= table.SOLVERS[shape.kernel].header not in ("tails.h", "scores.h")
     return min(library.instruction_set(), library.AVX2 if narrow else library.AVX512)
 
 
@@ -163,6 +164,21 @@ def _inputs(problem: Problem) -> dict[str, Array]:
         given |= {"sigma": unknown.scale, "sigma_dof": unknown.dof} if unknown else {}
     given |= problem.extra if isinstance(problem.extra, dict) else {}
     return {name: array for name in table.INPUTS if (array := given.get(name)) is not None}
+
+
+def _planned(
+    kernel: str,
+    options: Options,
+    resumes: bool,
+    most_rungs: int | None,
+    settings: dict[str, int],
+    operands: plan.Operands,
+    batch: tuple[int, ...],
+) -> plan.Plan:
+    job = plan.make_plan(kernel, operands, batch, options, resumes, **settings)
+    widest = _instruction_set(job.shape) if options.platform.name == "cpu" else 0
+    shape = job.shape._replace(most_rungs=most_rungs or MOST_RUNGS, instruction_set=widest)
+    return job._replace(shape=shape)
 
 
 def run(
@@ -187,12 +203,7 @@ def run(
     }
     answers, on_cpu = jax.tree.leaves(previous), options.platform.name == "cpu"
 
-    def planned(operands: plan.Operands, batch: tuple[int, ...]) -> plan.Plan:
-        job = plan.make_plan(kernel, operands, batch, options, bool(answers), **settings)
-        shape = job.shape._replace(most_rungs=most_rungs or MOST_RUNGS)
-        shape = shape._replace(instruction_set=_instruction_set(shape) if on_cpu else 0)
-        return job._replace(shape=shape)
-
+    planned = partial(_planned, kernel, options, bool(answers), most_rungs, settings)
     if options.platform.interpreted:
         types = {name: ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.items()}
         launch = partial(host.run, planned, types, results, batch)
@@ -206,6 +217,16 @@ def run(
     call = jax.ffi.ffi_call(target, [*results.values(), *scratch], input_output_aliases=aliases)
     found = list(call(*inputs.values(), *answers, plan=job.encoded(), **attributes))
     return dict(zip(results, found, strict=False))
+
+
+def scores(arrays: host.Arrays, centred: bool, dtype: np.dtype) -> np.ndarray:
+    """Run `scores.h` on the host, whatever the platform. The arrays have aligned batch axes."""
+    options = Options(Chunking(None, on_cpu=True), centred, platform=Platform("cpu"))
+    planned = partial(_planned, "Scores", options, False, None, {})
+    batch = arrays["loc"].shape[:-1]
+    types = {name: ShapeDtypeStruct(x.shape, dtype) for name, x in arrays.items()}
+    results = {"scores": ShapeDtypeStruct((*batch, 2), dtype)}
+    return host.run(planned, types, results, batch, *arrays.values())[0]
 
 
 def _fit_shapes(X: Array, **more: tuple[int, ...]) -> Shapes:

@@ -7,7 +7,7 @@ its dtype. An array that is not so passes through a small buffer, a piece of the
 import math
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from jax import ShapeDtypeStruct
 
+from jaxmap._eager.interpreter import aligned_empty
 from jaxmap._eager.progress import progress_bar
 from jaxmap._solvers.kernels import library
 from jaxmap._solvers.kernels.plan import Plan
@@ -24,8 +25,6 @@ Arrays = dict[str, np.ndarray]
 Planner = Callable[[Arrays, tuple[int, ...]], Plan]
 
 _PIECE_BYTES = 2**21  # enough to make long runs of each row of a time-first array
-# XLA takes over an array with no copy if it starts on such a boundary.
-_ALIGNMENT = 64
 # With fewer entries than this, a job ends before another thread could wake.
 _FEW_ENTRIES = 2**14
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -36,12 +35,6 @@ _THREADS = len(getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() o
 @cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_THREADS, "jaxmap")
-
-
-def _room(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def _work(plan: np.ndarray, arrays: Arrays, handed_out: np.ndarray) -> None:
@@ -70,6 +63,12 @@ def pieces_of(batch: tuple[int, ...], most: int, splittable: int) -> Iterator[tu
     for corner in np.ndindex(batch[:axis]):
         for first in range(0, batch[axis], step):
             yield (*(slice(k, k + 1) for k in corner), slice(first, first + step))
+
+
+def part_of(array: np.ndarray, piece: tuple[slice, ...]) -> np.ndarray:
+    """One of those blocks of an array, which is whole along the axes that datasets share."""
+    sizes = zip(piece, array.shape, strict=False)
+    return array[tuple(part if size > 1 else slice(None) for part, size in sizes)]
 
 
 class _Job:
@@ -121,19 +120,11 @@ class _Job:
             return _work(self._plans[()], self._arrays, self._handed_out)
         buffers: Arrays = {}
         while not self._handed_out[0] and (piece := next(self._waiting, None)):
-            arrays = {
-                name: x[
-                    tuple(
-                        part if size > 1 else slice(None)
-                        for part, size in zip(piece, x.shape, strict=False)
-                    )
-                ]
-                for name, x in self._arrays.items()
-            }
+            arrays = {name: part_of(x, piece) for name, x in self._arrays.items()}
             for name in self._staged:
                 source = arrays[name]
                 if name not in buffers or buffers[name].shape != source.shape:
-                    buffers[name] = _room(source.shape, self._types[name].dtype)
+                    buffers[name] = aligned_empty(source.shape, self._types[name].dtype)
                 _copy(source, buffers[name])
             arrays |= buffers
             batch = np.broadcast_shapes(*(x.shape[: len(self._batch)] for x in arrays.values()))
@@ -150,7 +141,7 @@ def run(
     *values: np.ndarray,
 ) -> list[np.ndarray]:
     """The results for these values of the inputs, which any earlier results follow."""
-    found = {name: _room(x.shape, x.dtype) for name, x in results.items()}
+    found = {name: aligned_empty(x.shape, x.dtype) for name, x in results.items()}
     for room, earlier in zip(found.values(), values[len(inputs) :], strict=False):
         room[...] = earlier
     arrays = dict(zip(inputs, map(np.asarray, values), strict=False)) | found

@@ -35,11 +35,13 @@ struct Primal : Gaussian<In, Real> {
 
   INLINE void read(One* panel, int size) {
     if (shape.projects) factorise(panel[0]);
+    if (is_hopeless()) return;
     responses.read(panel, size, shape.projects ? projection : design.rows);
   }
 
   INLINE Status solve(const One& one, int slot, int steps, const In*) {
     factorise(one);
+    if (is_hopeless()) return one.data.report(kUnfinished, steps, 0), kUnfinished;
     if (!one.valid || !penalty.valid) return one.data.refuse(shape), kInvalidInput;
     const Row<Real> correlations = responses.correlations[slot];
     if (has(shape, kTilt))
@@ -63,8 +65,8 @@ struct Primal : Gaussian<In, Real> {
     const bool spare =
         sizeof(In) == 8 && !kIsTwofold<Real> &&
         (shape.panel == 1 || inverse.norm > kUnrefinedDouble * square_root(double(p)));
-    for (int k = 0; k < kMostRefinements && sound && (error > allowed || (spare && !k));
-         ++k, ++steps) {
+    const int most = defers() ? 0 : kMostRefinements;
+    for (int k = 0; k < most && sound && (error > allowed || (spare && !k)); ++k, ++steps) {
       const double residual_length = this->gradient_from_rows(one);
       // The gradient's own rounding passes for signal, so the step does not show it.
       const double unseen =
@@ -102,6 +104,12 @@ struct Primal : Gaussian<In, Real> {
   }
 
  private:
+  // Where a panel's responses are one product, doubles cost less than refining each in floats.
+  INLINE bool defers() const { return sizeof(Real) == 4 && shape.projects && shape.panel > 1; }
+  INLINE bool is_hopeless() const {
+    return defers() && rounding * inverse.norm * product_loss(inverse.norm) > kPromisedError<In>;
+  }
+
   // Puts A⁻¹ vector into `offset`, and returns its length in A's units.
   template <Into kInto>
   INLINE double apply_inverse(Row<Real> vector) {
