@@ -18,7 +18,7 @@ FLAT = jm.Gaussian(scale=np.inf)
 # The power is that at an effect of this many true standard errors, in a tenth as many datasets.
 EFFECT = 3.0
 # Peers that fit one dataset at a time get this share of them.
-LOOPED = 20
+LOOPED = 40
 FAMILY = 10
 
 EDGER = """
@@ -71,7 +71,7 @@ def ratio(**model: Any) -> Callable:
 
 
 def in_r(package: str, code: str, **more: Any) -> Callable:
-    return lambda X, y: r_solver(package, code).solve(X=X, y=y, **more)[0]
+    return lambda X, y: r_solver(package, code).solve(X=X, y=y, **more).result
 
 
 def nilearn(tested: int, X: np.ndarray, y: np.ndarray) -> np.ndarray:

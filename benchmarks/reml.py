@@ -42,7 +42,8 @@ def reml(X: np.ndarray, y: np.ndarray, cov_at: Callable, grid: np.ndarray) -> Es
 def with_autocorrelation(X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Estimate:
     """Its parameter is ρ."""
     rows = np.flatnonzero(weights)
-    lags, sizes = np.abs(rows[:, None] - rows), np.sqrt(np.outer(*[np.float64(weights[rows])] * 2))
+    lags, own = np.abs(rows[:, None] - rows), weights[rows].astype(float)
+    sizes = np.sqrt(np.outer(own, own))
     return reml(X[rows], y[rows], lambda rho: rho**lags / sizes, np.linspace(-0.99, 0.99, 12))
 
 

@@ -34,8 +34,9 @@ def draw(rng: np.random.Generator, share: float) -> tuple[Workload, str]:
         entries = count * (n + p) + (count if layout == "separate" else 1) * n * p
         products = designs * n * p * min(n, p) + count * n * p
         if entries < share * MOST_ENTRIES and products < share * MOST_PRODUCTS:
-            strengths = rng.choice([0, 0.5, 0.9]), np.exp(rng.uniform(np.log(0.02), np.log(0.7)))
-            return Workload(prior, layout, int(count), int(n), int(p), *strengths), family
+            rho = float(rng.choice([0, 0.5, 0.9]))
+            penalty = np.exp(rng.uniform(np.log(0.02), np.log(0.7)))
+            return Workload(prior, layout, int(count), int(n), int(p), rho, penalty), family
 
 
 def with_outcomes(problem: Problem, family: str, share: float, rng: np.random.Generator) -> Problem:

@@ -107,7 +107,7 @@ def _mode(name: str, data: Batch, extras: Extras, coef: np.ndarray, intercept: f
 
 
 def fits(name: str, batch: Batch, method: str) -> Iterator[Verdict]:
-    """The coefficients; and under a Gaussian prior with the default method, their spreads."""
+    """The coefficients; and under a Gaussian prior by the default method, their errors."""
     batch, extras = observe(name, batch)
     likelihood = {"Huber": jm.Huber(THRESHOLD), "Bernoulli": jm.Bernoulli()}.get(name)
     model = {
@@ -133,7 +133,7 @@ def fits(name: str, batch: Batch, method: str) -> Iterator[Verdict]:
         errors = {f"{name} coefficients": error / (1e-4 if condition <= 1e2 else 1e-2)}
         if found[3] is not None and found[4] and name != "Huber":
             exact = norm(truth.cov_root(), axis=1)
-            errors[f"{name} spreads"] = (
+            errors[f"{name} standard errors"] = (
                 np.max(np.abs(found[3] - exact) / np.maximum(exact, 1e-12 * exact.max())) / 0.01
             )
         return errors

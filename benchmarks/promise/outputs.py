@@ -80,7 +80,8 @@ def posterior(batch: Batch, _: str) -> Iterator[Verdict]:
         sizes = np.maximum(np.concatenate(spreads), 1e-12 * spreads[0].max())
         return {
             "posterior mean": _coefficients(data, mean),
-            "spreads": np.max(np.abs(np.r_[std, function_std] - np.r_[spreads]) / sizes) / 0.01,
+            "standard errors": np.max(np.abs(np.r_[std, function_std] - np.r_[spreads]) / sizes)
+            / 0.01,
             "evidence": abs(evidence - exact) / max(0.05, 1e-4 * abs(exact)),
         }
 

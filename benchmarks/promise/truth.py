@@ -1,5 +1,7 @@
 """One dataset's answers in float64, by NumPy and SciPy alone."""
 
+from typing import Any
+
 import numpy as np
 from numpy.linalg import norm
 from scipy import linalg
@@ -112,7 +114,8 @@ class Lasso(Rows):
     def __init__(self, data: Batch, factor: float = 1.0) -> None:
         super().__init__(data)
         kind, p = data.setting.prior, data.setting.p
-        ridge = np.diag(data.noise / data.spread[1:]) if kind == "elastic net" else np.zeros((0, p))
+        ridges: Any = data.noise / data.spread[1:]
+        ridge = np.diag(ridges) if kind == "elastic net" else np.zeros((0, p))
         system = np.r_[self.Z, ridge]
         self.units = 1 / np.where(system.any(0), norm(system, axis=0), 1)
         self.system, self.side = system * self.units, np.pad(self.b, (0, len(ridge)))

@@ -46,8 +46,8 @@ def counts(tiny: bool) -> Job:
 def subjects(tiny: bool) -> Job:
     """Twelve subjects have four rows each, and the effect is between them."""
     count, rng, groups = 16 if tiny else 20_000, np.random.default_rng(0), np.arange(48) // 4
-    X = np.float32(np.c_[groups % 2, rng.normal(size=48), np.ones(48)])
-    y = np.float32(rng.normal(size=(count, 12))[:, groups] + rng.normal(size=(count, 48)))
+    X = np.asarray(np.c_[groups % 2, rng.normal(size=48), np.ones(48)], "f4")
+    y = np.asarray(rng.normal(size=(count, 12))[:, groups] + rng.normal(size=(count, 48)), "f4")
 
     def with_jaxmap(X: Array, y: Array, groups: Array) -> tuple[Array, Array]:
         effect = jm.RandomEffect(groups=groups)
@@ -98,7 +98,7 @@ def permutations(tiny: bool) -> Job:
         return parts[:, -1] / (np.einsum("bn,bn->b", rest, rest) - parts.sum(1))
 
     largest = np.sort([squares(rng.permutation(100)).max() for _ in range(draws)])
-    expected = 1 - np.searchsorted(largest, squares(np.arange(100))) / draws
+    expected: Any = 1 - np.searchsorted(largest, squares(np.arange(100))) / draws
 
     def check(p: np.ndarray) -> Verdict:
         distance = np.abs(p - expected[: len(p)]).max()

@@ -129,7 +129,7 @@ def cross_validation(tiny: bool) -> Job:
 
 
 def _outcomes(y: np.ndarray) -> np.ndarray:
-    return np.float32(np.random.default_rng(0).logistic(size=y.shape) < 2 * y / y.std())
+    return np.asarray(np.random.default_rng(0).logistic(size=y.shape) < 2 * y / y.std(), "f4")
 
 
 def logistic_cross_validation(tiny: bool) -> Job:
