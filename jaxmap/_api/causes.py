@@ -129,7 +129,7 @@ def _ill_posed(one: Dataset) -> Iterator[str]:
     X, prior, dtype = one.data.X, one.model.prior, one.data.X.dtype
     rows, mean = centred_rows(X.astype(float), one.weights.astype(float), one.fit_intercept)
     count, rounding = int(np.count_nonzero(one.weights)), float(np.finfo(dtype).eps)
-    flat, intercept = unsettled(rows, mean, prior, rounding)
+    flat, intercept = unsettled(rows, mean, prior, rounding, given=rounding / 2)
     if flat.any() and isinstance(prior, Gaussian):
         empty = flat & ~rows.any(0)
         if count < flat.sum() + one.fit_intercept:

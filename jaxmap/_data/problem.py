@@ -122,6 +122,7 @@ class Options(NamedTuple):
     # These are filled in when a program is lowered.
     platform: Platform = Platform("other")
     dtype: DTypeLike = np.float32  # the caller's, which a widened pipeline can no longer see
+    from_floats: bool = False  # whether X was ever float32, even for a solver within a solver
 
 
 class Solution(NamedTuple):

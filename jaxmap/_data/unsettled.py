@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxmap._model.accuracy import BLUR_ROUNDINGS
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 
@@ -40,15 +41,19 @@ def _thin_svd(rows: Any) -> tuple[Any, Any]:
     return values, directions
 
 
-def undetermined(rows: Any, mean: Any, least: Any, svd: Callable = _thin_svd) -> Unsettled:
+def undetermined(
+    rows: Any, mean: Any, least: Any, svd: Callable = _thin_svd, blur: Any = 0
+) -> Unsettled:
     """Which coefficients, and whether the intercept, lie outside the span of these centred rows.
 
-    With columns of length 1, a singular value under `least` counts as 0.
+    With columns of length 1, a singular value under `least` counts as 0. So does one that
+    changing each column by a length of its `blur` could undo.
     """
     xp = rows.__array_namespace__()
     peaks = xp.abs(rows).max(-2, keepdims=True, initial=0)
     rows = rows / (peaks := xp.where(peaks > 0, peaks, 1))
     lengths = xp.maximum(xp.linalg.norm(rows, axis=-2, keepdims=True), 1)
+    lengths = xp.maximum(lengths, blur / peaks / least)
     values, basis = svd(rows / lengths)
     basis, share = xp.where(values[..., None] > least, basis, 0), xp.maximum(least, _LEAST_SHARE)
     free = 1 - (basis * basis).sum(-2) > share
@@ -59,10 +64,14 @@ def undetermined(rows: Any, mean: Any, least: Any, svd: Callable = _thin_svd) ->
 
 
 def unsettled(
-    rows: Any, mean: Any, prior: Prior, rounding: Any, svd: Callable = _thin_svd
+    rows: Any, mean: Any, prior: Prior, rounding: Any, svd: Callable = _thin_svd, given: float = 0
 ) -> Unsettled:
-    """The same for what a Gaussian prior leaves flat, given the relative error of the rows."""
+    """The same for what a Gaussian prior leaves flat, given the relative error of the rows.
+
+    `given` is that of their entries before centring.
+    """
     xp = rows.__array_namespace__()
+    count = rows.any(-1, keepdims=True).sum(-2, rows.dtype, keepdims=True)
     if isinstance(prior, Gaussian) and prior.precision is not None:
         sizes = [xp.abs(x).max((-2, -1), keepdims=True, initial=0) for x in (rows, prior.precision)]
         sizes = [xp.where(size > 0, size, 1) for size in sizes]
@@ -72,5 +81,6 @@ def unsettled(
         scale = prior.scale if isinstance(prior, Gaussian) else None
         flat = xp.zeros_like(mean, bool) | (scale is not None and xp.isinf(scale))
         rows, mean = xp.where(flat[..., None, :], rows, 0), xp.where(flat, mean, 0)
-    free, intercept = undetermined(rows, mean, xp.maximum(4 * rounding, _FINEST), svd)
+    blur = 2 * BLUR_ROUNDINGS * given * xp.abs(mean)[..., None, :] * xp.sqrt(count)
+    free, intercept = undetermined(rows, mean, xp.maximum(4 * rounding, _FINEST), svd, blur)
     return Unsettled(free & flat, intercept)

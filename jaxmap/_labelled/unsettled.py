@@ -25,14 +25,14 @@ def unsettled_among(call: Call, flagged: np.ndarray, dtype: np.dtype) -> Unsettl
     arrays = [np.reshape(np.asarray(arguments[name].value), (1, *shapes[name])) for name in names]
     batch = np.broadcast_shapes(*(x.shape[: rank + 1] for x in arrays))
     wanted = flagged[None].any(tuple(np.flatnonzero(np.equal(batch, 1))), keepdims=True)
-    n, p = shapes["X"][-2:]
+    (n, p), eps = shapes["X"][-2:], float(np.finfo(dtype).eps)
     found = Unsettled(np.zeros((*batch, p), bool), np.zeros(batch, bool))
     places = np.argwhere(wanted)
     for part in np.array_split(places, math.ceil(len(places) * (n + p) * p / _ENTRIES_AT_ONCE)):
         index = tuple(part.T)
         X, weights, own = (np.broadcast_to(x, batch + x.shape[rank + 1 :])[index] for x in arrays)
         rows = centred_rows(X.astype(dtype).astype(float), weights, call.options.fit_intercept)
-        flat = unsettled(*rows, Gaussian(**{form: own}), float(np.finfo(dtype).eps))
+        flat = unsettled(*rows, Gaussian(**{form: own}), eps, given=eps / 2)
         found.coef[index], found.intercept[index] = flat
     return Unsettled(found.coef[0] & flagged[..., None], found.intercept[0] & flagged)
 

@@ -10,6 +10,10 @@ from jaxmap._linalg.products import roundoff
 NEAR_ZERO = 0.1
 # The relative error that nothing `CONVERGED` may have, however ill-conditioned.
 ACCEPTED_ERROR = 1e-2
+# Columns count as dependent if no more parts them than this many roundings of their entries.
+BLUR_ROUNDINGS = 2
+# Coefficients cancel if they are this many times larger than what they fit.
+CANCELLING = 10
 # A log evidence may be off by this much, or by this share of its size.
 EVIDENCE_ERROR, EVIDENCE_SHARE = 0.05, 1e-4
 

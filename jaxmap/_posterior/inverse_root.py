@@ -45,12 +45,12 @@ def _largest_gain(matrix: Array) -> Array:
     return norm(row_dot(ratio(image, norm(image)), matrix))
 
 
-def _invert(rows: Array, dtype: Any, proper: Array, flat: Array, unseen: Array) -> Inverse:
-    lengths = length(rows, 0)
+def _invert(rows: Array, dtype: Any, proper: Array, blur: Array, unseen: Array) -> Inverse:
+    given, least = roundoff(dtype), stored_roundoff(rows, dtype) / _RESOLVED_SHARE
+    # A column is measured in units so large that its blur is not resolved.
+    own_lengths = length(rows, 0)
+    lengths = jnp.maximum(own_lengths, blur / least)
     upper, columns = triangle_and_inverse(rows / lengths[None])
-    # With no prior, what the inputs' own rounding has made is no direction.
-    given, resolved = roundoff(dtype), stored_roundoff(rows, dtype) / _RESOLVED_SHARE
-    least = jnp.where(flat, max(resolved, given), resolved).astype(rows.dtype)
 
     def reveal_rank(_: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, values, directions = _svd(upper)
@@ -65,7 +65,8 @@ def _invert(rows: Array, dtype: Any, proper: Array, flat: Array, unseen: Array) 
     )
     log_determinant = 2 * jnp.sum(jnp.log(pivots) + jnp.log(lengths))
     unit = jnp.where(unseen, 0, 1 / lengths)
-    shaky = norm(columns, 0) ** 2 * resolved * _RESOLVED_SHARE > _LARGEST_FEEDBACK
+    gains = norm((own_lengths / lengths)[:, None] * columns, 0)
+    shaky = gains**2 * least * _RESOLVED_SHARE > _LARGEST_FEEDBACK
     columns = unit[:, None] * columns
     return Inverse(columns, log_determinant, weak, weak & ~proper, unit * given**0.5, shaky)
 
@@ -104,15 +105,16 @@ def invert(
     proper: Array | bool = True,
     unseen: Array | bool = False,
     remainder: Array | None = None,
-    flat: Array | bool = False,
+    blur: Array | float = 0.0,
 ) -> Inverse:
     """Invert `gram`, which gives the derivatives, by way of `rows`, which give the values.
 
-    `proper` says that it is known to be positive definite, and `flat` that it has no prior. Each
-    `unseen` coefficient is left out, and must have a row of its own that holds a single 1.
-    `remainder` is `gram - rowsᵀ rows`.
+    `proper` says that it is known to be positive definite. Each `unseen` coefficient is left out,
+    and must have a row of its own that holds a single 1. `remainder` is `gram - rowsᵀ rows`.
+    A direction is not resolved if changing each column by a length of its `blur` could undo it.
     """
-    inverse = _invert(lax.stop_gradient(rows), dtype, *map(jnp.asarray, (proper, flat, unseen)))
+    rows, blur = lax.stop_gradient((rows, blur))
+    inverse = _invert(rows, dtype, *map(jnp.asarray, (proper, blur, unseen)))
     if remainder is not None:
         inverse = _corrected(inverse, lax.stop_gradient(remainder))
     return _following(inverse, gram)

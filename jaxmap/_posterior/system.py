@@ -8,10 +8,10 @@ from jax import Array, lax
 from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options
 from jaxmap._linalg import augmented
-from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, square_root
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.products import dot, norm, row_dot
-from jaxmap._model.accuracy import EVIDENCE_ERROR
+from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._model.accuracy import BLUR_ROUNDINGS, EVIDENCE_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._posterior.design import KeptDesign, Rows, Scatter, matrix_of, scatter_of
 from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
@@ -115,16 +115,30 @@ def _unit(scale: Array, lengths: Array) -> Array:
     return jnp.where(scale == 0, scale, jnp.where(jnp.isposinf(unit), 1, unit))
 
 
+def _blur(scatter: Scatter, model: PreparedModel) -> Array:
+    """How far rounding X may have moved each column, as a share of its length about the mean."""
+    level = scatter.mean.value * square_root(scatter.weight.value)
+    growth = jnp.hypot(1, ratio(*lax.stop_gradient((level, length(scatter.rows, 0)))))
+    return BLUR_ROUNDINGS * roundoff(model.dtype) * growth
+
+
 def _under_scales(
-    scatter: Scatter, model: PreparedModel, scale: Array, unit: Array, rows: Array, gram: Array
+    scatter: Scatter,
+    model: PreparedModel,
+    scale: Array,
+    unit: Array,
+    rows: Array,
+    gram: Array,
+    blur: Array,
 ) -> System:
     """Factorise under independent priors, from rows whose columns were multiplied by `unit`."""
     flat = jnp.isposinf(scale)
     untouched = flat & ~rows.any(0)
     ridge = jnp.where((unit == 0) | untouched, 1, over_scale(unit, scale))
     rows, gram = jnp.concatenate([rows, jnp.diag(ridge)]), gram + jnp.diag(ridge * ridge)
-    no_prior = (flat | (scale == 0)).all()
-    inverse = invert(rows, gram, model.dtype, ~flat.any(), untouched, flat=no_prior)
+    # With no prior, what the inputs' own rounding has made is no direction.
+    blur = jnp.where(flat & ~untouched, blur * length(rows, 0), 0)
+    inverse = invert(rows, gram, model.dtype, ~flat.any(), untouched, blur=blur)
     slack = lax.stop_gradient(unit) * inverse.slack
     inverse = inverse._replace(columns=unit[:, None] * inverse.columns, slack=slack)
     # A flat prior has density 1, and an untouched coefficient is not integrated at all.
@@ -135,11 +149,13 @@ def _under_scales(
 
 def _under_precision(scatter: Scatter, model: PreparedModel, prior: Precision) -> System:
     rows, gram = scatter.whitened(model.noise)
+    blur = jnp.where(prior.root.any(1), 0, _blur(scatter, model) * length(rows, 0))
     gram += dot(prior.root, prior.root.T) + prior.remainder
     rows = jnp.concatenate([rows, prior.root.T])
     untouched = ~rows.any(0)
     rows = jnp.concatenate([rows, jnp.diag(untouched.astype(rows.dtype))])
-    inverse = invert(rows, gram, model.dtype, prior.rank == len(gram), untouched, prior.remainder)
+    proper = prior.rank == len(gram)
+    inverse = invert(rows, gram, model.dtype, proper, untouched, prior.remainder, blur)
     log_height = prior.log_density_at_loc + jnp.sum(~untouched, dtype=rows.dtype) * LOG_ROOT_2PI
     system = _dense(scatter, model, inverse, untouched, len(gram) - prior.rank, log_height)
     return system._replace(resolved=system.resolved & prior.clear)
@@ -176,7 +192,8 @@ def _wide(scatter: Scatter, model: PreparedModel, scale: Array) -> System:
     whitened = dot(kernel.columns.T, rows[:, kept])
     unit = _unit(scale[kept], length(whitened, 0))
     whitened *= unit[None]
-    inner = _under_scales(scatter, model, scale[kept], unit, whitened, row_dot(whitened, whitened))
+    gram, blur = row_dot(whitened, whitened), _blur(scatter, model)[kept]
+    inner = _under_scales(scatter, model, scale[kept], unit, whitened, gram, blur)
     assert isinstance(inner.root, DenseRoot)
     diverges = inner.diverges | (flat & (lengths > 0)).any()
     precise = stored_roundoff(rows, model.dtype) * length(rest, 1).max() < _LARGEST_LEFTOVER
@@ -198,7 +215,8 @@ def _factorise(scatter: Scatter, model: PreparedModel) -> System:
     if scatter.is_wide:
         return _wide(scatter, model, scale)
     unit = _unit(scale, length(scatter.rows, 0) / model.noise)
-    return _under_scales(scatter, model, scale, unit, *scatter.whitened(model.noise, unit))
+    rows, gram = scatter.whitened(model.noise, unit)
+    return _under_scales(scatter, model, scale, unit, rows, gram, _blur(scatter, model))
 
 
 def layout(design: KeptDesign, penalty: Penalty) -> tuple[int, int, bool]:

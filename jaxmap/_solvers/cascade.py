@@ -86,7 +86,8 @@ def on_lowering(function: Callable, options: Options, tree: Any, rank: int, shap
     def lowered(platform: Platform, tree: Any) -> Any:
         chunking = options.chunking._replace(on_cpu=platform.name == "cpu")
         dtype = jax.tree.leaves(tree)[0].dtype
-        return function(tree, options._replace(chunking=chunking, platform=platform, dtype=dtype))
+        own = options._replace(dtype=dtype, from_floats=options.from_floats or dtype == "f4")
+        return function(tree, own._replace(chunking=chunking, platform=platform))
 
     def locally(tree: Any) -> Any:
         return once_platform_is_known(lowered, tree, batched(tree))

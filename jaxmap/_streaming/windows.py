@@ -143,13 +143,15 @@ def _present(data: Data) -> Array:
     return ~jnp.any(jnp.stack([jnp.isnan(data.X).any(-1), data.sample_weight == 0, *gaps]), 0)
 
 
-def _unsettled(call: Call, status: Array, rows: Array, mean: Array, error: Any) -> Unsettled | None:
+def _unsettled(
+    call: Call, status: Array, rows: Array, mean: Array, error: Any, given: float = 0
+) -> Unsettled | None:
     """That of one window, from its centred rows and their relative error."""
     if not isinstance(prior := call.model.prior, Gaussian) or prior.cov is not None:
         return None
     rows, mean, prior, error = lax.stop_gradient((rows, mean, prior, error))
     none = alike(Unsettled(jnp.zeros_like(mean, bool), jnp.bool_(False)), rows, prior)
-    find = partial(unsettled, jnp.nan_to_num(rows), mean, prior, error, _thin_svd)
+    find = partial(unsettled, jnp.nan_to_num(rows), mean, prior, error, _thin_svd, given)
     return when(status == Status.ILL_CONDITIONED.value, lambda _: find(), none)
 
 
@@ -182,7 +184,7 @@ def _by_rows(read: Callable, windows: Windows, call: Call) -> list[Stage]:
             weights *= _kept(own["age"])
         result = (one := with_values(arguments[0], own | {"sample_weight": weights})).answer()
         rows = centred_rows(own["X"], weights, call.options.fit_intercept)
-        flat = _unsettled(one, result.status, *rows, roundoff(own["X"]))
+        flat = _unsettled(one, result.status, *rows, *[roundoff(own["X"])] * 2)
         return Mapped(read(result), flat, count)
 
     starts = lax.broadcast_to_rank(jnp.arange(max(n, 1), dtype=jnp.int32) + 1, rank)

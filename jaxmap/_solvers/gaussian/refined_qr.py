@@ -25,6 +25,7 @@ from jaxmap._linalg import augmented
 from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.pairs import accurate_dot, split
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
+from jaxmap._model.accuracy import BLUR_ROUNDINGS, CANCELLING
 from jaxmap._model.status import blanked, status_of
 from jaxmap._solvers.certify import optimality_of, solution
 
@@ -107,6 +108,20 @@ def _misfit(standard: Standard, point: Point) -> Point:
     return Point(f, (coarse - prior.root_ridge**2 * offset) + fine, None)
 
 
+def _follows_rounding(system: Factorised, standard: Standard, x: Array) -> Array:
+    """Whether x cancels, along columns that only the rounding of X to float32 parts."""
+    columns, offset = system.prior.columns, x - standard.centre
+    blur = lengths = norm(columns.weighted, 0)
+    if columns.shift is not None:
+        levels = jnp.append(columns.shift, 0) * columns.unit * norm(jnp.sqrt(columns.weights))
+        blur = jnp.hypot(lengths, levels)
+    # Such an x lies along the weakest direction, so one step of inverse iteration measures that.
+    blur *= BLUR_ROUNDINGS * roundoff(jnp.float32)
+    image = system.factor.solve(0 * columns.omega, blur * blur * offset)[1]
+    cancels = norm(lengths * offset) > CANCELLING * standard.size
+    return cancels & (norm(blur * image) > norm(blur * offset))
+
+
 class _Refinement(NamedTuple):
     point: Point
     change: Array
@@ -155,6 +170,8 @@ def _solve(options: Options, system: Factorised, target: Target) -> Solution:
     extra_digits = min(1, math.sqrt(len(residual)) * 2.0 ** -(jnp.finfo(x.dtype).nmant // 2))
     unseen = u * extra_digits * factor.inverse_norm * norm(state.point.u) / size(x)
     solved = ~factor.singular & (state.change + unseen <= _ACCEPTED_ERROR)
+    if options.from_floats and x.dtype == "f8" and prior.cov is None and target.tilt is None:
+        solved &= ~_follows_rounding(system, standard, x)
     coef, intercept = standard.to_user(x)
     solved = (solved | ~columns.row_scale.any()) & jnp.isfinite(coef.astype(options.dtype)).all()
 

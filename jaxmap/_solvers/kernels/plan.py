@@ -58,6 +58,7 @@ class Shape(NamedTuple):
 
     kernel: int
     doubles: int
+    from_floats: int
     n: int
     p: int
     given: int
@@ -199,6 +200,7 @@ def make_plan(
     shape = Shape(
         kernel=table.index(kernel),
         doubles=int(X.dtype == np.float64),
+        from_floats=int(options.from_floats or X.dtype == np.float32),
         n=n,
         p=p,
         given=bits(operands),

@@ -5,6 +5,9 @@
 
 namespace JAXMAP_BUILD {
 
+// Columns of floats count as dependent if no more than this share parts them: `BLUR_ROUNDINGS`.
+constexpr double kBlur = 2 * Digits<float>::kRoundoff;
+
 using namespace jaxmap;
 
 // Gives the solvers their shape. NVRTC gets it as constants, in a type with the same field names.

@@ -71,6 +71,20 @@ struct Design : Shaped {
   }
   INLINE Rough gain_at(int j) const { return kScaled ? gain(j) : Rough(1); }
 
+  // Whether nothing but the rounding of X to floats parts some of these columns. `each(use)` calls
+  // `use(j, variance)` for each, with its entry on the diagonal of the Hessian's inverse.
+  template <class Each>
+  INLINE bool is_blurred(Each each) const {
+    // Only a rung with more digits than the input can mistake its rounding for data.
+    if (!shape.from_floats || sizeof(Real) == 4) return false;
+    double trace = 0;
+    each([&](int j, double variance) {
+      const double level = rough(shift[j]) * (kScaled ? gain[j] : 1);
+      trace += variance * (rough(squares[j]) + level * level * rough(total));
+    });
+    return trace * kBlur * kBlur > 1;
+  }
+
   INLINE void adopt(const Dataset<In>& data) {
     X = data[kX], weights = data[kWeights], ++serial;
     rows_first = -1, roots_first = has(shape, kWeights) ? -1 : roots_first;

@@ -79,6 +79,7 @@ struct Dual : Gaussian<In, Real> {
     if (has(shape, kResidual)) responses.write_residual(one, residual);
     bool trusted = drift < kLargestDrift && !inverse.singular && !too_flat;
     trusted &= error <= this->allowed_error(one);
+    trusted &= !(flats && is_blurred() && responses.cancels(offset, one.size()));
     trusted &= responses.answer(one, offset);
     if (has(shape, kTilt)) return this->verdict(one, trusted, steps + 1, 0);
     this->gradient_from_rows(one);
@@ -87,6 +88,13 @@ struct Dual : Gaussian<In, Real> {
 
  private:
   INLINE int size() const { return flats ? corner + flats : n; }
+
+  OUTLINE bool is_blurred() const {
+    return design.is_blurred([&](auto use) {
+      for (int k = corner; k < corner + flats; ++k)
+        use(flat_columns[k - corner], -rough(inverse.matrix[k][k]) * unit[k] * unit[k]);
+    });
+  }
 
   INLINE void choose_flat_columns() {
     auto exceeds = [&](int j, Plain<Real> bar) {

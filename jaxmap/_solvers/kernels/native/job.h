@@ -20,7 +20,9 @@ enum Operand {
 // What is the same for all datasets. On a GPU it is a constant of the first rung.
 struct Shape {
   Index kernel;  // the row of `kernels.def` that it is named after
-  Index doubles, n, p;
+  Index doubles;
+  Index from_floats;  // X is in floats, or was made from floats
+  Index n, p;
   Index given;        // a bit for each operand that is present
   Index per_feature;  // a bit for each parameter that has p entries rather than one
   Index fit_intercept, positive;

@@ -82,6 +82,7 @@ struct Pivoting : Shaped {
     }
 
     for (int j : parts<Real>(p)) offset.set(j, method.point(j) * penalty.unit(j));
+    if constexpr (kConfined) usable &= !(responses.cancels(offset, size) && is_blurred());
     const bool finite = responses.answer(one, offset);
     if constexpr (kConfined)
       method.write_exactly(one.data);
@@ -153,6 +154,14 @@ struct Pivoting : Shaped {
       for (int i : parts<Real>(design.count)) terms = terms + rough(residual(i) * residual(i)) / 2;
     });
     return square_root(double(sum(terms))) <= tolerance;
+  }
+
+  OUTLINE bool is_blurred() const {
+    return design.is_blurred([&](auto use) {
+      for (int j = 0; j < p; ++j)
+        if (rough(method.diagonal[j]) < 0)
+          use(j, -rough(method.diagonal[j]) * penalty.unit[j] * penalty.unit[j]);
+    });
   }
 
   INLINE double certified_gap(const One& one, double size) {

@@ -71,7 +71,7 @@ struct Posterior : Primal<In, Real> {
       }
       representable = write_sums(one, terms, status != kInvalidInput);
     }
-    const bool trusted = sound && representable && drift <= kPromisedError<In>;
+    const bool trusted = sound && representable && !this->blurred && drift <= kPromisedError<In>;
     if (status == kConverged && !(trusted && is_finite(log_normaliser))) status = kUnfinished;
     if (has(shape, kStd)) write_factorisation(one.data, status == kConverged);
     write<int>(one.data.integer(kStatus), status);

@@ -21,6 +21,7 @@ struct Primal : Gaussian<In, Real> {
   Row<Real> side, step;
   Matrix<Real> projection;  // Z A⁻¹
   const double rounding;
+  bool blurred = false;  // whether only the rounding of X parts some columns
 
   // What floats could not do with the datasets interleaved, they will hardly do one at a time.
   static INLINE bool suits(Known shape) { return sizeof(Real) > 4 || !shape.interleaved; }
@@ -82,6 +83,7 @@ struct Primal : Gaussian<In, Real> {
       if (write_residuals(one, moved) > kResidualError && sizeof(In) == 4 && !kIsTwofold<Real>)
         allowed = -1;
     }
+    if (blurred && responses.cancels(offset, one.size())) allowed = -1;
     const bool finite = responses.answer(one, offset);
     return this->verdict(one, sound && finite && error <= allowed, steps,
                          optimality(one, correlations, length));
@@ -99,6 +101,10 @@ struct Primal : Gaussian<In, Real> {
       }
     }
     inverse.sweep(p, penalty.unit, rounding);
+    blurred = design.is_blurred([&](auto use) {
+      for (int j = 0; j < p; ++j)
+        use(j, rough(inverse.matrix[j][j]) * penalty.unit[j] * penalty.unit[j]);
+    });
     if (shape.projects) project();
     return true;
   }

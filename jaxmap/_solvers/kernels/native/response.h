@@ -7,6 +7,8 @@ namespace JAXMAP_BUILD {
 
 // Under this share of ‖y‖, an answer counts as near zero.
 constexpr double kNearZero = 0.1;
+// Coefficients cancel if they are this many times larger than what they fit.
+constexpr double kCancelling = 10;
 
 template <class In, class Real>
 struct Response {
@@ -119,6 +121,12 @@ struct Responses : Shaped {
     const double size = greater(norm<Real>(p, coef), kNearZero * one.y_length);
     // Where `loc` is all that a zero answer is measured against, the last rung's digits run out.
     return kScaled ? greater(size, 0x1p-53 * one.loc_length) : size;
+  }
+
+  // Whether the answer to a fit cancels, so that columns which only rounding parts would spoil it.
+  INLINE bool cancels(Row<Real> offset, double size) const {
+    auto term = [&](int j) { return rough(offset(j)) * design.lengths(j); };
+    return !has(shape, kTilt) && norm<Real>(p, term) > kCancelling * size;
   }
 
   // Writes the coefficients and the intercept, and changes `offset` to match what was written.

@@ -57,7 +57,7 @@ class WindowsRung : Shaped {
   // A square under the first may have underflowed, which a sum over the second would not notice.
   static constexpr double kFaint = 1e-280, kClear = 1e-240;
   // A column has a part in a dependence if it has more than this share of the squares.
-  static constexpr double kLeastShare = 1e-12;
+  static constexpr double kLeastShare = 1e-12, kClearPart = 100;
 
   // Only every `segment`th tail is kept, and those between are found again when they are due.
   const Index window, blocks, segment, segments, size;
@@ -283,6 +283,20 @@ class WindowsRung : Shaped {
     return sum;
   }
 
+  // The square of what rounding to floats may have added to a flat column.
+  INLINE Doubles blur(const Scatter& whole, int j) const {
+    const Doubles level = whole.anchor[j] + whole.mean[j];
+    return multiply_add(whole.counts[Scatter::kTotal] * level, level, squares[j]) * flat[j] *
+           (shape.from_floats ? kBlur * kBlur : 0);
+  }
+
+  // Whether no more than that parts the column that is in `row` from those before it.
+  INLINE Mask<double> is_blurred(const Scatter& whole, int j) const {
+    Doubles sum = 0;
+    for (int k = 0; k <= j; ++k) sum = multiply_add(row[k] * row[k], blur(whole, k), sum);
+    return sum > row_of(whole, j)[0];
+  }
+
   // Takes out each flat column that those before it explain, as in Miller's AS 274, and blanks
   // every coefficient that could change along with it.
   OUTLINE void drop_unsettled(const Scatter& whole, Mask<double> doubtful) {
@@ -291,20 +305,24 @@ class WindowsRung : Shaped {
       const Doubles sum = invert_column(whole, j), pivot = upper[0];
       const Mask<double> dropped =
           doubtful & (flat[j] > 0) &
-          !(sum * rounding * rounding < kAcceptedError * kAcceptedError * pivot);
+          (is_blurred(whole, j) |
+           !(sum * rounding * rounding < kAcceptedError * kAcceptedError * pivot));
+      // Each column seems to have a small part in what is left of this one.
+      const Doubles least = maximum(kLeastShare * sum, kClearPart * pivot);
       if (!any(dropped)) continue;
       Doubles level = 0, terms = 0;
       for (int k = 0; k <= j; ++k) {
         const Mask<double> joins =
-            dropped & (row[k] * row[k] * moved(whole, k) >= kLeastShare * sum) & (row[k] != 0);
+            dropped & (row[k] * row[k] * moved(whole, k) >= (k < j ? least : kLeastShare * sum)) &
+            (row[k] != 0);
         const Doubles weight = where(joins, row[k], 0),
                       term = weight * (whole.anchor[k] + whole.mean[k]);
         blanks[k] = where(joins, Doubles(nan()), blanks[k]);
         level = level + term,
         terms = terms + term * term + weight * weight * whole.mean[k] * whole.mean[k];
       }
-      blanks[p] =
-          where(level * level > kLeastShare * kLeastShare * terms, Doubles(nan()), blanks[p]);
+      const double share = shape.from_floats ? kClearPart * kBlur : kLeastShare;
+      blanks[p] = where(level * level > share * share * terms, Doubles(nan()), blanks[p]);
       for (int l = j; l <= p; ++l)
         row[l] = where(dropped, upper[l - j], 0),
         upper[l - j] = where(dropped, Doubles(0), upper[l - j]);
@@ -340,7 +358,13 @@ class WindowsRung : Shaped {
     const Doubles error = rounding * rounding * gain * (terms + gain * residual);
     const Doubles allowed =
         kAcceptedError * kAcceptedError * maximum(length, kNearZero * kNearZero * residual);
-    return (empty == 0) & (allowed >= error) & is_finite(allowed) &
+    // The gain bounds what `is_blurred` sums, so that is seldom needed.
+    Mask<double> suspect = gain < 0, clear = empty == 0;
+    for (int j = 0; shape.from_floats && j < p; ++j)
+      suspect = suspect | (gain * blur(whole, j) > moved(whole, j));
+    for (int j = 0; any(suspect) && j < p; ++j)
+      invert_column(whole, j), clear = clear & !((flat[j] > 0) & is_blurred(whole, j));
+    return clear & (allowed >= error) & is_finite(allowed) &
            (gain * rounding * rounding < kAcceptedError * kAcceptedError) &
            ((whole.counts[Scatter::kFaintRows] == 0) | (least > kClear));
   }

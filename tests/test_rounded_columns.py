@@ -1,0 +1,73 @@
+"""Columns that depend on each other, but for their rounding to float32, settle nothing."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxmap as jm
+import jaxmap.tables
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
+
+FLAT, LEVEL, N = jm.Gaussian(scale=np.inf), {"fit_intercept": True}, 60
+RNG = np.random.default_rng(0)
+OWN, CELSIUS, PARTS = RNG.normal(size=N), RNG.normal(15, 8, N), RNG.normal(100, 15, (N, 2))
+COLUMNS = {
+    "shares": RNG.dirichlet([8, 8, 8], N),
+    "units": np.c_[CELSIUS, CELSIUS + 273.15, RNG.normal(size=N)],
+    "total": np.c_[PARTS, PARTS.sum(1)],
+    "sound": RNG.normal(100, 15, (N, 3)),
+}
+X = np.float32([np.c_[columns, OWN] for columns in COLUMNS.values()])
+Y = np.float32(OWN + RNG.normal(size=N))
+WIDE = np.concatenate([X, np.float32(RNG.normal(size=(4, N, 3 * N)))], -1)
+PARTLY_FLAT = jm.Gaussian(scale=np.float32([np.inf] * 4 + [0.05] * 3 * N))
+CALLS = {
+    "fit": lambda: jm.fit(X, Y, FLAT, **LEVEL),
+    "wide fit": lambda: jm.fit(WIDE, Y, PARTLY_FLAT, **LEVEL),
+    "posterior": lambda: jm.posterior(X, Y, FLAT, **LEVEL),
+    "wide posterior": lambda: jm.posterior(WIDE, Y, PARTLY_FLAT, **LEVEL),
+    "precision": lambda: jm.posterior(X, Y, jm.Gaussian(precision=np.zeros((4, 4), "f4")), **LEVEL),
+    "logistic": lambda: jm.fit(X, np.float32(Y > 0), FLAT, likelihood=jm.Bernoulli(), **LEVEL),
+    "bounded": lambda: jm.fit(X, Y, jm.Bounded(FLAT, lower=-1e12), **LEVEL),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_they_are_flagged_and_cost_no_other_dataset_its_answer(call):
+    assert_array_equal(CALLS[call]().status, [jm.Status.ILL_CONDITIONED] * 3 + [0])
+
+
+def test_so_they_are_on_the_jax_route():
+    assert_array_equal(jm.fit(X, Y, FLAT, method="jax", **LEVEL).converged, [0, 0, 0, 1])
+
+
+def test_the_warning_names_them():
+    with pytest.warns(jm.ConvergenceWarning, match="columns 0, 1 of X and the intercept depend"):
+        jm.fit(X[1], Y, FLAT, **LEVEL)
+
+
+@pytest.mark.parametrize("window", [None, N])
+@pytest.mark.parametrize("entry", ["fit", "posterior"])
+def test_tables_blank_them_and_keep_the_rest(entry, window):
+    names = ["celsius", "kelvin", "other", "own"]
+    table = pd.DataFrame(X[1], columns=names).assign(y=Y)
+    found = getattr(jm.tables, entry)(table, "y", names, FLAT, window=window, **LEVEL).iloc[-1]
+    expected = np.linalg.lstsq(np.c_[X[1, :, 1:], np.ones(N)], Y)[0]
+    assert_allclose(np.float64(found[names]), [np.nan, np.nan, *expected[1:3]], 1e-3)
+
+
+def test_columns_that_float32_holds_apart_still_converge():
+    year = np.arange(2010.0, 2021)
+    design, y = np.float32(np.c_[year, year**2]), Y[:11]
+    curvature = np.polyfit(year - 2015, np.float64(y), 2)[0]
+    for found in jm.fit(design, y, FLAT, **LEVEL), jm.rolling(design, y, FLAT, 11, **LEVEL):
+        assert np.ravel(found.converged)[-1]
+        assert_allclose(np.ravel(found.coef)[-1], curvature, 1e-4)
+
+
+def test_a_faint_prior_still_shares_out_exact_repeats():
+    found = jm.fit(np.float32(np.c_[OWN, OWN]), Y, jm.Gaussian(scale=1e7))
+    assert found.converged
+    assert_allclose(found.coef, OWN @ Y / (OWN @ OWN) / 2, 1e-3)
