@@ -117,7 +117,7 @@ def _follows_rounding(system: Factorised, standard: Standard, x: Array) -> Array
         blur = jnp.hypot(lengths, levels)
     # Such an x lies along the weakest direction, so one step of inverse iteration measures that.
     blur *= BLUR_ROUNDINGS * roundoff(jnp.float32)
-    image = system.factor.solve(0 * columns.omega, blur * blur * offset)[1]
+    image = system.correct(Point(0 * columns.omega, blur * blur * offset, None)).x
     cancels = norm(lengths * offset) > CANCELLING * standard.size
     return cancels & (norm(blur * image) > norm(blur * offset))
 
