@@ -6,6 +6,8 @@ from calls import by_dtype, fit_case, standard_batch
 from cases import BATCH, N, P, conditioned_case, random_case, stack
 from reference import assert_right, assert_right_where_promised, is_promised
 
+import jaxmap as jm
+
 pytestmark = pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
 both_routes = pytest.mark.usefixtures("route")
 SHAPES = {"tall": (N, P), "many columns": (80, 24), "wide": (12, 30)}
@@ -71,3 +73,15 @@ def test_sparse_fits_are_right_on_nearly_parallel_columns(kind, dtype):
         cases = [random_case(kind, seed, correlation=1 - gap) for seed in range(4)]
         case = standard_batch([c.but(scale=c.scale * f) for c in cases for f in (1, 10, 1e2, 1e3)])
         assert_right(case, fit_case(case, dtype))
+
+
+def test_an_answer_so_wild_that_its_length_overflows_is_not_trusted():
+    """Many faint priors on one design with a heavy row, whose small eigenvalues are rounding."""
+    rng = np.random.default_rng(0)
+    X = np.float32(np.concatenate([rng.random((8, 1, 47, 10)), np.full((8, 1, 1, 10), 1e6)], 2))
+    truth = rng.normal(size=10)
+    y, noise = np.float32(X @ truth), np.geomspace(1e-7, 1e-3, 16, dtype="f4")
+    fit = jm.fit(X, y, jm.Gaussian(scale=2), noise_scale=noise, method="jax")
+    exact = np.linalg.pinv(np.float64(X)) @ np.float64(y)[..., None]
+    assert np.all(fit.converged)
+    assert np.abs(fit.coef - exact[..., 0]).max() < 1e-2

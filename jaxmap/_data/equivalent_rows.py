@@ -15,7 +15,7 @@ from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import length, square_root
 from jaxmap._linalg.pairs import Pair, outer
 from jaxmap._linalg.products import roundoff
-from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within
 from jaxmap._model.results import Fit
 from jaxmap._model.status import is_valid
 
@@ -110,7 +110,7 @@ def is_steady(rows: EquivalentRows, coef: Array, standard_errors: Array) -> Arra
     of_sums = lax.broadcast_to_rank(rows.rounding[..., 0], size.ndim) * (y_length + size)
     error = gain**2 * (of_sums + roundoff(coef) * length(residual, -1))
     error += gain * roundoff(coef) * (y_length + size)
-    return error <= ACCEPTED_ERROR * jnp.maximum(size, NEAR_ZERO * y_length)
+    return is_within(error, ACCEPTED_ERROR * jnp.maximum(size, NEAR_ZERO * y_length))
 
 
 def intercept(sums: Sums, result: Fit) -> Array:

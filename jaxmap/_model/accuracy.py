@@ -26,3 +26,8 @@ def promised_error(like: Array | DTypeLike) -> float:
 def promised_gap(like: Array | DTypeLike) -> float:
     """How far the objective may lie above its minimum, relative to the objective at `loc`."""
     return 1e-6 if roundoff(like) == roundoff(jnp.float32) else 1e-12
+
+
+def is_within(error: Array, allowed: Array) -> Array:
+    """Whether an error is allowed. An allowance that has overflowed vouches for nothing."""
+    return (error <= allowed) & jnp.isfinite(allowed)

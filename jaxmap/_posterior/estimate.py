@@ -20,7 +20,7 @@ from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.elementwise import length, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, promised_error
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_error
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.status import Status, blanked, is_valid, status_of
 from jaxmap._posterior.design import Scatter, pool
@@ -99,7 +99,7 @@ def _errors(
         reach = norm(lengths[:, None] * dot(system.gains.retained, prior.error_root))
         energy_error += 2 * along**2
         error += reach * along * ACCEPTED_ERROR / promised_error(jnp.float32) / 3
-    accurate = error <= ACCEPTED_ERROR / 3 * jnp.maximum(size, NEAR_ZERO * residual)
+    accurate = is_within(error, ACCEPTED_ERROR / 3 * jnp.maximum(size, NEAR_ZERO * residual))
     return accurate & (squared * gain**2 <= ACCEPTED_ERROR), energy_error, terms
 
 

@@ -17,7 +17,7 @@ from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._linalg.semidefinite import symmetrised
-from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, status_of
@@ -215,7 +215,7 @@ def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
     optimality = optimality_of(jnp.maximum(state.excess, 0), norm(data.y) + norm(state.w / q.unit))
     trusted = (
         ~stopped
-        & ((_error(q, state) <= ACCEPTED_ERROR / 3 * size) | ~lengths.any())
+        & (is_within(_error(q, state), ACCEPTED_ERROR / 3 * size) | ~lengths.any())
         & target.accepts(optimality)
     )
     if penalty.cov is not None and penalty.spectrum is not None:

@@ -7,7 +7,7 @@ from jaxmap._data.design import Response
 from jaxmap._data.problem import Solution
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import norm
-from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, promised_error
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_error
 from jaxmap._model.status import UNFINISHED, blanked, is_valid, status_of
 
 
@@ -52,7 +52,7 @@ def quick_solution(
         residual = design.weigh(response.residual(blanked(coef, valid)))
         moved = 4 * design.rounding * (response.length + norm(coef * design.lengths))
         heaviest = jnp.sqrt(design.row_weights.max())
-        trusted &= moved * heaviest <= ACCEPTED_ERROR / 3 * norm(residual)
+        trusted &= is_within(moved * heaviest, ACCEPTED_ERROR / 3 * norm(residual))
     status = status_of(trusted, valid, UNFINISHED)
     found = solution(coef, response.intercept(coef), status, steps, optimality)
     return found._replace(residual=residual)
@@ -79,5 +79,5 @@ def whitened_solution(
     violations = (scales * correlations - strength * whitened) / jnp.sqrt(lengths**2 + strength)
     # The longest whitened column converts the error to the data's units.
     size = norm(whitened) * lengths.max() + norm(response.loc * design.lengths)
-    trusted = solve_error * size <= allowed_error(response, coef)
+    trusted = is_within(solve_error * size, allowed_error(response, coef))
     return quick_solution(response, coef, violations, trusted, valid)

@@ -12,7 +12,7 @@ from jaxmap._data.design import Design, design_stages, in_range, respond
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg.factor import Factor
 from jaxmap._linalg.products import dot, norm, roundoff
-from jaxmap._model.accuracy import NEAR_ZERO
+from jaxmap._model.accuracy import NEAR_ZERO, is_within
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers.certify import allowed_error, quick_solution
 
@@ -72,7 +72,7 @@ def _solve(system: _System, target: Target) -> Solution:
     loc, contracts = response.loc, system.solve_error < _SLOWEST_CONTRACTION
 
     def accurate(state: _Refinement) -> Array:
-        return state.error <= allowed_error(response, loc + unit * state.scaled)
+        return is_within(state.error, allowed_error(response, loc + unit * state.scaled))
 
     def refine(state: _Refinement) -> _Refinement:
         offset = unit * state.scaled

@@ -22,7 +22,7 @@ from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.factor import probe
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
-from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, promised_gap
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_gap
 from jaxmap._model.status import Status, status_of
 from jaxmap._solvers.certify import solution
 from jaxmap._solvers.sparse import proximal
@@ -201,7 +201,9 @@ def _pins_coefficients(standard: Standard, state: _ActiveSet, length: Array) -> 
     factor = augmented.factorise(prior.columns.weighted, prior.root_ridge, near)
     step = factor.solve(jnp.zeros_like(state.residual), jnp.where(near, gradient, 0))[1]
     error = norm(step) + u * jnp.sqrt(factor.inverse_norm) * (size + norm(state.residual))
-    return ~factor.singular & (error <= ACCEPTED_ERROR / 3 * jnp.maximum(size, NEAR_ZERO * length))
+    return ~factor.singular & is_within(
+        error, ACCEPTED_ERROR / 3 * jnp.maximum(size, NEAR_ZERO * length)
+    )
 
 
 def _start(standard: Standard, baseline: Array, init: Array | None) -> Array:
