@@ -62,7 +62,17 @@ def test_with_no_wider_float_they_are_right_or_flagged(check, prior, layout, pre
     assert 0 < outcomes(check, prior, layout) < 0.7
 
 
-@pytest.mark.parametrize(("method", "most_flagged"), [("auto", 0.02), ("jax", 0.1)])
+@pytest.mark.parametrize(
+    ("check", "prior", "layout", "groups"),
+    [("bounds", "scale", WIDE, 24), ("total", "scale", MASKED, 24), ("groups", "lasso", TALL, 6)],
+)
+@pytest.mark.slow
+def test_so_are_bounds_and_groups(check, prior, layout, groups, pretend_backend):
+    pretend_backend("tpu")
+    assert outcomes(check, prior, layout, groups=groups) < 0.8
+
+
+@pytest.mark.parametrize(("method", "most_flagged"), [("auto", 0.03), ("jax", 0.1)])
 def test_nearly_dependent_bounded_columns_are_not_taken_for_ties(method, most_flagged):
     """About one dataset in a thousand here has a minimiser that only a faint ridge decides."""
     assert outcomes("bounds", "scale", WIDE, method, groups=32) < most_flagged

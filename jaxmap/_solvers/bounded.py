@@ -182,6 +182,8 @@ def _error(q: Quadratic, state: _ActiveSet) -> Array:
     reach = norm(ways / q.unit[:, None], 0)
     # Any value suits a column that depends on the free ones, unless it has a ridge, however weak.
     dependent = curvature <= (_DEPENDENT_ROUNDINGS * roundoff(slack) * reach) ** 2
+    if slack.dtype == "f4":  # the input's own digits cannot tell that from nearly depending
+        ridges = jnp.where(q.data.rows.any(0), jnp.maximum(ridges, roundoff(slack) ** 2), ridges)
     curvature = jnp.where(dependent, ridges, curvature)
     doubtful = ~state.free & (doubt > 0) & (curvature > 0)
     hidden = jnp.where(doubtful, doubt / curvature * reach, 0).max()
@@ -215,7 +217,13 @@ def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
     optimality = optimality_of(jnp.maximum(state.excess, 0), norm(data.y) + norm(state.w / q.unit))
     trusted = (
         ~stopped
-        & (is_within(_error(q, state), ACCEPTED_ERROR / 3 * size) | ~lengths.any())
+        & data.in_range(q.hessian)
+        & (
+            is_within(
+                _error(q, state), least_squares.allowed_error(size, ACCEPTED_ERROR / 3) * size
+            )
+            | ~lengths.any()
+        )
         & target.accepts(optimality)
     )
     if penalty.cov is not None and penalty.spectrum is not None:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._data.design import Design, Response, checked, respond
+from jaxmap._data.design import Design, Response, checked, in_range, respond
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._linalg.products import dot, row_dot
+from jaxmap._model.accuracy import promised_error
 from jaxmap._model.priors.penalty import Penalty
 
 Prepared = tuple[Design, Array, Array]  # a checked design, its `rows`, and their Gram matrix
@@ -46,6 +47,12 @@ class LeastSquares(NamedTuple):
         init, loc = self.response.target.init, self.response.loc
         return loc if init is None else jnp.where(jnp.isfinite(init), init, loc)
 
+    def in_range(self, hessian: Array) -> Array:
+        """Whether y and this Hessian are of sizes at which their products can be trusted."""
+        squares = jnp.append(jnp.diag(hessian), dot(self.y, self.y))
+        seen = jnp.append(self.rows.any(0), self.y.any())
+        return (in_range(squares) | ~seen).all()
+
     def neg_gradient(self, w: Array) -> Array:
         """Minus the gradient, from the rows, which keep more digits than the Gram matrix."""
         return row_dot(self.y - dot(self.rows, w), self.rows)
@@ -55,6 +62,11 @@ def is_usable(design: Design, penalty: Penalty, target: Target) -> Array:
     """Whether one dataset's data, penalty and target are valid."""
     y_valid = jnp.all(jnp.isfinite(target.y) | (design.row_weights == 0))
     return design.valid & y_valid & penalty.valid() & target.valid()
+
+
+def allowed_error(like: Array, in_doubles: float) -> float:
+    """The relative error to accept. Only ill-conditioned columns take doubles near their limit."""
+    return promised_error(like) if like.dtype == "f4" else in_doubles
 
 
 def stages(solve: Callable, problem: Problem, options: Options) -> list[Stage]:
