@@ -2,12 +2,13 @@
 
 import gc
 import os
+from contextlib import ExitStack
 
 import jax
 import numpy as np
 import pytest
 
-from jaxmap._batching.platform import Platform
+from benchmarks.platforms import always_compiling, posing_as
 from jaxmap._eager import program
 from jaxmap._solvers.kernels import call, library
 
@@ -30,18 +31,28 @@ def pytest_addoption(parser):
     parser.addoption("--compiled", action="store_true", help="compile every call, as off a CPU")
 
 
-def pytest_configure(config):
-    if config.getoption("--compiled"):
-        program.is_eager = lambda: False
+def _parameters(item):
+    return getattr(getattr(item, "callspec", None), "params", {})
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The JAX route is slow to compile, so by default its float32 tests stand for both dtypes."""
     for item in items:
-        given = getattr(getattr(item, "callspec", None), "params", {})
+        given = _parameters(item)
         if given.get("route") == "jax" and given.get("dtype") is np.float64:
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def compiled_jax_route(request):
+    """Run a test of the JAX route through XLA, as users of `jit` and of accelerators do."""
+    given = _parameters(request.node)
+    in_jax = given.get("route", given.get("method")) in ("jax", "solve", "qr", "fista")
+    with ExitStack() as stack:
+        if in_jax or request.node.get_closest_marker("compiled") or request.config.option.compiled:
+            stack.enter_context(always_compiling())
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -83,14 +94,7 @@ def x64():
 
 
 @pytest.fixture
-def pretend_backend(monkeypatch):
+def pretend_backend():
     """Make the library choose the methods and chunks of another platform, and run them here."""
-
-    def pretend(name):
-        jax.clear_caches()  # a cached trace would keep the choices made for the real platform
-        monkeypatch.setattr(jax, "default_backend", lambda: name)
-        platform = Platform("cuda" if name == "gpu" else "other")
-        monkeypatch.setattr("jaxmap._batching.platform.Platform", lambda *_: platform)
-
-    yield pretend
-    jax.clear_caches()
+    with ExitStack() as stack:
+        yield lambda name: stack.enter_context(posing_as(name))

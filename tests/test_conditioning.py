@@ -75,6 +75,7 @@ def test_sparse_fits_are_right_on_nearly_parallel_columns(kind, dtype):
         assert_right(case, fit_case(case, dtype))
 
 
+@pytest.mark.compiled
 def test_an_answer_so_wild_that_its_length_overflows_is_not_trusted():
     """Many faint priors on one design with a heavy row, whose small eigenvalues are rounding."""
     rng = np.random.default_rng(0)

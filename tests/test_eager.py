@@ -136,22 +136,38 @@ def test_a_new_shape_compiles_nothing(job, compilations):
     assert not compilations
 
 
+@pytest.mark.parametrize("method", ["auto", "jax"])
+def test_the_tests_of_the_jax_route_are_compiled(method, compilations):
+    jm.fit(A[0, :, :2], A[1, :, 0], jm.Gaussian(), method=method)
+    assert bool(compilations) == (method == "jax")
+
+
 def aligned_room(*shape):
     room = np.empty(np.prod(shape) + 16, "f4")
     return room[-room.ctypes.data % 64 // 4 :][: np.prod(shape)].reshape(shape)
 
 
-def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns():
-    X, y, found = aligned_room(100_000, 4), aligned_room(100_000), []
-    unit = jm.fit(np.eye(4, dtype="f4"), np.eye(4, dtype="f4")[0], FLAT)
-    for slope, rows in enumerate(rng.standard_normal((6, 100_000, 4), "f4")):
-        X[:], y[:] = rows, slope * rows[:, 0]
-        misfit = jm.neg_log_posterior_grad([slope, 0, 0, 0], X, y, FLAT)
-        found.append((jm.summarize(X, y), misfit, unit.predict(X), rows[:, 0]))
-    for slope, (summary, misfit, predicted, expected) in enumerate(found):
-        assert_allclose(summary.fit(FLAT).coef, [slope, 0, 0, 0], atol=1e-5)
-        assert_allclose(misfit, 0, atol=0.1)
-        assert_array_equal(predicted, expected)
+BORROWERS = {
+    "summary": lambda X, y, _: jm.summarize(X, y),
+    "gradient": lambda X, y, unit: jm.neg_log_posterior_grad(unit.coef, X, y, FLAT),
+    "prediction": lambda X, _, unit: unit.predict(X),
+}
+
+
+@pytest.mark.compiled  # the interpreter has always finished, while XLA runs behind the caller
+@pytest.mark.parametrize("name", BORROWERS)
+def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns(name):
+    X, y = aligned_room(400_000, 4), aligned_room(400_000)
+    unit = jm.Fit(np.ones(4, "f4"), np.float32(0), np.int32(0), None, None)
+    rows = rng.standard_normal((400_000, 5), "f4")
+    expected = jax.block_until_ready(BORROWERS[name](rows[:, :4].copy(), rows[:, 4].copy(), unit))
+    for _ in range(3):
+        X[:], y[:] = rows[:, :4], rows[:, 4]
+        found = BORROWERS[name](X, y, unit)
+        is_ready = all(leaf.is_ready() for leaf in jax.tree.leaves(found))
+        X[-9:] = y[-9:] = 0
+        assert is_ready
+        jax.tree.map(assert_array_equal, found, expected)
 
 
 SECONDS, RISE = 1.7e9 + np.arange(60.0)[:, None], 0.3 * np.arange(60.0)

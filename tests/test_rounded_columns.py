@@ -39,6 +39,7 @@ def test_they_are_flagged_and_cost_no_other_dataset_its_answer(call):
     assert_array_equal(CALLS[call]().status, [jm.Status.ILL_CONDITIONED] * 3 + [0])
 
 
+@pytest.mark.compiled
 def test_so_they_are_on_the_jax_route():
     assert_array_equal(jm.fit(X, Y, FLAT, method="jax", **LEVEL).converged, [0, 0, 0, 1])
 

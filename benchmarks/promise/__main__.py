@@ -2,13 +2,16 @@
 
 import itertools
 import warnings
+from argparse import Namespace
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import jax
 import numpy as np
 
+from benchmarks.platforms import always_compiling, posing_as
 from benchmarks.promise import constraints, likelihoods, outputs
 from benchmarks.promise.outputs import Verdict
 from benchmarks.promise.problems import GAUSSIAN, SPARSE, Batch, Setting, generate
@@ -40,6 +43,13 @@ CHECKS |= {
     name: (partial(likelihoods.fits, name), ("scale", "precision", "lasso"), ("auto", "jax"), 0.25)
     for name in ("Huber", "Bernoulli", "counts")
 }
+# These checks build their own prior from that of the setting.
+_WRAPPERS = {"bounds": "bounded", "total": "bounded", "groups": "group lasso"}
+MODES: dict[str, Callable[[], AbstractContextManager]] = {
+    "eager": nullcontext,
+    "compiled": always_compiling,
+    "no-float64": partial(posing_as, "tpu"),
+}
 
 
 def verdicts(name: str, setting: Setting, method: str, groups: int, seed: int) -> list[Verdict]:
@@ -54,36 +64,51 @@ def outcome(verdict: Verdict) -> str:
     return "flagged" if verdict.flagged else "right" if verdict.excess <= 1 else "silently wrong"
 
 
+def _batches(options: Namespace) -> Iterator[tuple[str, Setting, str, int]]:
+    """The check, the setting, the method and the number of groups of each batch of a run."""
+    layouts, groups = (LAYOUTS[:1], 2) if options.tiny else (LAYOUTS, options.groups)
+    for name in options.checks:
+        _, priors, methods, share = CHECKS[name]
+        priors = tuple(prior for prior in priors if prior in options.priors)
+        for prior, layout, method in itertools.product(priors, layouts, methods):
+            has_kernels = options.mode != "no-float64" and prior not in ("cov", "precision")
+            if method == "auto" or has_kernels:  # with none, "auto" has taken the JAX route
+                yield name, Setting(prior, *layout), method, max(round(groups * share), 1)
+
+
+def _table(heading: str, counts: Mapping[str, Counter]) -> str:
+    rows = (
+        [name, f"{c['right']:,}", f"{c['flagged'] / c.total():.2%}", c["silently wrong"]]
+        for name, c in {**counts, "all": sum(counts.values(), Counter())}.items()
+    )
+    return markdown_table([heading, "right", "flagged", "silently wrong"], rows)
+
+
 def main() -> None:
     parser = command_line(__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--groups", type=int, default=24, help="of 32 datasets, in each batch")
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
     parser.add_argument("--priors", nargs="+", default=GAUSSIAN + SPARSE)
-    options = parser.parse_args()
-    layouts, groups = (LAYOUTS[:1], 2) if options.tiny else (LAYOUTS, options.groups)
-    counts: dict[str, Counter] = defaultdict(Counter)
-    for name in options.checks:
-        _, priors, methods, share = CHECKS[name]
-        priors = tuple(prior for prior in priors if prior in options.priors)
-        for prior, layout, method in itertools.product(priors, layouts, methods):
-            if method == "jax" and prior in ("cov", "precision"):
-                continue  # "auto" has taken that route
-            setting, size = Setting(prior, *layout), max(round(groups * share), 1)
-            found = verdicts(name, setting, method, size, options.seed)
-            for verdict in found:
-                counts[verdict.output][outcome(verdict)] += 1
-            wrong = [verdict for verdict in found if outcome(verdict) == "silently wrong"]
-            worst = max(wrong, key=lambda verdict: verdict.excess, default="")
-            print(name, *setting, method, dict(Counter(map(outcome, found))), worst, flush=True)
-    counts["all"] = sum(counts.values(), Counter())
-    rows = (
-        [name, f"{c['right']:,}", f"{c['flagged'] / c.total():.2%}", c["silently wrong"]]
-        for name, c in counts.items()
+    parser.add_argument(
+        "--mode", choices=MODES, default="eager", help="as on a CPU, under jit, or on a TPU"
     )
-    table = markdown_table(["output", "right", "flagged", "silently wrong"], rows)
-    save(options.output / "promise", {"seed": options.seed, "counts": counts}, table)
-    if wrong_count := counts["all"]["silently wrong"]:
+    options = parser.parse_args()
+    by_output: dict[str, Counter] = defaultdict(Counter)
+    by_prior: dict[str, Counter] = defaultdict(Counter)
+    for name, setting, method, groups in _batches(options):
+        with MODES[options.mode]():
+            found = verdicts(name, setting, method, groups, options.seed)
+        for verdict in found:
+            by_output[verdict.output][outcome(verdict)] += 1
+            by_prior[_WRAPPERS.get(name, setting.prior)][outcome(verdict)] += 1
+        wrong = [verdict for verdict in found if outcome(verdict) == "silently wrong"]
+        worst = max(wrong, key=lambda verdict: verdict.excess, default="")
+        print(name, *setting, method, dict(Counter(map(outcome, found))), worst, flush=True)
+    results = {"seed": options.seed, "mode": options.mode, "counts": by_output, "priors": by_prior}
+    tables = _table("output", by_output), _table("prior", by_prior)
+    save(options.output / "promise", results, *tables)
+    if wrong_count := sum(counts["silently wrong"] for counts in by_output.values()):
         raise SystemExit(f"jaxmap was silently wrong {wrong_count} times")
 
 
