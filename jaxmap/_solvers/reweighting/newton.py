@@ -6,7 +6,7 @@ fit says the loss falls. At a share t of the step, the objective's slope is thus
 whose differences rounding would hide.
 
 A chunk takes a few steps together. Then the unfinished datasets are gathered into fresh chunks, so
-a slow one holds up no others.
+a slow one holds up no others. The steps inside all of a dataset's weighted fits share one budget.
 """
 
 from functools import partial
@@ -26,11 +26,14 @@ from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
 from jaxmap._model.status import UNFINISHED, Status, blanked, is_valid, status_of
 from jaxmap._solvers import cascade
 from jaxmap._solvers.cascade import Task
-from jaxmap._solvers.reweighting import working
+from jaxmap._solvers.reweighting import crowding, working
 from jaxmap._solvers.reweighting.working import Dataset
 
 _STEPS_PER_ROUND = 8
 _MOST_STEPS = 500
+# The budget of the weighted fits has this many of their steps for each of Newton's that is allowed,
+# and this many more for each column. That is some ten times what a lasso may take in one fit.
+_INNER_STEPS, _INNER_STEPS_PER_COLUMN = 30, 0.2
 # The last step, as a share of the likelihood's resolution, by the bytes of the caller's floats. Its
 # square is well within the promise. Where the curvature jumps, it must be smaller by a factor.
 _LAST_STEP, _ROUGH_FACTOR = {4: 1e-3, 8: 1e-6}, 1e-2
@@ -63,6 +66,8 @@ class _Iterate(NamedTuple):
     damping: Array
     noise: Array
     earlier: tuple[Array, Array]  # the σ before, and by how much its residuals disagreed with it
+    inner_steps: Array  # of all the weighted fits so far
+    floored: Array  # whether a fit so far has spent over half the rows
 
 
 class _Newton(NamedTuple):
@@ -73,6 +78,7 @@ class _Newton(NamedTuple):
     data: Dataset
     sizes: Array  # the mean size of the entries of each column
     least_noise: Array
+    pilot: crowding.Pilot | None
 
     def solve(self, problem: Problem, state: _Iterate) -> Solution:
         """The weighted fit, which the kernels skip for a dataset that is finished."""
@@ -96,7 +102,16 @@ class _Newton(NamedTuple):
         """Start from the fit to a predictor that suits each y, unless 0 or `init` is better."""
         data, likelihood = self.data, self.data.likelihood
         linear = jnp.where(data.present, likelihood._start(data.rows.y) - data.offset, 0)
-        weights = data.weights(linear)
+        crowded, damping = jnp.bool_(False), jnp.zeros_like(state.damping)
+        if self.pilot is not None:
+            # Least squares would pass through the outliers, and leave no residual to judge them by.
+            crowded |= crowding.is_crowded(data.present.sum(), len(state.coef), self.options)
+            guess, noise = self.piloted(self.pilot.coef)
+            linear, noise, damping = select(
+                crowded, (guess, noise, state.damping), (linear, data.rows.noise, damping)
+            )
+            data = data.at(noise)
+        weights = data.weights(linear, damping)
         found = self.solve(data.working(linear, weights, state.coef), state)
 
         def with_level(coef: Array) -> tuple[Array, Array]:
@@ -117,12 +132,19 @@ class _Newton(NamedTuple):
             point = when(high, lambda x: select(badness(x) <= badness(plain), x, plain), point)
         noise = data.rows.noise
         if data.observation.unknown is not None:
-            noise = self.noise_for(data.linear(*point), *point)
+            noise = jnp.where(crowded, noise, self.noise_for(data.linear(*point), *point))
         waiting = jnp.where(self.most_steps > 0, UNFINISHED, Status.MAX_STEPS.value)
         status = status_of(jnp.bool_(False), data.valid & is_valid(found.status), waiting)
-        return state._replace(
-            coef=point[0], intercept=point[1], status=status, steps=0 * state.steps, noise=noise
-        )
+        state = state._replace(coef=point[0], intercept=point[1], status=status, noise=noise)
+        return state._replace(steps=0 * state.steps, inner_steps=found.num_steps)
+
+    def piloted(self, coef: Array) -> tuple[Array, Array]:
+        """The predictor of these coefficients at the median residual's level, and its σ."""
+        level = jnp.zeros_like(coef[0])
+        if self.options.fit_intercept:
+            level = self.data.median_residual(self.data.linear(coef, level))
+        linear = self.data.linear(coef, level)
+        return linear, self.noise_for(linear, coef, level)
 
     def advance(self, state: _Iterate, linear: Array) -> tuple[_Iterate, Array]:
         """Take one step, and return the state and the new predictor without the offset."""
@@ -154,9 +176,19 @@ class _Newton(NamedTuple):
             done &= (move <= rounding) | (2 * dot(curvature, change * change) >= assumed)
         else:
             done &= state.damping <= _LAST_DAMPING
-        noise, earlier = state.noise, state.earlier
+        noise, earlier, floored = state.noise, state.earlier, state.floored
         if unknown:
-            gap = self.noise_for(linear, coef, intercept) - noise
+            wanted = self.noise_for(linear, coef, intercept)
+            if self.pilot is not None:
+                overfits = partial(crowding.overfits, self.options, data, found.coef)
+                floored = when((self.pilot.noise > 0) & ~floored, lambda _: overfits(), floored)
+                floor = crowding.floor_at(self.options, data, linear, self.pilot.noise)
+                wanted = jnp.maximum(wanted, jnp.where(floored, floor, 0))
+                # A σ that a failed pilot has set is no better than that pilot.
+                rests = sound & floored & (wanted == self.pilot.noise)
+                found = found._replace(status=jnp.where(rests, self.pilot.status, found.status))
+                sound = found.status == Status.CONVERGED.value
+            gap = wanted - noise
             move = jnp.maximum(move, jnp.abs(gap) / noise)
             done &= move <= jnp.maximum(tolerance, rounding)
             following = jnp.maximum(_next_noise(noise, gap, earlier, state.steps), self.least_noise)
@@ -165,11 +197,27 @@ class _Newton(NamedTuple):
 
         steps, failure = state.steps + 1, jnp.where(sound, Status.MAX_STEPS.value, found.status)
         status = jnp.where(steps < self.most_steps, UNFINISHED, failure)
+        inner_steps = state.inner_steps + found.num_steps
+        status = jnp.where(
+            inner_steps.astype(move.dtype) < self.budget, status, Status.MAX_STEPS.value
+        )
         accurate = (rounding <= ACCEPTED_ERROR) & data.target.accepts(move)
         status = jnp.where(done, jnp.where(sound, status_of(accurate), found.status), status)
         damping = jnp.minimum(state.damping * jnp.where(share == 1, _EASING, _TIGHTENING), 1)
         damping = jnp.maximum(damping, roundoff(damping) ** 0.5)
-        moved = _Iterate(coef, intercept, status, steps, move, step, damping, noise, earlier)
+        moved = _Iterate(
+            coef,
+            intercept,
+            status,
+            steps,
+            move,
+            step,
+            damping,
+            noise,
+            earlier,
+            inner_steps,
+            floored,
+        )
         lost = state._replace(status=jnp.full_like(status, Status.ILL_CONDITIONED.value))
         moved = select(jnp.isfinite(move), moved, lost)
         return select(state.status == UNFINISHED, moved, state), linear
@@ -178,6 +226,12 @@ class _Newton(NamedTuple):
     def most_steps(self) -> Array | int:
         """The limit on the number of steps."""
         return _MOST_STEPS if self.data.target.max_steps is None else self.data.target.max_steps
+
+    @property
+    def budget(self) -> Array:
+        """The limit on the steps inside all the weighted fits. The last fit may overrun it."""
+        allowed = jnp.maximum(self.most_steps, _MOST_STEPS).astype(self.sizes.dtype)
+        return allowed * (_INNER_STEPS + _INNER_STEPS_PER_COLUMN * len(self.sizes))
 
     def tolerance(self) -> Array | float:
         """The longest step that may be the last."""
@@ -230,10 +284,12 @@ def _next_noise(noise: Array, gap: Array, earlier: tuple[Array, Array], steps: A
     return noise + jnp.clip(gain * gap, -reach, reach)
 
 
-def _round(fit: Task, options: Options, data: Dataset, state: _Iterate) -> _Iterate:
-    present = data.present.astype(data.X.dtype)
+def _round(
+    fit: Task, options: Options, data: Dataset, given: tuple[_Iterate, crowding.Pilot | None]
+) -> _Iterate:
+    (state, pilot), present = given, data.present.astype(data.X.dtype)
     sizes = row_dot(ratio(present, present.sum()), jnp.abs(data.X))
-    newton = _Newton(fit, options, data, sizes, data.least_noise())
+    newton = _Newton(fit, options, data, sizes, data.least_noise(), pilot)
     state = when(state.steps < 0, newton.start, alike(state, data))
 
     def goes_on(last: tuple[_Iterate, Array, Array]) -> Array:
@@ -251,11 +307,19 @@ def solve(fit: Task, problem: Problem, options: Options, previous: Solution | No
     zero = widest(jnp.zeros(batch, problem.X.dtype), options.platform)
     coef, none = jnp.zeros((*batch, p), zero.dtype), jnp.full(batch, UNFINISHED, jnp.int32)
     step, one, earlier = (coef, zero), zero + 1, (zero + jnp.nan, zero)
-    first = _Iterate(coef, zero, none, none, zero + jnp.inf, step, one, one, earlier)
-    first = first if previous is None else first._replace(status=previous.status)
+    status, pilot = (
+        none if previous is None else previous.status,
+        crowding.pilot_for(fit, options, problem),
+    )
+    if isinstance(problem.extra, crowding.Piloting):
+        needed = crowding.crowded_datasets(problem, options)
+        status = jnp.where(needed, status, Status.INVALID_INPUT.value)
+    first = _Iterate(
+        coef, zero, status, none, zero + jnp.inf, step, one, one, earlier, 0 * none, none == 0
+    )
 
     def one_round(state: _Iterate) -> _Iterate:
-        stages = working.stages([problem], state, partial(_round, fit, options))
+        stages = working.stages([problem], (state, pilot), partial(_round, fit, options))
         stages = widened(stages, options.platform, zero.dtype)
         return map_stages(
             stages, problem.rank, options.chunking, (state.status == UNFINISHED, state)

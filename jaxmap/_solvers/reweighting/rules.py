@@ -19,7 +19,7 @@ from jaxmap._model.likelihoods.gaussian import GaussianNoise
 from jaxmap._model.status import is_valid
 from jaxmap._solvers import cascade
 from jaxmap._solvers.cascade import Task, blank, map_widely
-from jaxmap._solvers.reweighting import working
+from jaxmap._solvers.reweighting import crowding, working
 from jaxmap._solvers.reweighting.working import Dataset
 
 # A residual of this many σ is an outlier, and a σ under this many roundings is as good as 0.
@@ -42,13 +42,10 @@ def _point(answer: Solution) -> Point:
 
 
 def _step(fit: Task, options: Options, data: Dataset, weights: Array, point: Point) -> Point:
-    """The point where a Newton step ends, with the σ of its residuals."""
+    """The point where a Newton step ends."""
     data = data.at(point.noise)
     problem = data.working(data.linear(*point[:2]), weights, point.coef)
-    found = _point(cascade.differentiable(fit, options, problem)._replace(noise=data.rows.noise))
-    if data.observation.unknown is None:
-        return found
-    return found._replace(noise=data.robust_noise(data.linear(*found[:2])))
+    return _point(cascade.differentiable(fit, options, problem)._replace(noise=data.rows.noise))
 
 
 def _weights(data: Dataset, point: Point) -> Array:
@@ -56,19 +53,31 @@ def _weights(data: Dataset, point: Point) -> Array:
 
 
 def _moved(
-    fit: Task, options: Options, moving: Dataset, standing: Dataset, answer: Solution
+    fit: Task,
+    options: Options,
+    moving: Dataset,
+    standing: Dataset,
+    given: tuple[Solution, crowding.Pilot | None],
 ) -> Point:
-    point = _point(answer)
+    point, pilot = _point(given[0]), given[1]
     weights = _weights(standing, point)
-    moved = _step(fit, options, moving, weights, point)
     if standing.observation.unknown is None:
-        return moved
+        return _step(fit, options, moving, weights, point)
 
-    def at_noise(noise: Array) -> Point:
-        return _step(fit, options, standing, weights, point._replace(noise=noise))
+    def at_noise(data: Dataset, noise: Array) -> Point:
+        """The end of a step at this σ, with the σ that its residuals give."""
+        found = _step(fit, options, data, weights, point._replace(noise=noise))
+        noise = data.robust_noise(linear := data.linear(*found[:2]))
+        if pilot is not None:
+            # The answer's own σ shows whether it stands on the floor.
+            floor = crowding.floor_at(options, data, linear, pilot.noise)
+            stands = jnp.abs(floor - point.noise) < jnp.abs(noise - point.noise)
+            noise = jnp.where(stands, floor, noise)
+        return found._replace(noise=noise)
 
-    rates = jax.jvp(at_noise, (point.noise,), (jnp.ones_like(point.noise),))[1]
-    # At its floor, σ has no equation to follow.
+    moved = at_noise(moving, point.noise)
+    rates = jax.jvp(partial(at_noise, standing), (point.noise,), (jnp.ones_like(point.noise),))[1]
+    # Held up by ties or by rounding, σ has no equation to follow.
     follows = jnp.abs(moved.noise - point.noise) < point.noise / 8
     change = jnp.where(follows, moved.noise - point.noise, 0)
     change /= jnp.where(follows, 1 - rates.noise, 1)
@@ -85,7 +94,8 @@ def smooth(
 
     number = blank(moving.X.dtype)
     shapes = Point(blank(number.dtype, moving.X.shape[-1]), number, number)
-    return map_widely(pipeline, options, (moving, standing, answer), moving.rank, shapes)._asdict()
+    tree = moving, standing, (answer, crowding.pilot_for(fit, options, moving))
+    return map_widely(pipeline, options, tree, moving.rank, shapes)._asdict()
 
 
 class Approximation(NamedTuple):

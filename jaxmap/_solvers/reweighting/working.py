@@ -86,18 +86,25 @@ class Dataset(NamedTuple):
         floor = _TIED_NOISE * smallest * jnp.sqrt(lax.stop_gradient(self.rows.weights.max()))
         return jnp.where((steps == 0).any() & (smallest < jnp.inf), floor, 0)
 
-    def robust_noise(self, linear: Array) -> Array:
-        """Estimate σ from the median size of the weighted residuals, pooled with its prior."""
+    def median_residual(self, linear: Array) -> Array:
+        """The level that leaves half the rows on each side."""
+        return _median(self.rows.y - self.offset - linear, self.present)
+
+    def robust_noise(self, linear: Array, skipped: Array | int = 0) -> Array:
+        """Estimate σ from the median size of the weighted residuals, pooled with its prior.
+
+        The `skipped` smallest take no part in the median.
+        """
         sizes = square_root(self.rows.weights) * jnp.abs(self.rows.y - self.offset - linear)
         count, prior = self.present.sum(dtype=sizes.dtype), self.observation.unknown
         assert prior is not None
-        own = _median(sizes, self.present) / _GAUSSIAN_MEDIAN
+        own = _median(sizes, self.present, skipped) / _GAUSSIAN_MEDIAN
         return jnp.where(prior.dof > 0, prior._scale_after(count * own * own, count), own)
 
 
-def _median(values: Array, present: Array) -> Array:
-    still, count = jnp.where(present, lax.stop_gradient(values), jnp.inf), present.sum()
-    middles = jnp.sort(still)[jnp.stack([(count - 1) // 2, count // 2])]
+def _median(values: Array, present: Array, skipped: Array | int = 0) -> Array:
+    still, ends = jnp.where(present, lax.stop_gradient(values), jnp.inf), skipped + present.sum()
+    middles = jnp.sort(still)[jnp.stack([(ends - 1) // 2, ends // 2])]
     # Picking the middle values out again gives them their derivatives.
     chosen = present[None] & (still[None] == middles[:, None])
     picked = ratio(jnp.where(chosen, values[None], 0).sum(1), chosen.sum(1, dtype=values.dtype))

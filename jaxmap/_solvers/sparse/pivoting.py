@@ -16,11 +16,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import any_in_chunk, fori_loop, while_loop
+from jaxmap._batching.control import any_in_chunk, fori_loop, select, while_loop
 from jaxmap._batching.stages import map_stages
 from jaxmap._data.design import design_stages
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg.products import roundoff
+from jaxmap._model.status import UNFINISHED
 from jaxmap._solvers.sparse.form import SMALLEST_PIVOT, Hessian, Lasso, excess, pose, scale_columns
 
 # A violation under this many roundings of ‖y‖ does not bring a column in.
@@ -149,7 +150,7 @@ def _solve(positive: bool, system: Hessian, arguments: tuple[Target, Array | Non
     return jax.vmap(finish)(strengths, allowed, *_pivot(lasso, strengths))
 
 
-def solve(problem: Problem, options: Options, _: None) -> Solution:
+def solve(problem: Problem, options: Options, previous: Solution | None) -> Solution:
     """The first solver for a Laplace or elastic net prior."""
     (n, p), factors, places = problem.X.shape[-2:], None, 1
     if problem.path is not None:
@@ -162,4 +163,5 @@ def solve(problem: Problem, options: Options, _: None) -> Solution:
         Stage(scale_columns, problem.penalty, 2 * p),
         Stage(partial(_solve, options.positive), (problem.target, factors), floats),
     ]
-    return map_stages(stages, problem.rank, options.chunking)
+    found = map_stages(stages, problem.rank, options.chunking)
+    return found if previous is None else select(previous.status == UNFINISHED, found, previous)

@@ -99,7 +99,9 @@ struct NewtonSteps : Shaped {
       write(m.step[kCoef] + j, data[kLoc][j * (shape.per_feature >> kLoc & 1)]);
     }
     m.level = mean(m, m.linear);
-    return m.count && !(has(shape, kSigmaDof) && *data[kSigmaDof] != 0);
+    // A σ that is pooled, or that needs a floor as in `reweighting/crowding.py`, is left to JAX.
+    const bool crowded = 2 * (p + shape.fit_intercept) > m.count;
+    return m.count && !(has(shape, kSigmaDof) && (*data[kSigmaDof] != 0 || crowded));
   }
 
   OUTLINE void transpose_design(Member& m, const Member& other) const {
