@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import pickle
 import signal
 import time
 import tracemalloc
@@ -168,65 +167,6 @@ def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns(name):
         X[-9:] = y[-9:] = 0
         assert is_ready
         jax.tree.map(assert_array_equal, found, expected)
-
-
-SECONDS, RISE = 1.7e9 + np.arange(60.0)[:, None], 0.3 * np.arange(60.0)
-LINES = {
-    "fit": lambda: jm.fit(SECONDS, RISE, FLAT, **LEVEL),
-    "integers": lambda: jm.fit(SECONDS.astype(int), np.float32(RISE), FLAT, **LEVEL),
-    "lasso": lambda: jm.path(SECONDS, RISE, jm.Laplace(), [1e6], **LEVEL),
-    "tune": lambda: jm.tune(SECONDS, RISE, jm.Gaussian(), **LEVEL).fit,
-    "window": lambda: jm.rolling(SECONDS, RISE, FLAT, 60, min_rows=60, **LEVEL),
-    "stream": lambda: next(iter(jm.fit_stream(SECONDS, RISE[None], FLAT, **LEVEL)))[1],
-    "batches": lambda: next(iter(jm.fit_batches([{"y": [RISE]}], FLAT, X=SECONDS, **LEVEL)))[1],
-    "summary": lambda: (
-        jm.summarize(SECONDS[:9], RISE[:9])
-        .merge(jm.summarize(SECONDS[9:], RISE[9:]))
-        .fit(FLAT, **LEVEL)
-    ),
-}
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", LINES)
-def test_float64_is_fitted_as_it_was_given(name, tmp_path):
-    jm.save(tmp_path / "line", line := LINES[name]())
-    for copy in (line, jm.load(tmp_path / "line"), pickle.loads(pickle.dumps(line))):
-        predicted = copy.predict(SECONDS[-1:])
-        assert predicted.dtype == jax.tree.leaves(copy)[0].dtype == np.float32
-        assert_allclose(predicted.ravel()[-1], 17.7, 1e-5)
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_year_and_its_square_have_right_tests_and_predictions():
-    year = 2020 + np.arange(0, 365, 8) / 365.25
-    design, y = np.c_[year, year**2], 5000 - 3000 * (year - 2020.5) ** 2 + rng.normal(size=46)
-    exact, cov = np.polyfit(year - 2020, y, 2, cov=True)
-    belief = jm.posterior(design[:9], y[:9], FLAT, **LEVEL).update(design[9:], y[9:])
-    assert belief.mean.dtype == np.float32
-    assert_allclose(belief.t_test([0, 1]).statistic, exact[0] / cov[0, 0] ** 0.5, 1e-4)
-    assert_allclose(belief.predictive(design)[0], np.polyval(exact, year - 2020), 1e-6)
-    assert_allclose(
-        belief.score(design, y), 1 - np.var(y - np.polyval(exact, year - 2020)) / y.var()
-    )
-
-
-def test_a_summary_keeps_its_digits_as_a_pytree():
-    summary = jax.device_get(jm.summarize(SECONDS[:9], RISE[:9]))
-    assert_allclose(
-        summary.merge(jm.summarize(SECONDS[9:], RISE[9:])).fit(FLAT, **LEVEL).coef, 0.3, 1e-5
-    )
-
-
-def test_long_doubles_are_fitted_as_doubles():
-    times = 1.7e9 + np.arange(9, dtype=np.longdouble)
-    assert_allclose(jm.fit(times[:, None], 2 * times, FLAT, **LEVEL).coef, [2], 1e-6)
-
-
-def test_an_answer_beyond_float32_is_flagged():
-    with pytest.warns(jm.ConvergenceWarning), pytest.warns(jm.PrecisionWarning, match="too small"):
-        result = jm.fit(np.ones((2, 1)), np.outer([1, 1e50, 1e-50], [1, 1]), FLAT)
-    assert result.status.tolist() == [0, 2, 2]
 
 
 def test_arrays_are_read_where_they_lie_whatever_their_layout(tmp_path, compilations):

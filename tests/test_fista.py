@@ -106,3 +106,22 @@ def test_a_dict_of_donated_parameters_under_a_schedule():
     np.testing.assert_allclose(
         np.hstack(jax.tree.leaves(jm.fista_params(state))), [-1, 2, 0], atol=1e-6
     )
+
+
+@pytest.mark.parametrize("prior", [jm.Laplace(scale=0.5), jm.GroupLaplace([0, 1, 2], scale=0.5)])
+def test_complex_values_shrink_by_their_modulus(prior):
+    target, solver = np.complex64([3 + 4j, 1j, -6]), jm.fista(prior.prox, 0.5)
+    assert_allclose(prior.prox(target, 1.0), [1.8 + 2.4j, 0, -4], 1e-6)
+    params = jnp.zeros(3, np.complex64)
+    state = solver.init(params)
+    for _ in range(40):
+        gradient = jax.grad(lambda w: jnp.sum(jnp.abs(w - target) ** 2) / 2)(params)
+        updates, state = solver.update(gradient.conj(), state, params)
+        params = optax.apply_updates(params, updates)
+    assert_allclose(params, [1.8 + 2.4j, 0, -4], atol=1e-4)
+
+
+@pytest.mark.parametrize("prior", [jm.Laplace(positive=True), jm.Bounded(jm.Laplace(), lower=0)])
+def test_complex_values_have_no_order(prior):
+    with pytest.raises(TypeError, match="complex"):
+        prior.prox(np.complex64([3 + 4j]), 1.0)

@@ -44,12 +44,13 @@ def assert_same_as_floats(X_given, y_given, kind="gaussian", dtype=np.float32):
 @pytest.mark.parametrize("kind", ["gaussian", "laplace"])
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_containers_and_dtypes_fit_like_float_arrays(container, kind):
-    assert_same_as_floats(CONTAINERS[container](X), CONTAINERS[container](y), kind)
+    dtype = np.float64 if container in ("list", "integer", "float64", "nullable") else np.float32
+    assert_same_as_floats(CONTAINERS[container](X), CONTAINERS[container](y), kind, dtype)
 
 
 def test_boolean_designs_and_tables_of_mixed_types():
     assert_same_as_floats(X.astype(bool), y)
-    assert_same_as_floats(pd.DataFrame(X).astype({0: bool, 1: int}), y)
+    assert_same_as_floats(pd.DataFrame(X).astype({0: bool, 1: int}), y, dtype=np.float64)
 
 
 def test_a_missing_value_in_an_absent_row_is_as_good_as_nan():

@@ -19,7 +19,8 @@ EXTRAS |= {"xarray", "dask", "narwhals"}
 
 def bare_signature(function):
     signature = inspect.signature(function)
-    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    public = (p for p in signature.parameters.values() if not p.name.startswith("_"))
+    parameters = [p.replace(annotation=p.empty) for p in public]
     return signature.replace(parameters=parameters, return_annotation=signature.empty)
 
 

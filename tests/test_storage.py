@@ -205,14 +205,13 @@ def test_a_cube_keeps_its_dimensions_and_coordinates(file):
 
 
 @pytest.mark.parametrize("on_host", [False, True])
-def test_float64_state_is_refused_with_x64_off(on_host, file):
+def test_float64_state_opens_whole_with_x64_off(on_host, file):
     with jax.enable_x64(True):
         summary = jm.summarize(np.float64(X), np.float64(y))
         jm.save(file, jax.device_get(summary) if on_host else summary)
         pickled = pickle.dumps(summary)
-    for opening in (lambda: jm.load(file), lambda: pickle.loads(pickled)):
-        with pytest.raises(ValueError, match="jax_enable_x64"):
-            opening()
+    for found in jm.load(file), pickle.loads(pickled):
+        assert_same(found, jax.device_get(summary))
 
 
 def test_a_float64_prior_from_numpy_opens_with_x64_off(file):
@@ -303,8 +302,8 @@ def test_only_regular_files_are_replaced_or_read(make, file):
 
 
 def test_a_newer_format_is_refused(file):
-    np.savez(file, jaxmap=json.dumps({"version": 3, "value": {"record": "Unheard of"}}))
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+    np.savez(file, jaxmap=json.dumps({"version": 4, "value": {"record": "Unheard of"}}))
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
         jm.load(file)
 
 

@@ -1,8 +1,10 @@
 """What users pickled with a released jaxmap opens whole, and can be used."""
 
 import pickle
+import runpy
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -120,10 +122,28 @@ def test_estimators(name):
     assert_allclose(model.coef_.copy(), model.fit(X, y.T).coef_, atol=1e-3)
 
 
-def test_a_float64_summary_is_refused_with_x64_off():
+def test_a_float64_summary_that_jax_would_round_needs_x64_to_open():
     with pytest.raises(ValueError, match="jax_enable_x64"):
         stored("summary_float64")
     with jax.enable_x64(True):
         on_host = jax.device_get(stored("summary_float64"))
-    with pytest.raises(ValueError, match="jax_enable_x64"):
-        on_host.fit(jm.Gaussian())
+    assert_right(Case("gaussian", X, y, scale=1.0), on_host.fit(jm.Gaussian(), fit_intercept=True))
+
+
+FORMAT2 = runpy.run_path(str(FOLDER.parent / "format2" / "write.py"))
+FILES2 = [x for x in sorted(FORMAT2["FOLDER"].glob("*.[np][pi]*")) if x.stem != "answers"]
+
+
+@pytest.mark.parametrize("path", FILES2, ids=lambda path: path.name)
+def test_format_2_gives_the_answers_that_it_gave(path):
+    name, wanted = path.stem, np.load(path.with_name("answers.npz"))
+    with jax.enable_x64(name.startswith("x64") and path.suffix == ".pickle"):
+        value = jm.load(path) if path.suffix == ".npz" else pickle.loads(path.read_bytes())
+        if isinstance(value, jm.Tuned):  # its prior must carry the noise on its own
+            value = replace(value, prior=jax.device_get(value.prior))
+        found = FORMAT2["answers"](name, value)
+    assert len(found) == sum(key.startswith(f"{name}.") for key in wanted)
+    for k, answer in enumerate(found):
+        assert_allclose(answer, wanted[f"{name}.{k}"], 1e-4, 1e-5)
+        if name.startswith(("doubles", "x64")):
+            assert answer.dtype != np.float32

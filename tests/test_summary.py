@@ -216,7 +216,7 @@ def test_wrong_merges_are_errors():
         X = jax.ShapeDtypeStruct(shape, dtype)
         return jax.eval_shape(summarize, X, jax.ShapeDtypeStruct(shape[:-1], dtype))
 
-    with pytest.raises(ValueError, match="2 of float32 and the other 1 of"):
+    with pytest.raises(ValueError, match="has 2 and the other 1"):
         blank(3, 5, 2).merge(blank(3, 5, 1))
     with pytest.raises(ValueError, match="do not broadcast"):
         blank(3, 5, 2).merge(blank(4, 5, 2))

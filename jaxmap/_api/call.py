@@ -17,13 +17,18 @@ from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.problem import Options, Problem, build_problem
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._model import combinations
-from jaxmap._model.arrays import is_concrete, read_argument, warn_of_lost_data, whole_number
-from jaxmap._model.doubles import are_doubles, in_doubles
+from jaxmap._model.arrays import (
+    is_concrete,
+    is_single,
+    read_argument,
+    warn_of_lost_data,
+    whole_number,
+)
 from jaxmap._model.fields import STATIC, mapped
 from jaxmap._model.labels import Axis, agreed_labels, check_time_order, labelled, labels_of
 from jaxmap._model.model import Data, Model
-from jaxmap._model.priors.base import Prior
-from jaxmap._model.results import Result, flag_beyond_float32
+from jaxmap._model.priors.base import Prior, checked_prior
+from jaxmap._model.results import Result
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, warn_of_failures
 from jaxmap._solvers import cascade, correlated
@@ -65,18 +70,9 @@ class Goal:
         return iter(())
 
 
-T = TypeVar("T")
 G = TypeVar("G", bound=Goal)
 H = TypeVar("H", bound=Goal)
 R = TypeVar("R", bound=Result)
-
-
-def in_given_precision(data: Data, compute: Callable[[Callable[[R], R]], T]) -> T:
-    """`compute(check)`, in float64 if the data are. `check` flags what the result cannot hold."""
-    if are_doubles(data.X, data.y):
-        return in_doubles(lambda: compute(flag_beyond_float32))
-    warn_of_lost_data(vars(data))
-    return compute(lambda result: result)
 
 
 @jax.tree_util.register_dataclass
@@ -110,8 +106,9 @@ class Call(Generic[G]):
         """Check an entry point's arguments, as far as that needs no array to be read."""
         in_time, effect = Autocorrelation.of(autocorrelation), RandomEffect._of(random_effect)
         has_noise = getattr(likelihood, "_has_noise", True) and goal.feature != combinations.TUNE
+        prior, tuned_noise = checked_prior(prior)._without_noise()
         if noise_scale is None and has_noise:
-            noise_scale = getattr(prior, "_tuned_noise", None)
+            noise_scale = tuned_noise
         model = Model.of(prior, likelihood, noise_scale, effect or in_time, goal.learns_noise)
         features = {goal.feature, *combinations.of_noise_scale(noise_scale)}
         features |= {combinations.CORRELATION} if in_time else set()
@@ -134,13 +131,21 @@ class Call(Generic[G]):
         """The call with arrays for values. It remembers their labels, which must agree."""
         labels = agreed_labels(self, earlier=earlier)
         call = mapped(read_argument, self)
-        chunking = chunking_for(call, self.options.chunking.chunk_size)
-        return labelled(replace(call, options=self.options._replace(chunking=chunking)), labels)
+        options = self.options._replace(
+            chunking=chunking_for(call, self.options.chunking.chunk_size),
+            from_floats=is_single(call.data.X),
+        )
+        return labelled(replace(call, options=options), labels)
+
+    def warning_of_lost_data(self) -> Self:
+        """The call, after a warning if float32 cannot hold the data that have been read."""
+        warn_of_lost_data(vars(self.data))
+        return self
 
     def run(self) -> Any:
         """Read the call, answer it, and report on the result."""
-        call = self.read()
-        return in_given_precision(call.data, lambda checked: call.delivered(checked(call.answer())))
+        call = self.read().warning_of_lost_data()
+        return call.delivered(call.answer())
 
     def answer(self) -> Any:
         """The result of a call that has been read, with no warning and no labels."""

@@ -31,6 +31,7 @@ class Dataset(NamedTuple):
     goal: Any
     fit_intercept: bool
     names: Sequence[Any] | None = None  # of the columns
+    from_floats: bool = False  # whether X came in float32
 
     @property
     def weights(self) -> np.ndarray:
@@ -69,10 +70,10 @@ def dataset_at(call: Any, index: Sequence[int]) -> Dataset:
         with np.errstate(over="ignore"):
             return value if argument.integers else value.astype(dtype)
 
-    one, features = mapped(own, call), features_of(labels_of(call))
+    one, features, options = mapped(own, call), features_of(labels_of(call)), call.options
     names = np.asarray(features[0].labels).tolist() if features else None
     names = names if names and len(names) == shapes["X"][-1] else None
-    return Dataset(one.data, one.model, one.goal, call.options.fit_intercept, names)
+    return Dataset(one.data, one.model, one.goal, options.fit_intercept, names, options.from_floats)
 
 
 def cause(status: Status, one: Dataset) -> str | None:
@@ -126,7 +127,8 @@ def _not_semidefinite(name: str, matrix: np.ndarray) -> Iterator[str]:
 
 
 def _ill_posed(one: Dataset) -> Iterator[str]:
-    X, prior, dtype = one.data.X, one.model.prior, one.data.X.dtype
+    X, prior = one.data.X, one.model.prior
+    dtype = np.dtype(np.float32) if one.from_floats else X.dtype
     rows, mean = centred_rows(X.astype(float), one.weights.astype(float), one.fit_intercept)
     count, rounding = int(np.count_nonzero(one.weights)), float(np.finfo(dtype).eps)
     flat, intercept = unsettled(rows, mean, prior, rounding, given=rounding / 2)
@@ -143,8 +145,8 @@ def _ill_posed(one: Dataset) -> Iterator[str]:
             what = f"In its rows, {one.columns(flat, intercept)} depend on each other"
         yield f"{what}, and the prior is flat there. Drop a column, or give it a finite scale."
     yield from _no_maximum(one)
-    if getattr(one.goal, "tol", None) is not None and one.goal.tol < 100 * rounding:
-        yield f"tol is {one.goal.tol:g}, which is within the rounding of {dtype}. Loosen it."
+    if getattr(one.goal, "tol", None) is not None and one.goal.tol < 100 * np.finfo(X.dtype).eps:
+        yield f"tol is {one.goal.tol:g}, which is within the rounding of {X.dtype}. Loosen it."
     near = undetermined(rows, mean, _NEARLY)[0] & rows.any(0)
     if near.any() and count > len(near):
         yield (

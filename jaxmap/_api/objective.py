@@ -16,7 +16,7 @@ from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model import combinations
-from jaxmap._model.arrays import warn_of_lost_data
+from jaxmap._model.arrays import is_single
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, STATIC, array
 from jaxmap._model.likelihoods.base import Likelihood, Observed
@@ -33,13 +33,18 @@ class _Evaluating(Goal):
     measure: Callable[[Call], Array] = field(metadata=STATIC)  # of one dataset
     coef: Any = array(FEATURES)
     intercept: Any = array()
+    is_single: bool = field(default=False, metadata=STATIC)
 
     feature: ClassVar = combinations.OBJECTIVE
 
     def answer(self, call: Call) -> Array:
-        # The point is in JAX's floats, so a bound or a sum must be judged in those too.
-        warn_of_lost_data(vars(call.data))
-        return _over_batch(call)
+        call = call.warning_of_lost_data()
+        return _over_batch(call.toward(replace(self, is_single=is_single(self.coef))))
+
+    @property
+    def point(self) -> Array:
+        """The coefficients in their own floats, to which a prior must round its bounds too."""
+        return self.coef.astype(jnp.float32) if self.is_single else self.coef
 
 
 @program()
@@ -64,13 +69,13 @@ def _rows(one: Call) -> tuple[Likelihood, Array, Observed, Array]:
 
 def _value(one: Call) -> Array:
     likelihood, _, rows, predictor = _rows(one)
-    prior = one.model.prior
-    return likelihood._neg_log_density(rows, predictor) + prior.neg_log_density(one.goal.coef)
+    of_prior = one.model.prior.neg_log_density(one.goal.point).astype(predictor.dtype)
+    return likelihood._neg_log_density(rows, predictor) + of_prior
 
 
 def _gradient(one: Call) -> Array:
     likelihood, X, rows, predictor = _rows(one)
-    of_prior = one.model.prior._gradient(one.goal.coef)[0]
+    of_prior = one.model.prior._gradient(one.goal.point)[0].astype(X.dtype)
     return of_prior + row_dot(likelihood._gradient(rows, predictor), X)
 
 
@@ -92,7 +97,7 @@ def neg_log_posterior(
     y: ArrayLike,
     prior: Prior,
     *,
-    noise_scale: ArrayLike = 1.0,
+    noise_scale: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     intercept: ArrayLike = 0.0,
     likelihood: Likelihood | None = None,
@@ -114,7 +119,7 @@ def neg_log_posterior_grad(
     y: ArrayLike,
     prior: Prior,
     *,
-    noise_scale: ArrayLike = 1.0,
+    noise_scale: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     intercept: ArrayLike = 0.0,
     likelihood: Likelihood | None = None,
@@ -136,7 +141,7 @@ def check_gradient(
     y: ArrayLike,
     prior: Prior,
     *,
-    noise_scale: ArrayLike = 1.0,
+    noise_scale: ArrayLike | None = None,
     sample_weight: ArrayLike | None = None,
     intercept: ArrayLike = 0.0,
     likelihood: Likelihood | None = None,

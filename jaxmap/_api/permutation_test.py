@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._api.call import Call, Goal, in_given_precision
+from jaxmap._api.call import Call, Goal
 from jaxmap._data.problem import Options
 from jaxmap._eager.program import program
 from jaxmap._model.arrays import gathered, is_concrete, whole_number
@@ -85,7 +85,7 @@ def permutation_test(
         "side": side_of(alternative),
         "draws": whole_number("draws", draws, 1),
     }
-    call = Call.of(Permuting, X, y, Gaussian(scale=np.inf), **model).read()
+    call = Call.of(Permuting, X, y, Gaussian(scale=np.inf), **model).read().warning_of_lost_data()
     p = (np.shape(call.data.X) or (0,))[-1]
     contrast = contrast_array(contrast, labels_of(call), p, fit_intercept)
     parts = {
@@ -93,7 +93,7 @@ def permutation_test(
         "on_intercept": contrast[..., p] if contrast.shape[-1] > p else None,
     }
     call = labelled(with_values(call, parts), labels_of(call))
-    return in_given_precision(call.data, lambda _: _answered(call, key))
+    return _answered(call, key)
 
 
 @jax.tree_util.register_dataclass

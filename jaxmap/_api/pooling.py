@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api.call import Call, Goal, in_given_precision
+from jaxmap._api.call import Call, Goal
 from jaxmap._api.fit import Fitting
 from jaxmap._api.posterior_result import Posterior
 from jaxmap._data.problem import Problem, Solution
@@ -35,6 +35,7 @@ _PILOT_DISPERSION = 0.1
 _PSEUDOCOUNT = 0.01
 
 
+@entry_point
 def pool_noise(belief: Posterior, trend: ArrayLike | None = None) -> UnknownNoise:
     """The prior on the noise that a batch's residual variances suggest (Smyth 2004).
 
@@ -93,8 +94,7 @@ def pool_dispersion(
     """
     given = dict(locals())
     given |= {"prior": Gaussian(scale=np.inf), "likelihood": NegativeBinomial(_PILOT_DISPERSION)}
-    call = Call.of(Pooling, **given).read()
-    return in_given_precision(call.data, lambda _: call.answer())
+    return Call.of(Pooling, **given).read().warning_of_lost_data().answer()
 
 
 @jax.tree_util.register_dataclass

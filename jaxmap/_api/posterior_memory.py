@@ -25,10 +25,12 @@ class Choices(NamedTuple):
     fit_intercept: bool
     chunk_size: int | None
     has_sandwich: bool = False
+    from_floats: bool = False  # whether it is in float64, though some of its X came in float32
 
     def options(self, arguments: Any) -> Options:
         """The options for a call with these arrays."""
-        return Options(chunking_for(arguments, self.chunk_size), self.fit_intercept)
+        chunking = chunking_for(arguments, self.chunk_size)
+        return Options(chunking, self.fit_intercept, from_floats=self.from_floats)
 
 
 class Memory(NamedTuple):
@@ -48,7 +50,7 @@ class Memory(NamedTuple):
 def own_copy(model: Model) -> Model:
     """An aligned model as a posterior keeps it, since the caller's arrays may change."""
     penalty, noise = model.prior._penalty(model.noise.scale), replace(model.noise, correlation=None)
-    prior = replace(model.prior, scale=penalty.gaussian_scale)  # type: ignore[type-var]
+    prior = replace(model.prior, scale=penalty.gaussian_scale)  # type: ignore[call-arg]
     return jax.tree.map(jnp.copy, Model(prior, model.likelihood, noise))
 
 

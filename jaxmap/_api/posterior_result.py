@@ -19,9 +19,8 @@ from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Options
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._eager.program import program
-from jaxmap._linalg.digits import rounded
 from jaxmap._model import combinations
-from jaxmap._model.arrays import broadcast_batches, is_concrete, new_offset, new_rows
+from jaxmap._model.arrays import broadcast_batches, gathered, is_concrete, new_offset, new_rows
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.model import Data, Model
@@ -80,25 +79,27 @@ class Posterior(Result):
     def _options(self) -> Options:
         return self._settings.options(self.mean)
 
-    def _rounded(self) -> "Posterior":
-        """Return the same posterior with a remainder that suits a mean in float32."""
-        lost = self._belief.mean - rounded(self._belief.mean, jnp.float32)
-        return replace(self, _memory=self._memory._replace(remainder=self._memory.remainder + lost))
-
     def _estimates(self) -> tuple[str, Array]:
         return "mean", self.mean
 
+    def _to_be_widened(self) -> "Posterior":
+        has_rows = is_concrete(self) and bool(gathered(self.num_rows).any())
+        return replace(self, _settings=self._settings._replace(from_floats=has_rows))
+
     @property
+    @entry_point
     def cov(self) -> Array:
         """`(..., p, p)`, the coefficients' covariance. It is computed each time it is read."""
         return queries.cov(self._options, self._belief)
 
     @property
+    @entry_point
     def std(self) -> Array:
         """`(..., p)`, each coefficient's standard deviation, found without forming `cov`."""
         return queries.std(self._memory.std, self._memory.noise, self.status)
 
     @property
+    @entry_point
     def intercept_std(self) -> Array:
         """`(...)`, the intercept's standard deviation; 0 unless `fit_intercept` was set."""
         return queries.intercept_std(self._options, self._belief)
@@ -119,18 +120,21 @@ class Posterior(Result):
         return self._memory.noise.rows
 
     @property
+    @entry_point
     def autocorrelation(self) -> Array:
         """`(...)`, ρ as it was given or estimated; 0 if it was neither."""
         rho = getattr(self._model.noise.correlation, "rho", None)
         return queries.for_each(self.intercept, self.status, 0.0 if rho is None else rho)
 
     @property
+    @entry_point
     def random_scale(self) -> Array:
         """`(...)`, the size τ of the random effect; 0 if there is none."""
         effect = self._model.noise.correlation
         ratio = effect._ratio if isinstance(effect, RandomEffect) else 0.0
         return queries.random_scale(self.noise_scale, self.status, ratio)
 
+    @entry_point
     def interval(self, level: ArrayLike = 0.95) -> tuple[Array, Array]:
         """The ends, each `(..., p)`, of the central interval with this probability, a scalar."""
         if np.ndim(level) or (is_concrete(level) and not 0 < level < 1):  # type: ignore[operator]
@@ -232,8 +236,13 @@ class Posterior(Result):
 
     def sample_joint(self, key: Array, shape: int | Sequence[int] = ()) -> tuple[Array, Array]:
         """The draws that `sample` gives, and with each an intercept, `(*shape, ...)`."""
-        shape = _as_shape("shape", shape)
-        return queries.sample(self._options, shape, self._belief, key)
+        # With JAX's own floats for the normals, a key gives the same draws under `jit`.
+        dtype = jax.dtypes.canonicalize_dtype(self._dtype)
+        return self._drawn(key, _as_shape("shape", shape), dtype)
+
+    @entry_point
+    def _drawn(self, key: Array, shape: tuple[int, ...], dtype: np.dtype) -> tuple[Array, Array]:
+        return queries.sample(self._options, shape, dtype, self._belief, key)
 
     @entry_point
     def update(
@@ -245,15 +254,19 @@ class Posterior(Result):
         a dataset for good, while `ILL_CONDITIONED` ends when new rows settle the coefficients.
 
         Args:
-            X: `(..., m, p)`; batch axes broadcast with the posterior's. It is cast to the
-                posterior's dtype.
+            X: `(..., m, p)`; batch axes broadcast with the posterior's. Rows in float64 make
+                the posterior so.
             y: `(..., m)`.
             sample_weight: `(..., m)`. A row of weight 0 is absent, whatever stands in it.
         """
         self._check_update("update")
         rows = Call.of(Goal, X, y, Gaussian(), sample_weight=sample_weight).read(labels_of(self))
         data = replace(rows.data, X=new_rows("X", rows.data.X, self.mean, None))
-        result = _update(self._settings.options((self.mean, data)), self, data)
+        options = self._settings.options((self.mean, data))
+        from_floats = options.from_floats or rows.options.from_floats
+        result = _update(options._replace(from_floats=from_floats), self, data)
+        if not is_concrete(result):  # the carry of a `scan` must keep its structure
+            result = replace(result, _settings=self._settings)
         return rows.delivered(result, partial(_cause_after_update, rows, result))
 
     @entry_point
@@ -290,7 +303,8 @@ def assembled(
     """Put a posterior together. With no `design`, it keeps the one that its solver wrote out."""
     shared = parts.std, parts.factor, design or parts.scatter, model, nuisance
     memory = Memory(found.remainder, found.sums, found.noise, *shared)  # type: ignore[arg-type]
-    settings = Choices(options.fit_intercept, options.chunking.chunk_size)
+    from_floats = options.from_floats and found.mean.dtype == np.float64
+    settings = Choices(options.fit_intercept, options.chunking.chunk_size, False, from_floats)
     status = _flag_unsettled(found.status, parts.std)
     return Posterior(found.mean, found.intercept, status, found.log_evidence, memory, settings)
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._api.approximate_posterior import approximate_posterior
-from jaxmap._api.call import Call, in_given_precision
+from jaxmap._api.call import Call
 from jaxmap._api.fit import Fitting
 from jaxmap._api.posterior import Conditioning
 from jaxmap._api.posterior_result import Posterior
@@ -67,10 +67,10 @@ def ratio_test(
         >>> bool(jm.ratio_test(X, counts, flat, [0, 1], likelihood=likelihood).p_value < 1e-20)
         True
     """
-    call = Call.of(Conditioning, X, y, prior, **model).read()
+    call = Call.of(Conditioning, X, y, prior, **model).read().warning_of_lost_data()
     if call.goal.errors is not None:
         call.model.check_combination([combinations.RATIO_TEST, combinations.SANDWICH])
-    return in_given_precision(call.data, lambda _: _tested(call, contrasts))
+    return _tested(call, contrasts)
 
 
 def _tested(call: Call, contrasts: Any) -> Significance:

@@ -157,7 +157,7 @@ class Tuning(Goal):
         prior = mapped(
             lambda x: x.value.copy() if isinstance(x.value, np.ndarray) else x.value, model.prior
         )
-        prior = with_values(prior, tuned)
+        prior = with_values(prior, tuned | {"tuned_noise": tuned["noise_scale"]})
         return Tuned(prior, tuned["noise_scale"], score, status, at_edge, fit, *curve)
 
     def partial_fits(self, one: Dataset) -> Iterator[tuple[str, Dataset]]:

@@ -12,6 +12,7 @@ from jaxmap._batching.chunks import Chunking, Stage
 from jaxmap._batching.platform import Platform
 from jaxmap._batching.stages import map_stages
 from jaxmap._linalg.digits import widest
+from jaxmap._linalg.products import roundoff
 from jaxmap._linalg.semidefinite import spectrum, symmetrised
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
@@ -119,10 +120,15 @@ class Options(NamedTuple):
     fit_intercept: bool = False
     positive: bool = False
     method: str = "auto"
+    from_floats: bool = False  # whether X was ever float32, even for a solver within a solver
     # These are filled in when a program is lowered.
     platform: Platform = Platform("other")
     dtype: DTypeLike = np.float32  # the caller's, which a widened pipeline can no longer see
-    from_floats: bool = False  # whether X was ever float32, even for a solver within a solver
+
+    @property
+    def X_rounding(self) -> float:
+        """The relative error of X's entries, as they were given."""
+        return roundoff(np.float32 if self.from_floats else self.dtype)
 
 
 class Solution(NamedTuple):

@@ -7,6 +7,7 @@ the axes on which only y varies. Zeros throughout stand for no rows.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -39,11 +40,6 @@ class Means(NamedTuple):
         """The divisor of each column in the sums of products, so that none can overflow."""
         return jnp.where(self.size > 0, self.size, 1)
 
-    def _rounded(self) -> "Means":
-        """The same means with an anchor that float32 holds, and the rest of it in the offset."""
-        anchor = rounded(self.anchor, jnp.float32)
-        return self._replace(anchor=anchor, offset=self.offset + Pair.of(self.anchor - anchor))
-
 
 class Sums(NamedTuple):
     """The sufficient statistics of some rows for a linear model."""
@@ -54,7 +50,8 @@ class Sums(NamedTuple):
     xx: Pair  # (..., p, p)
     xy: Pair  # (..., p, 1)
     yy: Pair  # (..., 1, 1)
-    merges: Array  # (..., 1), the most that any row has been through
+    error: Array  # (..., 1), as `rounding`, from the arithmetic that the rows have been through
+    x_rounding: Array  # (..., 1), the relative error that X's entries came with
     rows: Pair  # (..., 1); NaN if the rows were not counted
     log_weights: Pair  # (..., 1)
 
@@ -64,9 +61,11 @@ class Sums(NamedTuple):
 
         Roundings usually cancel and leave much less. This covers repeated rows, where they do not.
         """
-        like = self.total.high
-        block = roundoff(like) * 2.0 ** -half_digits(like)
-        return block + self.merges.astype(like.dtype) * roundoff(like) ** 2
+        return jnp.maximum(self.error, _error_of_a_block(self.error))
+
+
+def _error_of_a_block(like: Array) -> float:
+    return roundoff(like) * 2.0 ** -half_digits(like)
 
 
 def _size(values: Array) -> Array:
@@ -157,6 +156,7 @@ def of_block(X: Array, y: Array, weights: Array | None, fresh: Array) -> Sums:
     def about_the_means(left: tuple, right: tuple) -> Pair:
         return _sums_of_products(left[0], right[0]) - outer(left[1], right[2])
 
+    has_rows = present.any(-1).astype(X.dtype)
     (x_columns, xs), (y_column, ys) = located(X.mT), located(y[..., None, :])
     return Sums(
         mass.scaled(ones.size).scaled(ones.size),
@@ -165,7 +165,8 @@ def of_block(X: Array, y: Array, weights: Array | None, fresh: Array) -> Sums:
         about_the_means(xs, xs),
         about_the_means(xs, ys),
         about_the_means(ys, ys),
-        jnp.zeros_like(mass.high, jnp.int32),
+        has_rows * _error_of_a_block(X),
+        has_rows * roundoff(X),
         Pair.of(present.sum(-1, dtype=X.dtype)),
         Pair.of(jnp.log(jnp.where(present, masses, 1)).sum(-1)),
     )
@@ -211,10 +212,43 @@ def merge(a: Sums, b: Sums) -> Sums:
         combined(x, x, a.xx, b.xx),
         combined(x, y, a.xy, b.xy),
         combined(y, y, a.yy, b.yy),
-        jnp.maximum(a.merges, b.merges) + 1,
+        jnp.maximum(a.error, b.error) + roundoff(a.error) ** 2,
+        jnp.maximum(a.x_rounding, b.x_rounding),
         a.rows + b.rows,
         a.log_weights + b.log_weights,
     )
+
+
+def fit_for_float32(sums: Sums) -> Sums:
+    """Float64 sums whose high parts float32 holds, so that `jit` can round each leaf by itself.
+
+    That costs them their last digits, and `normalised` must come before any arithmetic.
+    """
+    if sums.error.dtype == jnp.float32:
+        return sums
+
+    def anchored(means: Means) -> Means:
+        anchor = lax.stop_gradient(rounded(means.anchor, jnp.float32))
+        return means._replace(anchor=anchor, offset=means.offset + Pair.of(means.anchor - anchor))
+
+    def split(pair: Pair) -> Pair:
+        high = rounded(pair.high, jnp.float32)
+        return Pair(high, (pair.high - high) + pair.low)
+
+    error = sums.error + roundoff(sums.error) * roundoff(jnp.float32)
+    return _map_pairs(split, sums._replace(x=anchored(sums.x), y=anchored(sums.y), error=error))
+
+
+def normalised(sums: Sums) -> Sums:
+    """The sums with the nearest float in each high part, as arithmetic on pairs needs."""
+    return _map_pairs(lambda pair: Pair.sum_of(*pair), sums)
+
+
+def _map_pairs(function: Callable[[Pair], Pair], sums: Sums) -> Sums:
+    def is_pair(node: object) -> bool:
+        return isinstance(node, Pair)
+
+    return jax.tree.map(lambda x: function(x) if is_pair(x) else x, sums, is_leaf=is_pair)
 
 
 def decayed(sums: Sums, kept: Array) -> Sums:
@@ -236,7 +270,7 @@ def emptied(sums: Sums, keep: Array | bool = False) -> Sums:
 
 def pool(sums: Sums) -> Sums:
     """Merge along the first batch axis, which every leaf must span, in pairs and pairs of pairs."""
-    count = len(sums.merges)
+    count = len(sums.error)
     if count == 0:
         blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape[1:], leaf.dtype), sums)
         return emptied(blank)

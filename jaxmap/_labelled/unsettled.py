@@ -19,6 +19,7 @@ def unsettled_among(call: Call, flagged: np.ndarray, dtype: np.dtype) -> Unsettl
     prior, arguments = call.model.prior, arguments_of(call)
     if not (flagged.any() and isinstance(prior, Gaussian) and prior._may_be_flat):
         return None
+    dtype = np.dtype(np.float32) if call.options.from_floats else dtype
     shapes, rank = aligned_shapes(arguments), flagged.ndim
     form = "scale" if prior.precision is None else "precision"
     names = ("X", "sample_weight", form)

@@ -85,7 +85,7 @@ def _of_posterior(belief: Posterior, tests: Tests) -> dict[Variable, Array]:
 def _of_tuned(tuned: Tuned) -> OrderedDict[Variable, Array]:
     """Its fields, the fit's coefficients, and the prior's scale or matrix."""
     found = _fields(tuned.fit, ("coef",), FEATURE) | _fields(tuned.fit, ("intercept",))
-    for name, values, own, *_ in arguments_of(tuned.prior).values():
+    for name, values, own, *_ in arguments_of(tuned.prior._without_noise()[0]).values():
         if name in _UNTUNED:
             continue
         if len(own) == 2:

@@ -55,9 +55,8 @@ def as_array(name: str, value: Any) -> Any:
             f"{name} must hold real numbers, not strings or dates, but has dtype {value.dtype}. "
             "Encode it as numbers first."
         )
-    is_long = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize > 2
-    if is_long and not jax.config.jax_enable_x64:
-        return value.astype(np.float64)  # JAX would wrap large integers around to int32
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize > 2:
+        return value.astype(np.float64)  # neither int32 nor float32 holds a timestamp
     return value
 
 
@@ -184,13 +183,10 @@ def group_labels(groups: Any) -> tuple[int, ...]:
     return tuple(labels.astype(int).tolist())
 
 
-def needs_x64(dtype: Any) -> None:
-    """Raise if JAX would now narrow a stored result of this dtype."""
-    if np.dtype(dtype) == np.float64 and not jax.config.jax_enable_x64:
-        raise ValueError(
-            "This was made in float64, and would lose its digits. First set "
-            'jax.config.update("jax_enable_x64", True).'
-        )
+def is_single(values: Any) -> bool:
+    """Whether an array has been rounded to float32, or to fewer digits."""
+    dtype = getattr(values, "dtype", np.dtype(float))
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize <= 4
 
 
 def working_dtype(*data: Array) -> np.dtype:

@@ -1,104 +1,132 @@
-"""Work on float64 host arrays as they were given, even with `jax_enable_x64` off.
+"""Work on float64 host data as they were given, even with `jax_enable_x64` off.
 
-The result has JAX's float32, and remembers the float64 one beside its pytree. Its methods use that,
-since a prediction at a timestamp is a small difference between an intercept and a product.
+JAX then has no float64 arrays, so the result's leaves are NumPy's. Every call that meets such rows
+or such a result goes on in float64, except under a transformation, which keeps JAX's own floats.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxmap._eager.program import is_top_level, program
-from jaxmap._linalg.digits import narrowed
 from jaxmap._linalg.pairs import Pair
-from jaxmap._model.arrays import is_concrete
+from jaxmap._model.arrays import gathered, is_concrete
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_ROWS = ("X", "X_new", "y")
 _REMEMBERED = ("_labels", "_causes")
 
 
-def _can_widen(arguments: Any) -> bool:
-    """Whether JAX would round float64 now, and need not. A transformation keeps its own types."""
-    is_off = not jax.config.jax_enable_x64 and jax.default_backend() != "tpu"
-    return is_off and is_top_level() and is_concrete(arguments)
+class Computed:
+    """A pytree that was computed from rows, and has their precision."""
+
+    @property
+    def _dtype(self) -> np.dtype:
+        """The float type of the leaves."""
+        raise NotImplementedError
+
+    def _to_be_widened(self) -> Self:
+        """This float32 result, with whatever it must recall of that once it is in float64."""
+        return self
 
 
-def are_doubles(X: Any, y: Any) -> bool:
-    """Whether these data, which may still be in a store, are to be fitted by `in_doubles`."""
-    dtypes = (x.dtype for x in (X, y) if hasattr(x, "dtype") and not isinstance(x, Array))
+def _can_widen() -> bool:
+    """Whether JAX would round float64 now, and need not."""
+    return not jax.config.jax_enable_x64 and jax.default_backend() != "tpu" and is_top_level()
+
+
+def _needs_doubles(rows: Any) -> bool:
+    """Whether float32 may not hold these values. A store is not read to find out."""
+    if not isinstance(dtype := getattr(rows, "dtype", None), np.dtype):
+        if not (hasattr(rows, "__len__") and is_concrete([rows])):
+            return False
+        dtype = np.asarray(rows).dtype
+    if isinstance(rows, Array):
+        return dtype == np.float64
     # Float32 cannot hold every long integer, such as a timestamp.
-    return any(x.itemsize > (4 if x.kind == "f" else 2) for x in dtypes) and _can_widen((X, y))
+    return dtype.itemsize > (4 if dtype.kind == "f" else 2)
 
 
-def in_doubles(compute: Callable[[], T]) -> T:
-    """What `compute` gives with `jax_enable_x64` on, rounded to float32."""
-    with jax.enable_x64(True):
-        exact = compute()
-        parts, structure = jax.tree.flatten(
-            exact, lambda x: isinstance(x, Pair) or hasattr(x, "_rounded")
-        )
-        wide = {k: x for k, x in enumerate(parts) if _is_wide(x)}
-        narrow = _rounded(wide)
-        if not any(isinstance(x, Array) for x in jax.tree.leaves(exact)):  # as a stream's are not
-            narrow = jax.device_get(narrow)
-        return _remembering(
-            jax.tree.unflatten(structure, (dict(enumerate(parts)) | narrow).values()), exact
-        )
+def are_doubles(*rows: Any) -> bool:
+    """Whether a call with these data must turn `jax_enable_x64` on for itself."""
+    return _can_widen() and any(map(_needs_doubles, rows))
 
 
-def _is_wide(part: Any) -> bool:
-    return any(getattr(x, "dtype", None) == np.float64 for x in jax.tree.leaves(part))
-
-
-@program()
-def _rounded(parts: dict[int, Any]) -> dict[int, Any]:
-    own = {k: x._rounded() for k, x in parts.items() if hasattr(x, "_rounded")}
-    return narrowed(parts | own, np.float32)
-
-
-def _remembering(result: T, exact: Any) -> T:
-    """Give the result, and those within it, what the exact ones hold beside their pytrees."""
+def _remembering(result: T, original: Any) -> T:
+    """Give a rebuilt result, and those within it, the labels and causes of the original."""
     if hasattr(result, "__dataclass_fields__"):
-        vars(result).update({k: x for k, x in vars(exact).items() if k in _REMEMBERED})
-        if hasattr(result, "_keeps_doubles"):
-            vars(result)["_doubles"] = exact
+        vars(result).update({k: x for k, x in vars(original).items() if k in _REMEMBERED})
         for name in result.__dataclass_fields__:
-            _remembering(getattr(result, name), getattr(exact, name))
+            _remembering(getattr(result, name), getattr(original, name))
     return result
 
 
-def doubles_of(result: T) -> T | None:
-    """The float64 result of which this one is a rounded copy, if there is one."""
-    return getattr(result, "_doubles", None)
+def _on_host(result: T) -> T:
+    leaves = jax.tree.map(lambda x: gathered(x) if isinstance(x, Array) else x, result)
+    return _remembering(leaves, result)
+
+
+@program(static=1)
+def _cast(dtype: np.dtype, result: T) -> T:
+    def cast(x: Any) -> Any:
+        if isinstance(x, Pair):
+            return Pair.sum_of(*map(cast, x))
+        return jnp.asarray(x, dtype) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x
+
+    return jax.tree.map(cast, result, is_leaf=lambda x: isinstance(x, Pair))
+
+
+def _in_dtype(dtype: np.dtype, argument: Any) -> Any:
+    """An argument as it is or, if it is a result, in the floats that the call will work in."""
+    if not isinstance(argument, Computed) or argument._dtype == dtype:
+        return argument
+    result = argument._to_be_widened() if dtype == np.float64 else argument
+    return _remembering(_cast(dtype, result), argument)
 
 
 def _is_unsortable(node: Any) -> bool:
-    """Whether it is a contrast that mixes names and positions, which JAX could not flatten."""
-    return isinstance(node, dict) and len(set(map(type, node))) > 1
+    """Whether JAX cannot flatten this, as with a contrast that mixes names and positions."""
+    return isinstance(node, dict) and len({*map(type, node)}) > 1
+
+
+def _borrows(values: Iterable[Any]) -> bool:
+    """Whether any array among these arguments is the host's."""
+    leaves = jax.tree.leaves(list(values), _is_unsortable)
+    return any(hasattr(x, "shape") and not isinstance(x, Array) for x in leaves)
 
 
 def entry_point(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a public function or method that takes the user's arrays.
+    """Decorate a public function or method that computes from the user's arrays or results.
 
-    A method of a rounded result works on the exact one. And a call that was given host arrays is
-    waited for, since JAX may read those in place and later, when the caller has refilled them.
+    It works in float64 if its rows or its results are in that. And a call that was given host
+    arrays is waited for, since JAX may read those later, when the caller has refilled them.
     """
+    names = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> T:
-        given = jax.tree.leaves((arguments, options), _is_unsortable)
-        given = [x for x in given if not isinstance(x, dict)]
-        if arguments and doubles_of(arguments[0]) is not None and _can_widen(given):
-            exact = (x if doubles_of(x) is None else doubles_of(x) for x in arguments)
-            return in_doubles(lambda: call(*exact, **options))
-        result = function(*arguments, **options)
-        borrowed = any(hasattr(x, "shape") and not isinstance(x, Array) for x in given)
-        return jax.block_until_ready(result) if borrowed and is_concrete(result) else result
+        given = dict(zip(names, arguments, strict=False)) | options
+        is_wide = any(x._dtype == np.float64 for x in given.values() if isinstance(x, Computed))
+        is_wide = is_wide or any(_needs_doubles(given.get(name)) for name in _ROWS)
+
+        def run() -> T:
+            dtype = jax.dtypes.canonicalize_dtype(np.float64 if is_wide else np.float32)
+            named = {name: _in_dtype(dtype, x) for name, x in options.items()}
+            return function(*(_in_dtype(dtype, x) for x in arguments), **named)  # type: ignore[arg-type]
+
+        if is_wide and _can_widen():
+            with jax.enable_x64(True):
+                return _on_host(run())
+        result = run()
+        must_wait = is_concrete(result) and _borrows(given.values())
+        return jax.block_until_ready(result) if must_wait else result
 
     return call  # type: ignore[return-value]

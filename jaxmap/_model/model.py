@@ -11,7 +11,7 @@ from jaxmap._model import combinations
 from jaxmap._model.fields import FEATURES, FINITE, FINITE_SIZE, POSITIVE, ROWS, array
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
-from jaxmap._model.priors.base import Prior, checked_prior
+from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 
 
@@ -103,7 +103,7 @@ class Model:
 
     @staticmethod
     def of(
-        prior: Any,
+        prior: Prior,
         likelihood: Any,
         noise_scale: Any,
         correlation: Correlation | None,
@@ -121,7 +121,7 @@ class Model:
             if likelihood is not None:
                 learns = likelihood._has_noise or (learns_noise and noise_scale is not None)
             noise = Noise(1.0, (noise_scale or UnknownNoise()) if learns else None, correlation)
-        return Model(checked_prior(prior), likelihood, noise)
+        return Model(prior, likelihood, noise)
 
     def check_combination(self, more: Collection[str], option: str = "") -> None:
         """Raise if the model and these other features of a call do not combine."""

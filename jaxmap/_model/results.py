@@ -2,8 +2,8 @@
 
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, field
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._model.arrays import (
-    PrecisionWarning,
     as_array,
     as_dtype,
     broadcast_batches,
@@ -23,13 +22,12 @@ from jaxmap._model.arrays import (
     new_offset,
     new_rows,
 )
-from jaxmap._model.caller import warn_caller
-from jaxmap._model.doubles import entry_point
+from jaxmap._model.doubles import Computed, entry_point
 from jaxmap._model.fields import FEATURES, ROWS, Argument
 from jaxmap._model.labels import Axis, agreed_labels, labelled, labels_of
 from jaxmap._model.likelihoods.base import INVERSE_LINKS
 from jaxmap._model.model import Data
-from jaxmap._model.status import Failures, FitError, Status, blanked, is_valid, status_of
+from jaxmap._model.status import Failures, FitError, Status, blanked, is_valid
 
 _WIDTH = 88  # fits a notebook cell
 
@@ -39,11 +37,14 @@ def _is_converged(status: Array) -> Array:
     return status == Status.CONVERGED.value
 
 
-class Result:
+class Result(Computed):
     """How every result of a batch reports on itself."""
 
     status: Array
-    _keeps_doubles = True
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return self._estimates()[1].dtype
 
     def _estimates(self) -> tuple[str, Array]:
         """The name and the value of the `(..., p)` coefficients."""
@@ -52,9 +53,6 @@ class Result:
     def _details(self) -> list[str]:
         """Any more lines for `summary`."""
         return []
-
-    def _with_status(self, status: Array) -> Self:
-        return replace(self, status=status)  # type: ignore[type-var]
 
     def _remembering(self, labels: Sequence[Axis], causes: dict[Status, str | None]) -> Self:
         """The result with its labels and the causes of its failures, beside its pytree."""
@@ -69,7 +67,9 @@ class Result:
     @property
     def converged(self) -> Array:
         """`(...)`, whether each status is `CONVERGED`."""
-        return _is_converged(self.status)
+        if isinstance(self.status, Array):
+            return _is_converged(self.status)
+        return self.status == Status.CONVERGED.value
 
     def raise_for_status(self) -> None:
         """Raise `FitError` unless every dataset converged. For use outside `jit`."""
@@ -105,31 +105,6 @@ class Result:
             if zeros := round(100 * np.count_nonzero(np.asarray(coef) == 0) / max(coef.size, 1)):
                 parts.append(f"{zeros}% zeros")
         return f"{type(self).__name__}({', '.join(parts)})"
-
-
-R = TypeVar("R", bound=Result)
-
-
-def flag_beyond_float32(result: R) -> R:
-    """A float64 result, flagged where float32 would make an estimate infinite, or 0."""
-    if not _beyond_float32(gathered(estimates := result._estimates()[1])).any():
-        return result
-    warn_caller(
-        "Some coefficients are too large or too small for float32. Rescale X or y, or set "
-        'jax.config.update("jax_enable_x64", True).',
-        PrecisionWarning,
-    )
-    return result._with_status(_flagged(estimates, result.status))
-
-
-def _beyond_float32(estimates: Any) -> Any:
-    sizes, limits = abs(estimates), np.finfo(np.float32)
-    return (sizes > float(limits.max)) | ((sizes > 0) & (sizes < float(limits.tiny)))
-
-
-@program()
-def _flagged(estimates: Array, status: Array) -> Array:
-    return jnp.maximum(status, status_of(~_beyond_float32(estimates).any(-1)))
 
 
 @jax.tree_util.register_dataclass

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmap._eager.program import program
+from jaxmap._model.doubles import Computed, entry_point
 
 _exp = program()(jnp.exp)
 
@@ -30,7 +32,7 @@ def on_one_side(side: int, statistic: Array, log_p_value: Array) -> Array:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Significance:
+class Significance(Computed):
     """Tests that some combinations of each dataset's coefficients are zero.
 
     A test is NaN if its dataset was invalid, has no degrees of freedom left, or cannot estimate it.
@@ -50,6 +52,11 @@ class Significance:
     log_p_value: Array
 
     @property
+    def _dtype(self) -> np.dtype:
+        return self.log_p_value.dtype
+
+    @property
+    @entry_point
     def p_value(self) -> Array:
         """The chance of so large a statistic if the effect is zero."""
         return _exp(self.log_p_value)

@@ -1,7 +1,7 @@
 """What `path` and `tune` return."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import jax
@@ -52,9 +52,6 @@ class Path(Result):
     def _estimates(self) -> tuple[str, Array]:
         return "fit.coef", self.fit.coef
 
-    def _with_status(self, status: Array) -> Self:
-        return replace(self, fit=self.fit._with_status(status))
-
     def _remembering(self, labels: Sequence[Axis], causes: dict[Status, str | None]) -> Self:
         self.fit._remembering(features_of(labels), causes)
         return super()._remembering(labels, causes)
@@ -78,7 +75,7 @@ class Tuned(Result):
     """Each dataset's best prior and noise, and its fit under them.
 
     Attributes:
-        prior: The given prior, with a scale for each dataset. It remembers `noise_scale`, so a
+        prior: The given prior, with a scale for each dataset. It holds `noise_scale` too, so a
             call that is given this prior and no noise takes that one.
         noise_scale: `(...)`, as tuned or as given.
         score: `(...)`, the criterion at the optimum. Lower is better.
@@ -97,11 +94,6 @@ class Tuned(Result):
     fit: Fit
     scales: Array | None = None
     scores: Array | None = None
-
-    def __post_init__(self) -> None:
-        # Beside the prior's pytree, and put back whenever this one is rebuilt.
-        if isinstance(self.prior, Prior):
-            object.__setattr__(self.prior, "_tuned_noise", self.noise_scale)
 
     def _estimates(self) -> tuple[str, Array]:
         return "fit.coef", self.fit.coef

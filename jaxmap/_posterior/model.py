@@ -61,6 +61,7 @@ class PreparedModel(NamedTuple):
     prior: Scales | Precision | Covariance
     valid: Array
     dtype: Any  # the caller's
+    rounding: float  # the relative error that X's entries came with
 
 
 def _precision(matrix: Array, spectrum: Spectrum) -> Precision:
@@ -118,7 +119,7 @@ def model_stage(penalty: Penalty, options: Options, use: Callable, floats: int) 
         (penalty, prior), valid = arguments, arguments[0].valid()
         prior = prior or Scales(jnp.where(penalty.scales[0] >= 0, penalty.scales[0], 1))
         noise = jnp.where(is_noise(penalty.noise), penalty.noise, 1)
-        return use(state, PreparedModel(noise, prior, valid, options.dtype))
+        return use(state, PreparedModel(noise, prior, valid, options.dtype, options.X_rounding))
 
     if given is not None:
         stage = Stage(prepare, (given, penalty.spectrum), 8 * given.shape[-1] ** 2)

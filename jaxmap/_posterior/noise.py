@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxmap._data.problem import LeftOut
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, ratio, square_root
@@ -57,15 +58,14 @@ class NoiseEstimate(NamedTuple):
             return jnp.ones_like(self.scale)
         return jnp.where(jnp.isfinite(self.scale), jnp.maximum(self.scale, self.least_scale), 1)
 
-    def draw(self, key: Array, count: int) -> Array:
+    def draw(self, key: Array, count: int, dtype: DTypeLike) -> Array:
         """Draw σ, or 1 if it is known. One for each normal draw makes that Student's t."""
         if self.freedom is None:
             return jnp.ones(count, self.scale.dtype)
         finite = (self.dof > 0) & jnp.isfinite(self.dof)
         half = jnp.where(finite, self.dof, 2) / 2
-        levels = jnp.where(
-            finite, jnp.sqrt(half / jax.random.gamma(key, half, (count,), half.dtype)), 1
-        )
+        gammas = jax.random.gamma(key, half.astype(dtype), (count,), dtype).astype(half.dtype)
+        levels = jnp.where(finite, jnp.sqrt(half / gammas), 1)
         return jnp.where(jnp.isnan(self.scale), 0, self.scale) * levels
 
     def scaled(self, at_noise_1: Array) -> Array:

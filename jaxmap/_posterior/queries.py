@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import keeping_its_rule
@@ -208,17 +209,20 @@ def through_link(
     return mean, jnp.hypot(std, square_root(likelihood._variance(mean, scale)))
 
 
-@program(static=2)
-def sample(options: Options, shape: tuple[int, ...], belief: Belief, key: Array) -> tuple:
-    """Draw the coefficients and the intercept jointly, independently across the batch."""
+@program(static=3)
+def sample(
+    options: Options, shape: tuple[int, ...], dtype: DTypeLike, belief: Belief, key: Array
+) -> tuple[Array, Array]:
+    """Draw each dataset's coefficients and intercept jointly, from random numbers of a dtype."""
     (n, p, wide), batch = layout(belief.design, belief.penalty), belief.estimate.status.shape
     draws, impl = math.prod(shape), jax.random.key_impl(key)
-    normals = jax.random.normal(key, (*batch, draws, p + (2 * n + 1) * wide + 1), belief.mean.dtype)
+    normals = jax.random.normal(key, (*batch, draws, p + (2 * n + 1) * wide + 1), dtype)
+    normals = normals.astype(belief.mean.dtype)
     keys = jax.random.key_data(jax.random.split(jax.random.fold_in(key, 1), batch))
 
     def draw(factor: CovarianceFactor, arguments: tuple) -> tuple[Array, Array]:
         mean, level, normals, noise, own_key = arguments
-        normals *= noise.draw(jax.random.wrap_key_data(own_key, impl=impl), draws)[:, None]
+        normals *= noise.draw(jax.random.wrap_key_data(own_key, impl=impl), draws, dtype)[:, None]
         coef = mean[None] + factor.root.colour(normals[:, :-1])
         infinite = jnp.copysign(jnp.inf, lax.stop_gradient(normals))
         intercept, row = jnp.zeros_like(coef[:, 0]), factor.mean_row.value

@@ -10,7 +10,7 @@ from jaxmap._data.problem import Options
 from jaxmap._linalg import augmented
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._linalg.products import dot, norm, row_dot
 from jaxmap._model.accuracy import BLUR_ROUNDINGS, EVIDENCE_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._posterior.design import KeptDesign, Rows, Scatter, matrix_of, scatter_of
@@ -119,7 +119,7 @@ def _blur(scatter: Scatter, model: PreparedModel) -> Array:
     """How far rounding X may have moved each column, as a share of its length about the mean."""
     level = scatter.mean.value * square_root(scatter.weight.value)
     growth = jnp.hypot(1, ratio(*lax.stop_gradient((level, length(scatter.rows, 0)))))
-    return BLUR_ROUNDINGS * roundoff(model.dtype) * growth
+    return BLUR_ROUNDINGS * model.rounding * growth
 
 
 def _under_scales(

@@ -10,12 +10,15 @@ import numpy as np
 from jax import Array
 
 from jaxmap._batching.chunks import Stage
+from jaxmap._batching.stages import map_stages
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.condensed_rows import Condensed, condensed, repays
 from jaxmap._data.problem import Options, Problem
+from jaxmap._linalg.digits import widened
 from jaxmap._linalg.products import dot, roundoff
 from jaxmap._model.model import Correlation
-from jaxmap._solvers.cascade import Stopgap, Task, differentiable, map_widely, run, staged
+from jaxmap._solvers import rounded_columns
+from jaxmap._solvers.cascade import Solver, Stopgap, Task, differentiable, map_widely, run, staged
 from jaxmap._solvers.kernels import call as kernels
 
 
@@ -29,6 +32,8 @@ def task_for(task: Task) -> Task:
         stages = _condensing if condenses and kernels.serve(problem, options) else _whitening
         ways = partial(run, task, turn=0), partial(differentiable, task)
         quick, whole = (staged(partial(stages, task, way), wide=True) for way in ways)
+        if options.from_floats and task.unwhitened is None and problem.penalty.cov is None:
+            quick, whole = (partial(_beside_rounding, solver) for solver in (quick, whole))
         return [Stopgap(quick), whole]
 
     def smooth(moving: Problem, _standing: Problem, _answers: Any, options: Options) -> dict:
@@ -39,6 +44,15 @@ def task_for(task: Task) -> Task:
         return {k: x for k, x in found._asdict().items() if k not in steps}
 
     return Task(solvers, task.shapes, task.smooth and smooth)
+
+
+def _beside_rounding(solver: Solver, problem: Problem, options: Options, previous: Any) -> Any:
+    """The solver's answers, flagged where they fit the rounding of X, which whitening hides."""
+    found, target = solver(problem, options, previous), problem.target
+    answer = rounded_columns.Answer(target.y, problem.penalty, target.loc, found[0], found.status)
+    stages = rounded_columns.stages(*problem.design, answer, options)
+    stages = widened(stages, options.platform, options.dtype)
+    return found._replace(status=map_stages(stages, problem.rank, options.chunking))
 
 
 def _hand_on(

@@ -18,6 +18,10 @@ class FistaState(NamedTuple):
     steps: Array | None = None  # taken, if there is a schedule
 
 
+def _inner_product(a: Array, b: Array) -> Array:
+    return jnp.sum(a.conj() * b).real.astype(jnp.float32)
+
+
 def fista(
     prox: Callable[[Any, Any], Any], step_size: ArrayLike | optax.Schedule
 ) -> optax.GradientTransformation:
@@ -30,6 +34,7 @@ def fista(
 
     Args:
         prox: `prox(params, step_size) -> params`, on any pytree. Each prior's `prox` is one.
+            For complex parameters, give `update` the conjugate of JAX's gradient, as in optax.
         step_size: At most `1 / L`, where L is the Lipschitz constant of the gradient of `f`; or
             an optax schedule.
 
@@ -63,7 +68,7 @@ def fista(
         iterate = prox(descended, size)
         step = jax.tree.map(jnp.subtract, iterate, params)
         move = jax.tree.map(jnp.subtract, iterate, state.iterate)
-        alignment = jax.tree.map(lambda a, b: jnp.sum(a * b).astype(jnp.float32), step, move)
+        alignment = jax.tree.map(_inner_product, step, move)
         t = jnp.where(sum(jax.tree.leaves(alignment)) < 0, 1, state.t)
         next_t = (1 + jnp.sqrt(1 + 4 * t * t)) / 2
         momentum = (t - 1) / next_t

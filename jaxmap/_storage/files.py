@@ -18,11 +18,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from jaxmap._model.arrays import is_concrete, needs_x64
+from jaxmap._model.arrays import is_concrete
 from jaxmap._storage import leaves
-from jaxmap._storage.records import INPUTS, PUBLIC, Record, from_record, to_record
+from jaxmap._storage.records import PUBLIC, Record, from_record, to_record
 from jaxmap._storage.shapes import check
-from jaxmap._storage.state import Node, built, check_version, describe, read
+from jaxmap._storage.state import Node, check_version, describe, read
 
 _DESCRIPTION = "jaxmap"
 
@@ -99,9 +99,10 @@ def _copy_permissions(old: os.stat_result, source: Path, new: Path) -> None:
 def load(path: str | os.PathLike[str]) -> Any:
     """Open what `save` stored. Arrays that were JAX's go to the default device.
 
+    With `jax_enable_x64` off, those in float64 are NumPy's instead, and keep their digits.
+
     Raises:
-        ValueError: If the file is damaged, is not jaxmap's, or is from a newer jaxmap; or if it
-            holds float64 results and `jax_enable_x64` is off.
+        ValueError: If the file is damaged, is not jaxmap's, or is from a newer jaxmap.
 
     Examples:
         >>> import pathlib, tempfile, jaxmap as jm
@@ -124,19 +125,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     check_version(version)
     with _as_damage(path):
         _check_entries(arrays, entries)
-        is_result = description["value"]["record"] not in INPUTS
-
-    def build() -> Any:
-        # A summary or a result would be narrowed when it is next used, even if NumPy holds it.
-        for node in arrays:
-            if "jax" in node or (is_result and not node["array"].startswith("prior.")):
-                needs_x64(entries[node["array"]].dtype)
-        with _as_damage(path):
-            record = read(description, partial(leaves.get, entries))
-            check(record)
-            return from_record(record)
-
-    return built(description, build)
+        record = read(description, partial(leaves.get, entries))
+        check(record)
+        return from_record(record)
 
 
 @contextmanager

@@ -7,10 +7,12 @@ import jax
 import numpy as np
 
 from jaxmap._linalg.pairs import Pair
-from jaxmap._model.arrays import PrecisionWarning, needs_x64
+from jaxmap._model.arrays import PrecisionWarning
 from jaxmap._model.status import ConvergenceWarning, FitError, Status
 from jaxmap._storage.format1 import completed, unknown_like
+from jaxmap._storage.format2 import upgraded
 from jaxmap._storage.records import KINDS, Fields, Record, from_record, to_record
+from jaxmap._storage.state import ROUNDED_BY_PICKLE
 
 
 class _Tuple(tuple[Any, ...]):
@@ -31,7 +33,7 @@ def _dataclass(kind: str, convert: Callable[..., Fields]) -> type:
 
     def set_state(self: Any, attributes: Fields) -> None:
         fields = {name: to_record(part) for name, part in convert(**attributes).items()}
-        today = from_record(completed(Record(kind, fields)))
+        today = from_record(upgraded(completed(Record(kind, fields))))
         self.__class__ = type(today)
         vars(self).update(vars(today))
 
@@ -87,7 +89,7 @@ def _summary(_scatter: _Tuple) -> Fields:
     # JAX narrows float64 arrays as they are unpickled, and leaves low parts far too small.
     lows = [np.abs(pair.low).max(initial=0) for pair in (xx, xy, yy)]
     if xx.high.dtype == np.float32 and 0 < max(lows) < 1e-14:
-        needs_x64(np.float64)
+        raise ValueError(ROUNDED_BY_PICKLE)
     # The total weight is the number of rows only if they had no weights, which nothing records.
     uncounted = Pair(unknown_like(weight.high), weight.high * 0)
     fields = {"weight": weight, "xx": xx, "xy": xy, "yy": yy, "merges": merges}

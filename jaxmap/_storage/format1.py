@@ -17,6 +17,7 @@ from jaxmap._model.status import is_valid
 from jaxmap._posterior.estimate import ResidualSums
 from jaxmap._posterior.system import System, system_stages
 from jaxmap._solvers.cascade import map_widely
+from jaxmap._storage.format2 import is_array
 from jaxmap._storage.records import Fields, Record, from_record, to_record
 from jaxmap._storage.shapes import check
 
@@ -48,22 +49,18 @@ def _flattened(fields: Fields, prefix: str = "") -> Fields:
 def completed(record: Record) -> Record:
     """Fill in what formats 0 and 1 did not store."""
     fields = dict(record.fields)
-    if record.kind == "Fit" and fields["noise_scale"] is None and _is_array(fields["intercept"]):
+    if record.kind == "Fit" and fields["noise_scale"] is None and is_array(fields["intercept"]):
         fields["noise_scale"] = unknown_like(fields["intercept"])
     if record.kind == "Tuned":
         fit = fields["fit"]
-        if _is_array(noise := fit.fields["noise_scale"]) and np.isnan(noise).all():
+        if is_array(noise := fit.fields["noise_scale"]) and np.isnan(noise).all():
             fields["fit"] = fit._replace(fields=fit.fields | {"noise_scale": fields["noise_scale"]})
     if record.kind == "Posterior":
         fields.pop("std", None)
         fields |= dict.fromkeys(("shared_std", "mean_remainder"), fields["mean"])
-        if _is_array(fields["mean"]):
+        if is_array(fields["mean"]):
             fields = _with_factor(record._replace(fields=fields))
     return record._replace(fields=fields)
-
-
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
 def unknown_like(array: Any) -> Any:

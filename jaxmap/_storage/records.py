@@ -39,7 +39,7 @@ from jaxmap._solvers.fista import FistaState
 from jaxmap._streaming.ragged import Padded
 from jaxmap._streaming.summary import RowSummary
 
-VERSION = 2
+VERSION = 3
 
 Fields = dict[str, Any]
 
@@ -91,6 +91,7 @@ _POSTERIOR = {
     "fit_intercept": "bool:",
     "chunk_size": "int?:",
     "has_sandwich": "bool:",  # absent if false. If true, the prior and the rows only stand for it.
+    "from_floats": "bool:",  # absent if false. If true, some of a float64 X came in float32.
     "noise_residual_scale noise_residual_dof noise_least_scale": "float?: ...",
     # Of the residuals r at the unrounded mean: y's weighted mean, rᵀW r / σ² and XᵀW r / σ².
     "residual_y_mean residual_squares": "pair: ...",
@@ -150,7 +151,7 @@ def _to_posterior(belief: Posterior) -> Fields:
     return {
         **_named(_ESTIMATE, (belief.mean, belief.intercept, belief.status, belief.log_evidence)),
         **_named("mean_remainder shared_std", (remainder, std)),
-        **_named("fit_intercept chunk_size has_sandwich", belief._settings),
+        **_named("fit_intercept chunk_size has_sandwich from_floats", belief._settings),
         **_named(_NOISE, noise, "noise_"),
         **_named(_RESIDUAL, residual, "residual_"),
         **_named(_PRIOR, (prior.loc, prior.scale, prior.cov, prior.precision), "prior_"),
@@ -212,7 +213,8 @@ def _from_posterior(fields: Fields) -> Posterior:
         Nuisance(*_take(fields, _NUISANCE, "nuisance_")) if "nuisance_weights" in fields else None,
     )
     mean, intercept, status, log_evidence = _take(fields, _ESTIMATE)
-    choices = Choices(*_take(fields, "fit_intercept chunk_size"), fields.get("has_sandwich", False))  # type: ignore[call-arg]
+    flags = (fields.get(name, False) for name in ("has_sandwich", "from_floats"))
+    choices = Choices(fields["fit_intercept"], fields["chunk_size"], *flags)
     return Posterior(mean, intercept, status, log_evidence, memory, choices)
 
 
@@ -228,10 +230,10 @@ _SUMMARY = {
     "xy": "pair: ... p 1",
     "yy": "pair: ... 1 1",
     "weight rows log_weights": "pair: ~ 1",
-    "merges": "int: ~ 1",
+    "error x_rounding": "float: ~ 1",  # relative: that of the products, and that of X as given
 }
 _MEANS = "anchor offset size valid"
-_PRODUCTS = "xx xy yy merges rows log_weights"
+_PRODUCTS = "xx xy yy error x_rounding rows log_weights"
 
 
 def _to_summary(summary: RowSummary) -> Fields:
@@ -257,13 +259,27 @@ _TUNED = {
 }
 _TESTS = {"statistic dof log_p_value": "float: ...", "effect std": "float: ... | ... q"}
 
+
+def _prior(cls: type, fields: dict[str, str]) -> Kind:
+    """The kind of a prior with these public fields, and perhaps a tuned noise."""
+    names = " ".join(fields).split()
+    return Kind(
+        cls,
+        fields | {"tuned_noise": "given?"},
+        lambda prior: {k: getattr(prior, k) for k in names} | {"tuned_noise": prior._tuned_noise},
+        lambda found: cls(**{k: found[k] for k in names}, _tuned_noise=found["tuned_noise"]),
+    )
+
+
 # These hold the user's own arrays, which are cast to the data's dtype when they are used. A prior's
 # have no fixed axes: `vmap` puts a batch axis even on a scalar.
-INPUTS = {
-    "Gaussian": Kind(Gaussian, {"loc": "given", "scale cov precision": "given?"}),
-    "Laplace": Kind(Laplace, {"loc scale positive": "given"}),
-    "ElasticNet": Kind(ElasticNet, {"loc laplace_scale gaussian_scale positive": "given"}),
-    "GroupLaplace": Kind(GroupLaplace, {"groups loc scale": "given"}),
+PRIORS = {
+    "Gaussian": _prior(Gaussian, {"loc": "given", "scale cov precision": "given?"}),
+    "Laplace": _prior(Laplace, {"loc scale positive": "given"}),
+    "ElasticNet": _prior(ElasticNet, {"loc laplace_scale gaussian_scale positive": "given"}),
+    "GroupLaplace": _prior(GroupLaplace, {"groups loc scale": "given"}),
+}
+_INPUTS = PRIORS | {
     "Bounded": Kind(Bounded, {"prior": "prior", "lower upper": "given", "total": "given?"}),
     "UnknownNoise": Kind(UnknownNoise, {"scale dof": "given"}),
     "Huber": Kind(Huber, {"threshold": "given"}),
@@ -279,7 +295,7 @@ INPUTS = {
     "Sandwich": Kind(Sandwich, {"clusters": "any?", "lags": "int:"}),
     "Padded": Kind(Padded, _PADDED),
 }
-PUBLIC = INPUTS | {
+PUBLIC = _INPUTS | {
     "Fit": Kind(Fit, _FIT, _to_fit, _from_fit),
     "Path": Kind(Path, {"scales": "float: ...", "fit": "fit: ..."}),
     "Tuned": Kind(Tuned, _TUNED, None, lambda fields: Tuned(**fields)),

@@ -5,13 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxmap._model.arrays import needs_x64
-from jaxmap._model.doubles import doubles_of, in_doubles
 from jaxmap._model.status import Status
 from jaxmap._storage.records import PUBLIC, VERSION, Record, from_record, to_record
 
 Node = dict[str, Any]
+
+ROUNDED_BY_PICKLE = (
+    "This pickle holds JAX's float64 arrays, which JAX has rounded as it read them. First set "
+    'jax.config.update("jax_enable_x64", True).'
+)
 
 
 def is_plain(value: Any) -> bool:
@@ -34,15 +38,7 @@ def describe(result: Any, put: Callable[[str, Any], Node]) -> Node:
         on_device = {"jax": value.dtype.name} if isinstance(value, jax.Array) else {}
         return put(".".join(path), value) | on_device
 
-    # A result that was rounded from float64 is stored with all its digits, and rounded again.
-    exact = doubles_of(result)
-    value = node(to_record(result if exact is None else exact), ())
-    return {"format": "jaxmap", "version": VERSION, "rounded": exact is not None, "value": value}
-
-
-def built(description: Node, build: Callable[[], Any]) -> Any:
-    """The object that `build` makes of a description, in the precision that it was stored from."""
-    return in_doubles(build) if description.get("rounded") else build()
+    return {"format": "jaxmap", "version": VERSION, "value": node(to_record(result), ())}
 
 
 def check_version(version: int) -> None:
@@ -56,6 +52,7 @@ def check_version(version: int) -> None:
 
 def read(description: Node, get: Callable[[Node], Any]) -> Any:
     """The record that was described, in today's format. `get` fetches the leaf for a node."""
+    on_host = not jax.config.jax_enable_x64 and _had_doubles(description["value"])
 
     def value(node: Any) -> Any:
         if is_plain(node):
@@ -65,22 +62,36 @@ def read(description: Node, get: Callable[[Node], Any]) -> Any:
         if "record" in node:
             fields = {key: value(part) for key, part in node["fields"].items()}
             return Record(node["record"], fields, node.get("labels", ()))
-        if "jax" in node:
-            needs_x64(node["jax"])
-            return jax.numpy.asarray(get(node), node["jax"])
-        return get(node)
+        return _for_jax(get(node), node["jax"], on_host) if "jax" in node else get(node)
 
-    if description["version"] == VERSION:
-        return value(description["value"])
-    from jaxmap._storage.format1 import upgraded
+    record, version = value(description["value"]), description["version"]
+    if version == VERSION:
+        return record
+    from jaxmap._storage import format1, format2
 
-    return upgraded(value(description["value"]))
+    return format2.upgraded(format1.upgraded(record) if version < 2 else record)
+
+
+def _had_doubles(node: Any) -> bool:
+    """Whether any leaf was a JAX array of float64."""
+    if not isinstance(node, dict):
+        return False
+    return node.get("jax") == "float64" or any(map(_had_doubles, node.get("fields", {}).values()))
+
+
+def _for_jax(leaf: Any, dtype: str, on_host: bool) -> Any:
+    """A leaf that was a JAX array, as one; or as NumPy's, where JAX would round it or another."""
+    if not on_host:
+        return jax.numpy.asarray(leaf, dtype)
+    if dtype == "float64" and leaf.dtype != dtype:
+        raise ValueError(ROUNDED_BY_PICKLE)
+    return np.asarray(leaf, dtype)
 
 
 def restore(description: Node, leaves: dict[str, Any]) -> Any:
     """The object in a pickle. Its leaves may be anything, as those of a pytree may."""
     check_version(description["version"])
-    return built(description, lambda: from_record(read(description, lambda x: leaves[x["array"]])))
+    return from_record(read(description, lambda node: leaves[node["array"]]))
 
 
 def _reduce(value: Any) -> Any:
@@ -88,7 +99,7 @@ def _reduce(value: Any) -> Any:
 
     def put(name: str, leaf: Any) -> Node:
         # With x64 off, JAX would round its own float64 as it unpickled it.
-        is_double = isinstance(leaf, jax.Array) and doubles_of(value) is not None
+        is_double = isinstance(leaf, jax.Array) and leaf.dtype == np.float64
         leaves[name] = jax.device_get(leaf) if is_double else leaf
         return {"array": name}
 

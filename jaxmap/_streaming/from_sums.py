@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmap._api.call import Call
@@ -11,10 +12,14 @@ from jaxmap._api.causes import entry
 from jaxmap._api.posterior import Conditioning
 from jaxmap._api.posterior_memory import own_copy
 from jaxmap._api.posterior_result import Posterior, assembled
+from jaxmap._batching.chunks import Stage
+from jaxmap._batching.stages import map_stages
 from jaxmap._data.equivalent_rows import EquivalentRows, intercept, is_steady
 from jaxmap._data.summary import Means, Sums
 from jaxmap._eager.program import program
+from jaxmap._linalg.elementwise import square_root
 from jaxmap._linalg.pairs import Pair
+from jaxmap._linalg.products import roundoff
 from jaxmap._model.arrays import is_concrete
 from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.model import Noise
@@ -28,15 +33,19 @@ from jaxmap._posterior.estimate import Arrival
 from jaxmap._posterior.queries import with_rank
 from jaxmap._posterior.tasks import History, condition
 from jaxmap._solvers.cascade import as_posed
+from jaxmap._solvers.rounded_columns import Answer, BlurredRows, judged
 
 
 def answer(sums: Sums, rows: EquivalentRows, call: Call) -> Fit | Posterior:
     """Return the result of a call whose data are these rows."""
     if isinstance(call.goal, Conditioning):
-        return _posterior(sums, rows, call)
-    result = (centred := _centred(call)).answer()
-    curvature = _on_active_set(centred, result.coef)
-    return _judged(call, sums, rows, result, curvature.answer().std, curvature.model.noise.scale)
+        result: Fit | Posterior = _posterior(sums, rows, call)
+    else:
+        fit = (centred := _centred(call)).answer()
+        curvature = _on_active_set(centred, fit.coef)
+        result = _judged(call, sums, rows, fit, curvature.answer().std, curvature.model.noise.scale)
+    status = _beside_rounding(call, sums, result._estimates()[1], result.status)
+    return replace(result, status=status)
 
 
 def cause(sums: Sums, call: Call, status: Status, index: list[int]) -> str | None:
@@ -77,6 +86,22 @@ def _judged(
     steady = is_steady(rows, fit.coef, lax.broadcast_to_rank(std / noise[..., None], fit.coef.ndim))
     fit = replace(fit, status=jnp.where(fit.converged, status_of(steady), fit.status))
     return replace(fit, intercept=intercept(sums, fit)) if call.options.fit_intercept else fit
+
+
+@program()
+def _beside_rounding(call: Call, sums: Sums, coef: Array, status: Array) -> Array:
+    """Return the statuses, flagged where the coefficients fit the rounding of a float32 X."""
+    problem, options = call.problem(), call.options
+    if problem.penalty.cov is not None or not status.size:
+        return status
+    sums = with_rank(sums, sums.y.valid.ndim, problem.rank)
+    levels = (sums.x.anchor + sums.x.offset.high) * square_root(sums.total.high)
+    rounding = jnp.maximum(sums.x_rounding, roundoff(np.float32) * options.from_floats)
+    design = problem.X, levels * float(options.fit_intercept), rounding
+    answer = Answer(problem.target.y, problem.penalty, problem.target.loc, coef, status)
+    n, p = problem.X.shape[-2:]
+    stages = [Stage(lambda _, x: BlurredRows.of(*x), design, n * p), Stage(judged, answer, p)]
+    return map_stages(stages, problem.rank, options.chunking)
 
 
 @program()

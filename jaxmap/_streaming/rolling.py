@@ -1,6 +1,5 @@
 """A fit for the window that ends at each row."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._api import causes
-from jaxmap._api.call import Call, in_given_precision
+from jaxmap._api.call import Call
 from jaxmap._api.fit import Fitting
 from jaxmap._data.problem import Options, Problem
 from jaxmap._data.random_effect import RandomEffect
@@ -102,7 +101,7 @@ def _rolling(window: int | None, halflife: Any, min_rows: int | None, **options:
     if (window is None) == (halflife is None):
         raise TypeError("Give one of window and halflife.")
     check_time_order(call := Call.of(Fitting, **options), "window")
-    call = call.read()
+    call = call.read().warning_of_lost_data()
     if halflife is None:
         windows = Windows.checked(window, min_rows)
     else:
@@ -111,14 +110,9 @@ def _rolling(window: int | None, halflife: Any, min_rows: int | None, **options:
         fewest = np.min(fewest_rows(call, values, np.shape(call.data.X)[-1]))
         windows = Windows.decaying(halflife, fewest if min_rows is None else min_rows)
         call = labelled(with_values(call, {"age": 1 / float(halflife)}), labels_of(call))
-
-    def compute(checked: Callable[[Fit], Fit]) -> Fit:
-        result, num_rows, _ = fit_windows(windows, call)
-        result, explain = checked(result), partial(_cause, windows, call)
-        warn_of_unexpected(result.status, num_rows, windows.min_rows, explain)
-        return labelled(result, features_of(labels_of(call)))
-
-    return in_given_precision(call.data, compute)
+    result, num_rows, _ = fit_windows(windows, call)
+    warn_of_unexpected(result.status, num_rows, windows.min_rows, partial(_cause, windows, call))
+    return labelled(result, features_of(labels_of(call)))
 
 
 def _cause(windows: Windows, call: Call, status: Status, index: list[int]) -> str | None:

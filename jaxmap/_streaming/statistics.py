@@ -108,7 +108,9 @@ def tune_stream(
     if np.ndim(0 if scales is None else scales) > 1 or np.ndim(folds) > 1:
         raise ValueError("In a stream, scales and folds are shared, so each has one axis at most.")
     own = [
-        name for name in array_names(*map(type, parts_of(checked_prior(prior)))) if name != "loc"
+        name
+        for name in array_names(*map(type, parts_of(checked_prior(prior))))
+        if name not in ("loc", "tuned_noise")
     ]
     return sliced(Tuning, Outputs(_of_tuned, ("intercept", *_OF_A_SEARCH, *own)), **options)
 

@@ -13,9 +13,7 @@ import numpy as np
 from jaxmap._api.call import Call
 from jaxmap._eager.program import is_eager
 from jaxmap._eager.progress import progress_bar
-from jaxmap._model.doubles import in_doubles
 from jaxmap._model.fields import Argument, mapped
-from jaxmap._model.results import flag_beyond_float32
 from jaxmap._model.shapes import Shape
 from jaxmap._model.status import Failures
 from jaxmap._model.tuning_results import Tuned
@@ -49,14 +47,12 @@ _compiled_answer = jax.jit(_answer)
 def _solve(answer: Callable, batch: Batch, x64: bool) -> tuple[Batch, Any]:
     with jax.enable_x64(x64 or batch.in_doubles):  # the setting belongs to a thread
         result = answer(batch.call)
-        result = flag_beyond_float32(result) if batch.in_doubles else result
     for part in batch.borrowed:
         release_pages(part)
     length, result = batch.where.stop - batch.where.start, jax.device_get(result)
     if isinstance(result, Tuned):  # its prior's shared arrays have no batch axis to cut
         result = replace(result, prior=mapped(partial(_with_batch_axes, result), result.prior))
-    result = jax.tree.map(lambda leaf: leaf[:length], result)
-    return batch, in_doubles(lambda: result) if batch.in_doubles else result
+    return batch, jax.tree.map(lambda leaf: leaf[:length], result)
 
 
 def _with_batch_axes(result: Tuned, one: Argument) -> np.ndarray:

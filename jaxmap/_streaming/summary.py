@@ -21,9 +21,10 @@ from jaxmap._batching.stages import batch_shape, map_stages
 from jaxmap._data import summary
 from jaxmap._data.equivalent_rows import equivalent_rows
 from jaxmap._data.summary import BLOCK_ROWS, Sums
-from jaxmap._eager.program import is_top_level, program
-from jaxmap._model.arrays import broadcast_batches, gathered, is_concrete, needs_x64
-from jaxmap._model.doubles import are_doubles, doubles_of, entry_point, in_doubles
+from jaxmap._eager.program import program
+from jaxmap._linalg.products import roundoff
+from jaxmap._model.arrays import broadcast_batches, gathered, is_concrete, is_single
+from jaxmap._model.doubles import Computed, entry_point
 from jaxmap._model.fields import Argument, arguments_of, mapped
 from jaxmap._model.labels import agreed_labels, features_of, labelled, labels_of
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
@@ -52,7 +53,7 @@ _ACCELERATOR_CHUNK_FLOATS = 2**24
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class RowSummary:
+class RowSummary(Computed):
     """What a linear model needs of each dataset's rows, in a size that does not grow with them.
 
     `summarize` makes one. It is a pytree whose structure `merge` keeps, so it can be the carry of
@@ -60,12 +61,18 @@ class RowSummary:
     """
 
     _scatter: Sums
-    _keeps_doubles = True
+
+    @staticmethod
+    def _of(sums: Sums) -> "RowSummary":
+        return RowSummary(_fit_for_float32(sums))
 
     @property
     def _sums(self) -> Sums:
-        needs_x64(self._scatter.total.high.dtype)
-        return self._scatter
+        return _normalised(self._scatter)
+
+    @property
+    def _dtype(self) -> np.dtype:
+        return self._scatter.error.dtype
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -73,10 +80,12 @@ class RowSummary:
         return self._scatter.y.valid.shape
 
     @property
+    @entry_point
     def total_weight(self) -> Array:
         """`(...)`, the sum of the weights: without any, the number of rows."""
-        return _total_weight(self._scatter)
+        return _total_weight(self._sums)
 
+    @entry_point
     def merge(self, other: "RowSummary") -> "RowSummary":
         """The summary of the rows of both. Batch axes broadcast."""
         if not isinstance(other, RowSummary):
@@ -84,24 +93,20 @@ class RowSummary:
                 f"Only a RowSummary can be merged, not a {type(other).__name__}. For more rows, "
                 "pass jaxmap.summarize(X, y)."
             )
-        exact = doubles_of(self), doubles_of(other)
-        if exact[0] is not None and exact[1] is not None and is_top_level():
-            return in_doubles(partial(RowSummary.merge, exact[0], exact[1]))
-        ours, theirs = self._scatter.x.anchor, other._scatter.x.anchor
-        if (ours.shape[-1], ours.dtype) != (theirs.shape[-1], theirs.dtype):
+        ours, theirs = (part._scatter.x.anchor.shape[-1] for part in (self, other))
+        if ours != theirs:
             raise ValueError(
-                f"Summaries must have the same columns and dtype, but one has {ours.shape[-1]} of "
-                f"{ours.dtype} and the other {theirs.shape[-1]} of {theirs.dtype}."
+                f"Summaries must have the same columns, but one has {ours} and the other {theirs}."
             )
         broadcast_batches({"this summary": self.batch_shape, "the other": other.batch_shape})
         labels = agreed_labels(earlier=[*labels_of(self), *labels_of(other)])
-        return labelled(RowSummary(_merge(self._sums, other._sums)), labels)
+        return labelled(RowSummary._of(_merge(self._sums, other._sums)), labels)
 
     @entry_point
     def pool(self, axis: int = 0) -> "RowSummary":
         """Merge the datasets along one batch axis, as when each device has summarised its rows."""
         pooled = _pool(normalize_axis_index(axis, len(self.batch_shape)), self._sums)
-        return labelled(RowSummary(pooled), features_of(labels_of(self)))
+        return labelled(RowSummary._of(pooled), features_of(labels_of(self)))
 
     @entry_point
     def fit(
@@ -132,7 +137,7 @@ class RowSummary:
         chunk_size: int | None = None,
     ) -> Posterior:
         """What `jaxmap.posterior` gives for all the rows, flagged as in `fit`."""
-        if is_concrete(self) and np.isnan(gathered(self._sums.rows.high)).any():
+        if is_concrete(self) and np.isnan(gathered(self._scatter.rows.high)).any():
             raise ValueError(
                 "This summary, or one merged into it, was stored before summaries counted their "
                 "rows, so it can only be fitted. For a posterior, summarize the rows again."
@@ -140,10 +145,11 @@ class RowSummary:
         return RowSummary._run(goal=Conditioning, **locals())
 
     def _run(self, goal: type[Goal], **options: Any) -> Any:
-        rows = equivalent_rows(self._sums, bool(options["fit_intercept"]))
+        sums = self._sums
+        rows = equivalent_rows(sums, bool(options["fit_intercept"]))
         call = Call.of(goal, rows.X, rows.y, **options).read(labels_of(self))
-        result = from_sums.answer(self._sums, rows, call)
-        return call.delivered(result, partial(from_sums.cause, self._sums, call))
+        result = from_sums.answer(sums, rows, call)
+        return call.delivered(result, partial(from_sums.cause, sums, call))
 
     def __repr__(self) -> str:
         means = self._scatter.x.anchor
@@ -175,12 +181,7 @@ def summarize(X: Any, y: Any, *, sample_weight: Any = None) -> RowSummary:
         ([2.0], 1.0)
     """
     labels = agreed_labels(data := Data(X, y, sample_weight))
-    data = mapped(unread, data)
-
-    def compute() -> RowSummary:
-        return labelled(RowSummary(_read(data)), labels)
-
-    return in_doubles(compute) if are_doubles(data.X, data.y) else compute()
+    return labelled(RowSummary._of(_read(mapped(unread, data))), labels)
 
 
 def _read(data: Data) -> Sums:
@@ -207,9 +208,19 @@ def _read(data: Data) -> Sums:
     return merged
 
 
+_fit_for_float32, _normalised = program()(summary.fit_for_float32), program()(summary.normalised)
+
+
 @program(static=1)
 def _summarize(chunking: Chunking, data: Data) -> Sums:
-    data = aligned(data)
+    sums = _of_aligned(chunking, aligned(data))
+    if not is_single(data.X):
+        return sums
+    # A y in float64 has made the sums so.
+    return sums._replace(x_rounding=jnp.sign(sums.x_rounding) * roundoff(np.float32))
+
+
+def _of_aligned(chunking: Chunking, data: Data) -> Sums:
     X, y, weights, batch = data.X, data.y, data.sample_weight, batch_shape(data, data.y.ndim - 1)
     designs = np.broadcast_shapes(X.shape[:-2], () if weights is None else weights.shape[:-1])
     block_floats = BLOCK_ROWS * (math.prod(designs) * X.shape[-1] + math.prod(batch))

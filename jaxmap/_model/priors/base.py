@@ -1,7 +1,7 @@
 """What every prior has. A new one needs only `loc`, its fields, `neg_log_density` and `prox`."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -9,22 +9,29 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxmap._linalg.elementwise import ratio
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, Argument
 from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.priors.penalty import Penalty
 
+_TUNED_NOISE = {"argument": Argument("tuned_noise", None)}
 
-class Prior:
+
+@dataclass(frozen=True, eq=False)
+class _Tunable:
+    """The field that every prior has: the noise that goes with its scale, if `tune` chose that."""
+
+    _tuned_noise: Any = field(default=None, kw_only=True, repr=False, metadata=_TUNED_NOISE)
+
+
+class Prior(_Tunable):
     """A convex prior on the coefficients, as a frozen dataclass.
 
     A field is an array, shaped like `loc`, unless it declares otherwise.
     """
 
-    __dataclass_fields__: ClassVar[dict[str, Any]]
     loc: Any
-
-    _tuned_noise = None  # the noise that goes with the scale, if `tune` chose that
 
     _undeclared: ClassVar = Argument("", None, (FEATURES,), broadcasts=True)
     _methods: ClassVar[tuple[str, ...]] = ("auto", "jax", "fista")
@@ -53,6 +60,12 @@ class Prior:
         if jax.tree_util.all_leaves([self]):
             jax.tree_util.register_dataclass(type(self))
         return self
+
+    def _without_noise(self) -> tuple["Prior", Any]:
+        """The prior on the coefficients alone, and any tuned noise that it held."""
+        if self._tuned_noise is None:
+            return self, None
+        return labelled(replace(self, _tuned_noise=None), labels_of(self)), self._tuned_noise
 
     def _check(self, p: int) -> None:
         """Raise if the static fields do not suit this many features."""
@@ -91,7 +104,10 @@ class FormedPrior(Prior):
 
     @entry_point
     def prox(self, params: Any, step_size: ArrayLike) -> Any:
-        """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`, for each leaf."""
+        """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`, for each leaf.
+
+        A complex value shrinks by its modulus.
+        """
 
         def is_array(node: Any) -> bool:
             return isinstance(node, list | tuple) and not any(
@@ -138,9 +154,30 @@ class Opaque(NamedTuple):
 
 def aligned(coef: ArrayLike, *parameters: Any) -> Sequence[Array]:
     """The coefficients and the parameters, in one float type and shape."""
-    coef = jnp.asarray(coef)
-    dtype = coef.dtype if jnp.issubdtype(coef.dtype, jnp.floating) else jnp.result_type(float)
+    arrays = [jnp.asarray(x) for x in (coef, *parameters)]
+    if any(map(jnp.iscomplexobj, arrays)):
+        raise TypeError(
+            "These values are complex. Only params and loc may be, and only in the prox of a "
+            "prior that has scales and no bounds."
+        )
+    is_float = jnp.issubdtype(arrays[0].dtype, jnp.floating)
+    dtype = arrays[0].dtype if is_float else jnp.result_type(float)
     return jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in (coef, *parameters)))
+
+
+def from_loc(params: ArrayLike, loc: Any, *parameters: Any) -> Sequence[Array]:
+    """`loc`, the offset of real or complex params from it, and the parameters, all aligned."""
+    if not jnp.iscomplexobj(params := jnp.asarray(params)):
+        params, loc, *rest = aligned(params, loc, *parameters)
+        return loc, params - loc, *rest
+    params, loc = jnp.broadcast_arrays(params, jnp.asarray(loc, params.dtype))
+    return jnp.broadcast_arrays(loc, params - loc, *aligned(params.real, *parameters)[1:])
+
+
+def shrunk(offset: Array, size: Array, threshold: Array) -> Array:
+    """An offset whose modulus, or whose group's length, is less by `threshold`, and at least 0."""
+    keeps = (size > threshold) | (threshold == 0)
+    return jnp.where(keeps, 1 - ratio(threshold, size), 0).astype(offset.dtype) * offset
 
 
 def beside(parameter: Any, factor: Array, axes: int = 1) -> tuple[Array, Array]:

@@ -76,6 +76,7 @@ class Bounded(Prior):
     upper: Any = per_feature(math.inf, Rule(lambda x: x > -math.inf, "a number, or inf"))
     total: Any = array(default=None, rule=FINITE)
 
+    _tuned_noise: ClassVar = None  # type: ignore[misc]  # the prior inside holds it
     _methods: ClassVar = ("auto", "kernel", "jax")
     _criteria: ClassVar = ("cv",)
 
@@ -90,6 +91,10 @@ class Bounded(Prior):
                 f"Bounded wraps a Gaussian, Laplace or ElasticNet, not a {type(inner).__name__}."
             )
         return Prior._plain(labelled(replace(self, prior=inner), labels_of(self)))
+
+    def _without_noise(self) -> tuple[Prior, Any]:
+        inner, noise = self.prior._without_noise()
+        return labelled(replace(self, prior=inner), labels_of(self)), noise
 
     @entry_point
     def neg_log_density(self, coef: ArrayLike) -> Array:

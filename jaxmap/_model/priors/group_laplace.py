@@ -25,7 +25,7 @@ from jaxmap._model.fields import (
     per_feature,
 )
 from jaxmap._model.labels import agreed_labels, labelled
-from jaxmap._model.priors.base import Prior, aligned, beside
+from jaxmap._model.priors.base import Prior, aligned, beside, from_loc, shrunk
 from jaxmap._model.priors.penalty import Penalty
 
 
@@ -38,7 +38,7 @@ class Grouping:
 
     def lengths(self, values: Array) -> Array:
         """For each of `(..., p)` values, the length of its group."""
-        labels, squares = np.array(self.labels), jnp.moveaxis(values * values, -1, 0)
+        labels, squares = np.array(self.labels), jnp.moveaxis((values * values.conj()).real, -1, 0)
         sums = jax.ops.segment_sum(squares, labels, labels.max() + 1)
         return square_root(jnp.moveaxis(sums[labels], 0, -1))
 
@@ -93,16 +93,16 @@ class GroupLaplace(Prior):
             )
         return scale if scale.shape[-1] == 1 else scale[..., np.array(self.groups)]
 
-    def _terms(self, coef: ArrayLike) -> tuple[Array, Array, Array, Array]:
-        """For each coefficient: `loc`, its offset from that, its group's length and its scale."""
+    def _terms(self, coef: ArrayLike) -> tuple[Array, Array, Array]:
+        """For each coefficient: its offset from `loc`, its group's length and its scale."""
         self._check(np.shape(coef)[-1])
         coef, loc, scale = aligned(coef, self.loc, self._feature_scales())
-        return loc, coef - loc, Grouping(self.groups).lengths(coef - loc), scale
+        return coef - loc, Grouping(self.groups).lengths(coef - loc), scale
 
     @entry_point
     def neg_log_density(self, coef: ArrayLike) -> Array:
         """`-log p(coef)` with every constant, `(..., p)` to `(...)`; inf off the support."""
-        _, offset, lengths, scale = self._terms(coef)
+        offset, lengths, scale = self._terms(coef)
         counts = np.bincount(self.groups)[list(self.groups)]
         # A group of k has the integral k! scaleᵏ times the volume of the unit ball.
         volumes = gammaln(counts + 1.0) - gammaln(counts / 2 + 1) + counts / 2 * math.log(math.pi)
@@ -115,13 +115,13 @@ class GroupLaplace(Prior):
     @entry_point
     def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
         """The `w` that minimises `-log p(w) + ‖w - params‖² / (2 step_size)`."""
-        loc, offset, lengths, scale = self._terms(params)
-        threshold = aligned(offset, step_size)[1] * reciprocal(scale)
-        kept = jnp.where(lengths > threshold, 1 - ratio(threshold, lengths), 0)
-        return loc + jnp.where(jnp.isposinf(scale), 1, jnp.where(scale == 0, 0, kept)) * offset
+        self._check(np.shape(params)[-1])
+        loc, offset, scale, step = from_loc(params, self.loc, self._feature_scales(), step_size)
+        offset = shrunk(offset, Grouping(self.groups).lengths(offset), step * reciprocal(scale))
+        return jnp.where(scale == 0, loc, loc + offset)
 
     def _gradient(self, coef: ArrayLike) -> tuple[Array, Array]:
-        _, offset, lengths, scale = self._terms(coef)
+        offset, lengths, scale = self._terms(coef)
         slope = ratio(offset, lengths) * reciprocal(scale)
         return slope, jnp.abs(slope)
 

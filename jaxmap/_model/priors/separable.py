@@ -11,7 +11,7 @@ from jax.scipy.special import erfc
 from jax.typing import ArrayLike
 
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, reciprocal
-from jaxmap._model.priors.base import FormedPrior, aligned
+from jaxmap._model.priors.base import FormedPrior, aligned, from_loc, shrunk
 
 # Below this, exp(x²)·erfc(x) is accurate; above, this many terms of its continued fraction are.
 _ERFCX_SWITCH = 3.0
@@ -62,10 +62,17 @@ class Separable:
         return slope, jnp.abs(slope)
 
     def prox(self, params: ArrayLike, step_size: ArrayLike) -> Array:
-        params, loc, b, s = self._with(params)
-        step = aligned(params, step_size)[1]
-        offset = soft_threshold(params - loc, step * reciprocal(b), self.positive)
-        return jnp.where((b == 0) | (s == 0), loc, loc + offset / (1 + step * reciprocal(s) ** 2))
+        loc, offset, b, s, step = from_loc(
+            params, self.loc, self.laplace_scale, self.gaussian_scale, step_size
+        )
+        if not jnp.iscomplexobj(offset):
+            offset = soft_threshold(offset, step * reciprocal(b), self.positive)
+        elif self.positive:
+            raise TypeError("A complex value has no sign, so the prior cannot be positive.")
+        else:
+            offset = shrunk(offset, jnp.abs(offset), step * reciprocal(b))
+        offset /= (1 + step * reciprocal(s) ** 2).astype(offset.dtype)
+        return jnp.where((b == 0) | (s == 0), loc, loc + offset)
 
 
 def soft_threshold(x: Array, threshold: Array, positive: bool | Array) -> Array:
