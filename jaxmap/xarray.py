@@ -28,8 +28,8 @@ def fit(
     """`jaxmap.fit` along `dim`: the fields of a `Fit` as variables; `rmse`, `r2`, `num_rows`.
 
     A row with NaN in X, y, its weight or its offset is absent, and so is one whose label along
-    `dim` they do not all have. `autocorrelation` follows the times along `dim`. The work is in
-    float64 unless float32 holds y, X and the offset as they are.
+    `dim` they do not all have. `autocorrelation` and `lags` follow the times along `dim`. The work
+    is in float64 unless float32 holds y, X and the offset as they are.
 
     Args:
         X: It has `dim`, one dimension of features that y lacks, and any of y's others. The

@@ -264,7 +264,7 @@ CLOCKS = {
     "months": MONTHS,
     "periods": MONTHS.to_period(),
     "text": MONTHS.strftime("%Y-%m"),
-    "day first": MONTHS.strftime("%d/%m/%Y"),
+    "day first": MONTHS.strftime("15/%m/%Y"),
     "digits": MONTHS.year * 100 + MONTHS.month,
     "working days": pd.bdate_range("2021-03-01", periods=40, tz="Europe/London"),
     "model days": xr.date_range("2001-02-20", periods=40, calendar="360_day", use_cftime=True),

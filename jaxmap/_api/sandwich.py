@@ -21,9 +21,11 @@ class Sandwich(CovarianceType):
 
     Attributes:
         clusters: `(..., n)`, labels of any kind. Rows may correlate within a cluster. This is CR1,
-            with one degree of freedom fewer than the clusters that are present.
+            with one degree of freedom fewer than the clusters that are present. It is one-way: an
+            array of several groupings is a batch, and a list of them is an error.
         lags: Rows up to this far apart may correlate. This is Newey and West's estimate, with
-            Bartlett's weights and the factor n / (n - p). Absent rows keep their place.
+            Bartlett's weights and the factor n / (n - p). Absent rows keep their place, as do
+            the steps of time that a table or a cube skips.
     """
 
     clusters: Any = row_groups("errors.clusters")

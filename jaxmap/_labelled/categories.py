@@ -1,13 +1,33 @@
 """Categorical features as columns, and the levels of them that a dataset lacks."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmap._model.named_contrasts import by_position
+from jaxmap._model.times import SPELT_NUMBER
 
 MOST_LEVELS = 999
+_CODE = re.compile(r"-?\d+")
+_NO_VALUE = re.compile(r"(?i)\W*(n[./]?a|nan|null|none|missing|#.*)?\W*")
+
+
+def check_text(name: str, levels: Sequence[Any]) -> None:
+    """Raise if text is mostly numbers that a reader failed to parse. Plain digits may be codes."""
+    texts = [str(level) for level in levels]
+    blanks = [x for x in texts if _NO_VALUE.fullmatch(x)]
+    numbers = [x for x in texts if SPELT_NUMBER.fullmatch(x)]
+    odd = [x for x in numbers if not _CODE.fullmatch(x)] + blanks
+    if odd and len(numbers) > (len(texts) - len(blanks)) / 2:
+        others = blanks + [x for x in texts if not SPELT_NUMBER.fullmatch(x)]
+        shown = ", ".join(map(repr, dict.fromkeys([*others[:1], *odd[:1], numbers[-1]])))
+        raise ValueError(
+            f"{name} is text, but seems to hold numbers, such as {shown}. Convert it, or read the "
+            "file with its decimal mark, its thousands separator and its mark for a missing value. "
+            "If a feature's values are levels, give it a categorical dtype."
+        )
 
 
 class Category(NamedTuple):

@@ -1,13 +1,17 @@
 """Read the numbers and the groups of a table of any kind."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from jaxmap._labelled.categories import check_text
 from jaxmap._model.arrays import as_array
 from jaxmap._model.row_groups import NO_LABEL
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # Padding this many rows costs less than compiling for another shape.
 _CHEAP_PADDING = 2**18
@@ -37,24 +41,45 @@ def column(table: nw.DataFrame, name: Any) -> nw.Series:
         mend = f"It is in the index: call reset_index({name!r})"
         hint = mend if indexed else f"It has {table.columns}"
         raise ValueError(f"The table has no column {name!r}. {hint}.")
-    return table.get_column(name)
+    return _in_plain_layout(table.get_column(name))
+
+
+def _in_plain_layout(series: nw.Series) -> nw.Series:
+    """The column as its library can group and take it, which is not so in every layout."""
+    native = series.to_native()
+    if series.implementation.is_pyarrow():
+        native = _without_views(native)
+    elif hasattr(native.dtype, "pyarrow_dtype"):
+        arrow = _without_views(native.array.__arrow_array__())
+        is_coded = hasattr(arrow.type, "index_type")
+        values = arrow.to_pandas().array if is_coded else type(native.array)(arrow)
+        native = type(native)(values, native.index, name=native.name)
+    elif isinstance(native.dtype, np.dtype):
+        native = native.astype(native.dtype.newbyteorder("="))
+    return nw.from_native(native, series_only=True).alias(series.name)
+
+
+def _without_views(chunks: "pa.ChunkedArray") -> "pa.ChunkedArray":
+    """Arrow's views as plain text or bytes, and any dictionaries as one."""
+    import pyarrow as pa  # no part of the extra
+
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    if not pa.types.is_dictionary(kind := chunks.type):
+        return chunks.cast(plain.get(kind, kind))
+    kind = pa.dictionary(pa.int32(), plain.get(kind.value_type, kind.value_type), kind.ordered)
+    return chunks.cast(kind).unify_dictionaries()
 
 
 def selected(table: nw.DataFrame, names: Sequence[Any]) -> nw.DataFrame:
-    """These columns, as their library can group them: in one dictionary, or native byte order."""
-    part = table[:, [table.columns.index(column(table, name).name) for name in names]]
-    if part.implementation.is_pyarrow():
-        return nw.from_native(part.to_native().unify_dictionaries(), eager_only=True)
-    if not part.implementation.is_pandas():
-        return part
-    dtypes = part.to_native().dtypes.items()
-    native = {k: x.newbyteorder("=") for k, x in dtypes if isinstance(x, np.dtype)}
-    return nw.from_native(part.to_native().astype(native), eager_only=True)
+    """These columns."""
+    return nw.from_dict({name: column(table, name) for name in names})
 
 
 def numbers(table: nw.DataFrame, name: Any) -> np.ndarray:
     """A column, with NaN for each null."""
     series = column(table, name)
+    if _is_text(series):
+        check_text(f"Column {name!r}", series.drop_nulls().unique().to_list())
     if series.dtype in (nw.Object, nw.Unknown):
         return as_array(f"Column {name!r}", series.to_native())
     if not (series.dtype.is_numeric() or series.dtype == nw.Boolean):
@@ -67,23 +92,29 @@ def numbers(table: nw.DataFrame, name: Any) -> np.ndarray:
 
 def codes(table: nw.DataFrame, name: Any) -> np.ndarray:
     """A column of labels, as whole numbers."""
-    groups, found = Groups.of(selected(table, [name]), [name]), np.full(len(table), NO_LABEL, "i4")
-    found[groups.order] = np.repeat(np.arange(len(groups.lengths)), groups.lengths)
+    groups, found = Groups.of(table, [name]), np.full(len(table), NO_LABEL, "i4")
+    found[groups.order] = groups.members
     return found
+
+
+def _is_text(series: nw.Series) -> bool:
+    if series.dtype == nw.Object:
+        return any(isinstance(x, str) for x in series.drop_nulls()[:1].to_list())
+    return series.dtype == nw.String
 
 
 def is_category(table: nw.DataFrame, name: Any) -> bool:
     """Whether a column holds categories or text."""
-    series = column(table, name)
-    if series.dtype == nw.Object:
-        return any(isinstance(x, str) for x in series.drop_nulls()[:1].to_list())
-    return series.dtype in (nw.String, nw.Categorical, nw.Enum)
+    return _is_text(series := column(table, name)) or series.dtype in (nw.Categorical, nw.Enum)
 
 
 def levels(table: nw.DataFrame, name: Any, found: np.ndarray) -> list[Any]:
-    """The values that a column's `codes` stand for."""
-    distinct, rows = np.unique(found, return_index=True)
-    return column(table, name)[rows[distinct != NO_LABEL]].to_list()
+    """The values that a feature's `codes` stand for."""
+    series, (distinct, rows) = column(table, name), np.unique(found, return_index=True)
+    values = series[rows[distinct != NO_LABEL]].to_list()
+    if _is_text(series):
+        check_text(f"Column {name!r}", values)
+    return values
 
 
 class Groups(NamedTuple):
@@ -119,6 +150,11 @@ class Groups(NamedTuple):
         shifts = range(0, max(len(distinct).bit_length(), 1), 16)
         order = np.lexsort([(members >> shift).astype(np.uint16) for shift in shifts])
         return Groups(np.bincount(members), rows[order])
+
+    @property
+    def members(self) -> np.ndarray:
+        """The group of each entry of `order`."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
 
     @property
     def first_rows(self) -> np.ndarray:

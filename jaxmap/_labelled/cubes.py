@@ -74,7 +74,7 @@ def over_cube(
     arrays = {name: dims.arranged(argument) for name, argument in given.items()}
     if option := request.ordering_option:
         of_rows = [k for k, x in given.items() if ROWS in x.axes]
-        arrays = dims.in_time_order(arrays, of_rows, X, option)
+        arrays = dims.in_time_order(arrays, of_rows, X, option, request.lags)
     tests = Tests(
         named if contrast is None else np.asarray(contrast), columns.joint(f_test), alternative
     )

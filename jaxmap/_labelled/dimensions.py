@@ -6,12 +6,21 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxmap._labelled.categories import Category, Columns
-from jaxmap._labelled.times import ABSENT, as_times, with_absent_rows
+from jaxmap._labelled.categories import Category, Columns, check_text
 from jaxmap._model.arrays import as_array
+from jaxmap._model.clocks import Labels, clock_among, repeated_times
 from jaxmap._model.fields import FACTORS, FEATURES, GROUPS, ROWS, Argument
-from jaxmap._model.labels import Axis, agreed_labels, feature_axis, listed, row_axis
+from jaxmap._model.labels import (
+    Axis,
+    agreed_labels,
+    check_one_grouping,
+    feature_axis,
+    listed,
+    row_axis,
+)
 from jaxmap._model.row_groups import NO_LABEL, label_codes
+from jaxmap._model.time_steps import ABSENT, with_absent_rows
+from jaxmap._model.times import as_times
 
 # Float labels are the same if they differ by no more than this share of their size, as float32's
 # rounding makes them, and by no more than this share of the closest two's distance.
@@ -26,10 +35,13 @@ def is_text(value: xr.DataArray) -> bool:
     return any(isinstance(x, str) for x in value.values.flat)
 
 
-def levels_of(value: xr.DataArray) -> list[Any]:
+def levels_of(name: Hashable, value: xr.DataArray) -> list[Any]:
     """The distinct values of such an array, in order."""
     found = {x for x in np.asarray(value.values, object).flat if x is not None and x == x}
-    return [x for x in getattr(value.dtype, "categories", ()) if x in found] or sorted(found)
+    if hasattr(value.dtype, "categories"):
+        return [x for x in value.dtype.categories if x in found]
+    check_text(f"Variable {name!r} of X", levels := sorted(found))
+    return levels
 
 
 def dummies(value: xr.DataArray, category: Category) -> dict[str, xr.DataArray]:
@@ -44,7 +56,7 @@ def dummies(value: xr.DataArray, category: Category) -> dict[str, xr.DataArray]:
 
 def _side_by_side(X: xr.Dataset, fit_intercept: bool) -> tuple[xr.DataArray, Columns]:
     columns = Columns.of(
-        {k: levels_of(x) if is_text(x) else None for k, x in X.items()}, fit_intercept
+        {k: levels_of(k, x) if is_text(x) else None for k, x in X.items()}, fit_intercept
     )
     parts = {k: _numbers(f"Variable {k!r} of X", x) for k, x in X.items() if not is_text(x)}
     for category in columns.categories:
@@ -145,13 +157,23 @@ def _places(labels: Any, wanted: Any) -> np.ndarray:
     return np.where(np.isclose(ours[near], theirs, 0, tolerance), near, ABSENT)
 
 
-def _times(value: xr.DataArray, dim: Hashable) -> np.ndarray | None:
+def _times(value: xr.DataArray, dim: Hashable, option: str) -> np.ndarray | None:
     """Its labels along `dim` as times. A coordinate of dates outranks an index of numbers."""
-    index = as_times(value.indexes[dim]) if dim in value.indexes else None
-    dates = [x for x in value.coords.values() if x.dims == (dim,) and x.dtype.kind == "M"]
-    if len(dates) == 1 and (index is None or index.dtype.kind not in "Mm"):
-        return dates[0].values
-    return index
+    title, index = f"the coordinate {dim!r}", None
+    if dim in value.coords:
+        index = as_times(title, value.indexes.get(dim, value[dim]))
+    if index is not None and index.dtype.kind in "Mm":
+        return index
+    others = [
+        Labels(f"the coordinate {name!r}", name, x.values)
+        for name, x in value.coords.items()
+        if x.dims == (dim,) and name != dim
+    ]
+    # An index of numbers is the time under any name.
+    others += [Labels(title, "time", index, True)] * (index is not None)
+    rows = np.arange(value.sizes[dim])
+    clock = clock_among(option, others, rows, np.zeros_like(rows))
+    return index if clock is None else clock.times
 
 
 class Dimensions:
@@ -175,6 +197,7 @@ class Dimensions:
 
     def with_labels(self, argument: Argument) -> Argument:
         """Labels of the rows' groups as codes, where a string names a coordinate of y or X."""
+        check_one_grouping(argument)
         self._fillers[argument.name] = np.int32(NO_LABEL)
         if isinstance(value := argument.value, str):
             found = [x.coords[value] for _, x in self._owners.values() if value in x.coords]
@@ -261,10 +284,15 @@ class Dimensions:
         return value.isel({dim: places}).where(xr.Variable([dim], found), filler)
 
     def in_time_order(
-        self, arrays: dict[str, Any], of_rows: Sequence[str], X: xr.DataArray, option: str
+        self,
+        arrays: dict[str, Any],
+        of_rows: Sequence[str],
+        X: xr.DataArray,
+        option: str,
+        lags: int,
     ) -> dict[str, Any]:
-        """The arranged arrays in time order. For autocorrelation, a step that y lacks is absent."""
-        rows, n = self._rows_in_time(X, option), self._size(self.rows)
+        """The arranged arrays in time order. A step of time that y lacks is an absent row."""
+        rows, n = self._rows_in_time(X, option, lags), self._size(self.rows)
         if np.array_equal(rows, np.arange(n)):
             return arrays
         moved = {}
@@ -279,31 +307,31 @@ class Dimensions:
             moved["y"] = moved["y"].where(xr.Variable([self.rows], rows != ABSENT))
         return arrays | moved
 
-    def _rows_in_time(self, X: xr.DataArray, option: str) -> np.ndarray:
+    def _rows_in_time(self, X: xr.DataArray, option: str, lags: int) -> np.ndarray:
         y, name = self._owners[self.rows][1], f"the coordinate of {self.rows!r}"
-        rows, times = np.arange(y.sizes[self.rows]), _times(y, self.rows)
+        rows, times = np.arange(y.sizes[self.rows]), _times(y, self.rows, option)
         ours, theirs = y.indexes.get(self.rows), X.indexes.get(self.rows)
         is_paired = ours is None or theirs is None or ours.equals(theirs)
         if times is None and is_paired:
-            if (times := _times(X, self.rows)) is None:
+            if (times := _times(X, self.rows, option)) is None:
                 return rows
         elif times is None:
             raise ValueError(
                 f"{option} follows time, but X and y differ in {name}, which holds no "
                 "times. Give them the same labels, in time order."
             )
-        if np.isnan(times).any() or len(np.unique(times)) < len(times):
+        if np.isnan(times).any():
             raise ValueError(
-                f"{option} follows time, but {name} repeats or lacks times. Give each row "
-                "its own; or, to take the rows as they come, drop the times."
+                f"{option} follows time, but {name} lacks times. Give each row its own; or, to "
+                "take the rows as they come, drop the times."
             )
-        if option != "autocorrelation":
-            return np.argsort(times)
+        if len(np.unique(times)) < len(times):
+            raise repeated_times(option, name)
         # The steps that y skips may show only in X.
-        if X.sizes[self.rows] > len(rows) and (finer := _times(X, self.rows)) is not None:
+        if X.sizes[self.rows] > len(rows) and (finer := _times(X, self.rows, option)) is not None:
             rows, times = _places(ours, theirs), finer
         order = np.argsort(times)
-        rows = with_absent_rows(name, times[order], rows[order], np.array([len(rows)]))[0]
+        rows = with_absent_rows(name, times[order], rows[order], np.array([len(rows)]), lags).rows
         first, last = np.flatnonzero(rows != ABSENT)[[0, -1]]
         return rows[first : last + 1]
 

@@ -25,7 +25,6 @@ from jaxmap._labelled.columns import (
 from jaxmap._labelled.request import Request
 from jaxmap._labelled.spans import Batch, Spans
 from jaxmap._labelled.table_order import Series, by_time, in_time_order
-from jaxmap._labelled.times import ABSENT
 from jaxmap._labelled.variables import (
     FEATURE,
     NUM_ROWS,
@@ -37,11 +36,13 @@ from jaxmap._labelled.variables import (
     Variable,
 )
 from jaxmap._model.arrays import as_array
+from jaxmap._model.clocks import repeated_times
 from jaxmap._model.fields import FEATURES, ROWS, Argument
 from jaxmap._model.labels import Axis, agreed_labels, feature_axis, row_axis
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.row_groups import NO_LABEL, groups_rows
 from jaxmap._model.status import Status, warn_of_unexpected
+from jaxmap._model.time_steps import ABSENT, with_absent_rows
 from jaxmap._solvers.cascade import blank
 from jaxmap._streaming.windows import Windows, check_decay
 
@@ -92,7 +93,13 @@ def over_table(
     groups = Groups.of(keys, by)
     shared, of_rows, of_groups = _split(table, groups, given, [*features, target])
     request = request.for_dtypes(X.dtype, y.dtype, unrounded=[of_rows.get("offset")])
-    series, windows = _series(request, table, groups, time, window, halflife)
+    if time is not None:
+        ordered = by_time(table, groups, time)
+    elif option := request.ordering_option or "window" * rolls:
+        ordered = in_time_order(table, groups, option, target, by)
+    else:
+        ordered = Series(groups)
+    series, windows = _series(request, ordered, time is not None, window, halflife)
     arrays = _Arrays(series, windows, shared, of_rows | {"X": X, "y": y}, of_groups)
     fewest = request.fewest_rows(shared | of_groups, len(columns.labels))
     least = np.min(fewest) if np.size(fewest) else 0
@@ -233,32 +240,20 @@ def _constant(name: str, label: str, values: np.ndarray, groups: Groups) -> np.n
 
 
 def _series(
-    request: Request, table: nw.DataFrame, groups: Groups, time: Any, window: Any, halflife: Any
+    request: Request, series: Series, whole_instants: bool, window: Any, halflife: Any
 ) -> tuple[Groups, Spans | None]:
-    """The groups with their rows in the order that the request needs, and any windows over them."""
-    option, rolls = request.ordering_option, (window, halflife) != (None, None)
-    if time is not None:
-        series = by_time(table, groups, time)
-        if option and series.repeats:
-            raise ValueError(
-                f"{option} needs one row for each time, but {series.name} repeats some. If the "
-                "table has several series, name their key in by."
-            )
-    else:
-        series = (
-            in_time_order(table, groups, option or "window") if option or rolls else Series(groups)
-        )
-    spaced = series.in_even_steps() if request.counts_steps else series.groups
-    if not rolls:
-        return spaced, None
-    if len(spaced.order) == len(series.groups.order):
-        return spaced, spans.spans_of(spaced, series.times, time is not None, window, halflife)
-    if spans.duration("window", window) is None:  # the steps that are skipped count as rows
-        return spaced, spans.spans_of(spaced, None, False, window, None)
-    real, positions = np.flatnonzero(spaced.order != ABSENT), np.arange(len(spaced.order))
-    first = positions.copy()
-    first[real] = real[spans.spans_of(series.groups, series.times, True, window, None).first]
-    return spaced, Spans(first, positions)
+    """The groups with any absent rows that the request needs, and any windows over them."""
+    (groups, times, name), windows = series, None
+    if (window, halflife) != (None, None):
+        windows = spans.spans_of(groups, times, whole_instants, window, halflife)
+    if times is None or (option := request.ordering_option) is None:
+        return groups, windows
+    if series.repeats:
+        raise repeated_times(option, name)
+    rows, lengths, places = with_absent_rows(
+        name, times, groups.order, groups.lengths, request.lags
+    )
+    return Groups(lengths, rows), windows and windows.moved_to(places, len(rows))
 
 
 class _Arrays(NamedTuple):
@@ -269,6 +264,12 @@ class _Arrays(NamedTuple):
     shared: dict[str, Any]
     of_rows: dict[str, np.ndarray]
     of_groups: dict[str, np.ndarray]
+
+    def entries(self, rows: int) -> int:
+        """About how many numbers a dataset of this many rows takes, with its covariance."""
+        p = self.of_rows["X"].shape[1]
+        squares = sum(x.ndim == 2 for name, x in self.of_rows.items() if name != "X")
+        return rows * (p + len(self.of_rows) + squares * rows) + p * min(p, rows)
 
     def of(self, batch: Batch) -> dict[str, Any]:
         """Those of a batch's datasets."""
@@ -291,9 +292,8 @@ def _batches(request: Request, arrays: _Arrays, window: Any) -> Iterator[Batch]:
         return spans.whole_series(series)
     is_last = windows.last == np.arange(len(windows.last))
     if request.needs_rows or not len(is_last):
-        return spans.each_window(
-            series, windows, np.flatnonzero(is_last & (series.order != ABSENT))
-        )
+        ends = np.flatnonzero(is_last & (series.order != ABSENT))
+        return spans.each_window(series, windows, ends, arrays.entries)
     if windows.age is not None:
         return spans.whole_series(series, len(is_last))
     if spans.duration("window", window) is None and is_last.all():
@@ -335,5 +335,5 @@ def _cause(
     elif ends[index[0]] == ABSENT:
         return "The row is in no group, or has no time."
     else:
-        batch = next(spans.each_window(arrays.series, arrays.windows, ends[index]))
+        batch = next(spans.each_window(arrays.series, arrays.windows, ends[index], arrays.entries))
     return request.cause(arrays.of(batch), features, status, [0])

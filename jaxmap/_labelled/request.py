@@ -85,21 +85,17 @@ class Request(NamedTuple):
         return Request(mapped(lambda _: 0.0, call), min_rows), given, labels_within(call)
 
     @property
-    def counts_steps(self) -> bool:
-        """Whether the model depends on how many steps of time lie between two rows."""
+    def ordering_option(self) -> str | None:
+        """The option, if there is one, that counts the steps of time between rows."""
         correlation = self.call.model.noise.correlation
-        return correlation is not None and correlation._follows_time
+        if correlation is not None and correlation._follows_time:
+            return "autocorrelation"
+        return "lags" if self.lags else None
 
     @property
-    def ordering_option(self) -> str | None:
-        """The option, if there is one, for which the rows must be in time order."""
-        return (
-            "autocorrelation"
-            if self.counts_steps
-            else "lags"
-            if self.call.goal.follows_time
-            else None
-        )
+    def lags(self) -> int:
+        """Those of any sandwich."""
+        return getattr(getattr(self.call.goal, "errors", None), "lags", 0)
 
     @property
     def needs_rows(self) -> bool:

@@ -5,21 +5,21 @@ All the series lie end to end, each in time order, and a position counts along t
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmap._labelled.columns import Groups
-from jaxmap._labelled.times import ABSENT
+from jaxmap._model.time_steps import ABSENT
 from jaxmap._streaming.windows import OLDEST_AGE
 
 _UNITS = {"w": "W", "d": "D", "h": "h", "min": "m", "s": "s", "ms": "ms", "us": "us", "ns": "ns"}
 _UNITS |= {"week": "W", "day": "D", "hour": "h", "minute": "m", "second": "s"}
 _TERM = r"\s*(\d+\.?\d*)?\s*([a-z]+)"
-# Windows that need their own rows are gathered until they have about this many.
-_ROWS_AT_ONCE = 2**20
+# Windows that need their own rows are gathered until they have about this many numbers.
+_ENTRIES_AT_ONCE = 2**22
 
 
 def _nanoseconds(unit: Any) -> int:
@@ -37,9 +37,9 @@ def duration(option: str, given: Any) -> float | None:
     if isinstance(given, np.timedelta64):
         length = int(given.astype(np.int64)) * _nanoseconds(given.dtype)
     elif isinstance(given, str):
-        terms = (
-            re.findall(_TERM, given.lower()) if re.fullmatch(f"({_TERM})+", given.lower()) else []
-        )
+        # To pandas, "MS" is the start of a month, and only "ms" is a millisecond.
+        is_spelt = re.fullmatch(f"({_TERM})+", given.lower()) and not re.search("M[Ss]", given)
+        terms = re.findall(_TERM, given.lower()) if is_spelt else []
         units = [
             _UNITS.get(unit, _UNITS.get(unit[:-1]) if len(unit) > 3 else None) for _, unit in terms
         ]
@@ -64,6 +64,14 @@ class Spans(NamedTuple):
     last: np.ndarray
     age: np.ndarray | None = None  # as in `Data`
 
+    def moved_to(self, places: np.ndarray, count: int) -> "Spans":
+        """The same windows, with their rows at these of so many positions."""
+        first, last = np.arange(count), np.arange(count)
+        first[places], last[places] = places[self.first], places[self.last]
+        return Spans(
+            first, last, None if self.age is None else np.bincount(places, self.age, count)
+        )
+
 
 def _ticks(option: str, times: np.ndarray | None) -> tuple[np.ndarray, int]:
     """The times as whole numbers from the earliest, and their unit in nanoseconds."""
@@ -81,7 +89,7 @@ def spans_of(
     """Windows of a number of rows or of a duration, or ones that decay by either."""
     option, size = ("halflife", halflife) if window is None else ("window", window)
     positions, length = np.arange(len(series.order)), duration(option, size)
-    members = np.repeat(np.arange(len(series.lengths)), series.lengths)
+    members = series.members
     starts = (np.cumsum(series.lengths) - series.lengths)[members]
     opens = np.ones(len(positions) + 1, bool)  # whether each begins an instant
     if times is not None and (whole_instants or length is not None):
@@ -138,8 +146,13 @@ def _members(series: Groups, positions: np.ndarray) -> np.ndarray:
     return np.searchsorted(np.cumsum(series.lengths), positions, "right")
 
 
-def each_window(series: Groups, spans: Spans, ends: np.ndarray) -> Iterator[Batch]:
-    """A dataset for each window that ends at one of these positions."""
+def each_window(
+    series: Groups, spans: Spans, ends: np.ndarray, entries: Callable[[int], int]
+) -> Iterator[Batch]:
+    """A dataset for each window that ends at one of these positions.
+
+    `entries` says how many numbers a dataset of some length takes.
+    """
     first = spans.first[ends]
     if spans.age is not None:
         ages = np.cumsum(np.minimum(spans.age, 2 * OLDEST_AGE))
@@ -147,7 +160,8 @@ def each_window(series: Groups, spans: Spans, ends: np.ndarray) -> Iterator[Batc
     lengths = ends + 1 - first
     for bucket in Groups(lengths, ends).buckets():
         width = lengths[bucket].max(initial=1)
-        for part in np.array_split(bucket, math.ceil(len(bucket) * width / _ROWS_AT_ONCE) or 1):
+        parts = min(math.ceil(len(bucket) * entries(width) / _ENTRIES_AT_ONCE), len(bucket))
+        for part in np.array_split(bucket, parts or 1):
             positions = _runs(first[part], lengths[part], width)
             yield Batch(positions, _members(series, ends[part]), ..., ends[part])
 

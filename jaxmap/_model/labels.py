@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jaxmap._model.clocks import clock_among, index_labels, repeated_times
 from jaxmap._model.fields import FACTORS, FEATURES, ROWS, Argument, arguments_of, parts_of
+from jaxmap._model.row_groups import groups_rows
 
 T = TypeVar("T")
 _SHOWN = 4
@@ -160,11 +162,10 @@ def agreed_labels(*given: Any, earlier: Sequence[Axis] = ()) -> list[Axis]:
     """Check the labels of arguments, or of trees of them, and return those for a result."""
     axes = list(earlier)
     for one in given:
-        if isinstance(one, Argument):
-            axes += _axes(one)
-        else:
-            axes += labels_within(one)
-            axes += [axis for x in arguments_of(one).values() for axis in _axes(x)]
+        axes += [] if isinstance(one, Argument) else labels_within(one)
+        for argument in [one] if isinstance(one, Argument) else arguments_of(one).values():
+            check_one_grouping(argument)
+            axes += _axes(argument)
     for k, ours in enumerate(axes):
         for theirs in axes[k + 1 :]:
             _compare(ours, theirs)
@@ -172,18 +173,44 @@ def agreed_labels(*given: Any, earlier: Sequence[Axis] = ()) -> list[Axis]:
     return list({x.role: x._replace(owner="the earlier data") for x in lasting}.values())
 
 
+def check_one_grouping(argument: Argument) -> None:
+    """Raise if the labels of the rows' groups look like several groupings, to be used at once."""
+    if not groups_rows(argument):
+        return
+    if isinstance(value := argument.value, list | tuple):
+        are_names = len(value) == 2 and all(isinstance(x, str) for x in value)
+        are_several = are_names or (len(value) > 1 and all(map(np.ndim, value)))
+    else:
+        shape: tuple[int, ...] = getattr(value, "shape", ())
+        are_several = len(shape) == 2 and shape[0] > shape[1] == 2 and not hasattr(value, "dims")
+    if are_several:
+        raise ValueError(
+            f"{argument.name} seems to hold several groupings of the rows, but takes one: two-way "
+            "clusters and crossed groups are not supported. Give one of them, or one label for "
+            "each combination. For a batch, with a fit for each grouping, stack them into one "
+            "array of shape (..., n), as np.stack does."
+        )
+
+
 def check_time_order(tree: Any, option: str, *, either_way: bool = False) -> None:
-    """Raise if some argument's rows are labelled by dates that are out of order."""
+    """Raise if some argument's rows are labelled by times that are out of order.
+
+    An option that works `either_way` counts each row as a step of time, so no time may repeat.
+    """
     for owner, role, _, index in (axis for x in arguments_of(tree).values() for axis in _axes(x)):
         if role != ROWS or not _is_index(index):
             continue
-        is_time = index.inferred_type.startswith(("date", "timedelta", "period"))
-        is_ordered = index.is_monotonic_increasing or (either_way and index.is_monotonic_decreasing)
-        if is_time and not is_ordered:
+        rows, members = np.arange(len(index)), np.zeros(len(index), int)
+        if not (clock := clock_among(option, index_labels(index, f" of {owner}"), rows, members)):
+            continue
+        (rises, falls), times = clock.moves(members), clock.times
+        if either_way and len(np.unique(times, equal_nan=False)) < len(times):
+            raise repeated_times(option, clock.labels.title)
+        if (len(falls) and (len(rises) or not either_way)) or (times != times).any():
             raise ValueError(
                 f"{option} follows time, but the rows of {owner} are not in the order of their "
-                f"dates, which begin {listed(index)}. Sort them, oldest first, as sort_index() "
-                "does; or use jaxmap.tables, which goes by the dates."
+                f"dates, which begin {listed(index)}. Sort them by date, oldest first, and drop "
+                "any that have none; or use jaxmap.tables, which goes by the dates."
             )
 
 

@@ -112,7 +112,7 @@ def overfits(options: Options, data: Dataset, coef: Array) -> Array:
         root = lapack.damped_root(shrunk if p <= len(rows) else shrunk.T)
         inverse = lapack.solve_lower(root, jnp.eye(len(root), dtype=root.dtype))
         spent = jnp.sum(flat & rows.any(0), dtype=coef.dtype) + len(root) - jnp.sum(inverse**2)
-    return 2 * (spent + options.fit_intercept) > data.present.sum(dtype=coef.dtype)
+    return 2 * (spent + float(options.fit_intercept)) > data.present.sum(dtype=coef.dtype)
 
 
 def floor_at(options: Options, data: Dataset, linear: Array, pilot_noise: Array) -> Array:
