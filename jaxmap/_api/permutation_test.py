@@ -1,5 +1,6 @@
 """The entry point for tests by permutation, with the family-wise error controlled."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxmap._api.call import Call, Goal
 from jaxmap._data.problem import Options
-from jaxmap._eager.program import program
+from jaxmap._eager.program import is_top_level, program
 from jaxmap._model.arrays import gathered, is_concrete, whole_number
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, FINITE, STATIC, array, with_values
@@ -23,11 +24,14 @@ from jaxmap._model.shapes import aligned
 from jaxmap._model.significance import PermutationTest, side_of
 from jaxmap._model.status import Status, blanked, warn_of_failures
 from jaxmap._posterior import freedman_lane, rearrangements
-from jaxmap._posterior.freedman_lane import Basis, Residuals
+from jaxmap._posterior.freedman_lane import TILE, Basis, Residuals
 from jaxmap._posterior.rearrangements import Draws
+from jaxmap._solvers.pieces import PIECE_WORK
 
 # In a larger design, rows that are all alike are too rare to look for.
 _LARGEST_ENUMERATED = 2**20
+# Drawing the place of one row costs about this many multiplications.
+_SORTING = 2**10
 
 
 @entry_point
@@ -124,7 +128,7 @@ def _answered(call: Call, key: Array) -> PermutationTest:
     listed = listed if listed and len(listed.orders) else None
     source = listed or (jax.random.key_data(key), goal.blocks)
     count = len(listed.orders) if listed else goal.draws
-    result = _tested(call.options, goal.side, count, source, basis, own)
+    result = _concluded(count, own, *_tallies(call.options, goal.side, count, source, basis, own))
     warn_of_failures(result.status, call.cause)
     return result
 
@@ -162,20 +166,51 @@ def _prepared(call: Call) -> tuple[Basis, Residuals]:
     return freedman_lane.prepared(call.options, goal.side, design, data.y)
 
 
-@program(static=3)
-def _tested(
+def _tallies(
     options: Options, side: int, count: int, source: Any, basis: Basis, own: Residuals
-) -> PermutationTest:
-    """`source` is a list of all the draws, or else the key's data and the blocks."""
+) -> tuple[Array, list[Array]]:
+    """Tally the draws. Outside `jit` they come in rounds, between which Ctrl-C can stop them."""
+    tiles = math.ceil(count / TILE)
+    work = (
+        tiles * TILE * (own.values.size * basis.columns.shape[-1] + _SORTING * own.values.shape[-1])
+    )
+    rounds = math.ceil(work / PIECE_WORK) if is_top_level() else 1
+    length, reached, largest = TILE * math.ceil(tiles / rounds), None, []
+    for first in range(0, count, length):
+        reached, found = _tally(options, side, count, length, first, reached, source, basis, own)
+        largest.append(jax.block_until_ready(found))
+    return reached, largest
+
+
+@program(static=4)
+def _tally(
+    options: Options,
+    side: int,
+    count: int,
+    length: int,
+    first: int,
+    earlier: Array | None,
+    source: Any,
+    basis: Basis,
+    own: Residuals,
+) -> tuple[Array, Array]:
+    """One round. `source` is a list of all the draws, or else the key's data and the blocks."""
 
     def draw(source: Any, numbers: Array) -> Draws:
         if isinstance(source, Draws):
             return jax.tree.map(lambda x: x.at[numbers].get(mode="clip"), source)
         return rearrangements.at_random(source[0], numbers, source[1], own.values.shape[-1])
 
-    fixed = lax.stop_gradient(own)
-    reached, largest = freedman_lane.tally(options, side, count, draw, source, basis, fixed)
-    beyond = count - jnp.searchsorted(jnp.sort(largest), own.threshold)
+    fixed, numbers = lax.stop_gradient(own), first + jnp.arange(length, dtype=np.int32)
+    reached, largest = freedman_lane.tally(
+        options, side, count, draw, (source, numbers), basis, fixed
+    )
+    return reached if earlier is None else earlier + reached, largest
+
+
+@program(static=1)
+def _concluded(count: int, own: Residuals, reached: Array, largest: list[Array]) -> PermutationTest:
+    beyond = count - jnp.searchsorted(jnp.sort(jnp.concatenate(largest)[:count]), own.threshold)
     p_values = ((1 + x).astype(own.values.dtype) / (1 + count) for x in (reached, beyond))
     values = (blanked(x, own.status == Status.CONVERGED.value) for x in (own.statistic, *p_values))
     return PermutationTest(*values, own.status)  # type: ignore[call-arg]

@@ -48,6 +48,9 @@ from jaxmap._tuning.grids import may_be_unpenalised
 from jaxmap._tuning.request import DEFAULT_FOLDS, Candidates, Settings, checked_settings
 from jaxmap._tuning.search import search
 
+# A search costs up to about this many fits, since each point of a grid starts from the last.
+_FITS_PER_SEARCH = 32
+
 
 @entry_point
 def tune(
@@ -147,7 +150,8 @@ class Tuning(Goal):
         if model.noise.unknown is not None and model.likelihood is not None:
             noise = Noise(call.toward(Fitting()).solve(FIT).noise)
         settings = self.settings._replace(maybe_flat=may_be_unpenalised(model.prior))
-        choice = call.toward(self, noise=noise).solve(search(settings))
+        task = search(settings)._replace(fits=_FITS_PER_SEARCH)
+        choice = call.toward(self, noise=noise).solve(task)
         tuned, changed = _apply(settings, replace(model, noise=noise), choice)
         fit = fitted(
             with_values(call.toward(Fitting(), noise=noise), changed), tuned["noise_scale"]

@@ -152,13 +152,14 @@ def tally(
     side: int,
     count: int,
     draw: Callable,
-    source: Any,
+    draws: tuple[Any, Array],
     basis: Basis,
     own: Residuals,
 ) -> tuple[Array, Array]:
     """Return how many draws reach each dataset's threshold, and the batch's largest in each draw.
 
-    `draw(source, numbers)` makes some of the `count` draws. The source's leaves have no batch axes.
+    `draws` has a source, whose leaves have no batch axes, and whole tiles of numbers for
+    `draw(source, numbers)`. Those from `count` up reach no threshold.
     """
     rank, (n, m) = own.status.ndim, basis.columns.shape[-2:]
 
@@ -176,7 +177,7 @@ def tally(
         return _signed_square(values.dtype, design[1], along, 1 - explained)
 
     def locally(tree: tuple) -> tuple[Array, Array]:
-        basis, own, source = tree
+        basis, own, (source, numbers) = tree
         takes_part = (own.status == Status.CONVERGED.value)[..., None]
 
         def step(reached: Array, numbers: Array) -> tuple[Array, Array]:
@@ -191,14 +192,14 @@ def tally(
                 range(rank), initial=-jnp.inf
             )
 
-        numbers = jnp.arange(-(-count // TILE) * TILE, dtype=np.int32).reshape(-1, TILE)
-        reached, largest = lax.scan(step, alike(jnp.zeros_like(own.status), tree), numbers)
-        return reached, lax.broadcast_to_rank(largest.ravel()[:count], rank + 1)
+        none = alike(jnp.zeros_like(own.status), tree)
+        reached, largest = lax.scan(step, none, numbers.reshape(-1, TILE))
+        return reached, lax.broadcast_to_rank(largest.ravel(), rank + 1)
 
     def with_source(tree: tuple) -> tuple[Array, Array]:
         return locally((*tree[:2], jax.tree.map(lambda x: x[(0,) * rank], tree[2])))
 
-    tree = basis, own, jax.tree.map(lambda x: x[(None,) * rank], source)
+    tree = basis, own, jax.tree.map(lambda x: x[(None,) * rank], draws)
     reached, largest = on_each_device(
         with_source, tree, batch_shape(own, rank), options.chunking.mesh_axes
     )

@@ -42,6 +42,7 @@ class Task(NamedTuple):
     # For a task that needs the rows one by one, and has no intercept: from its answers for whitened
     # rows and from what those left out, the answers for the correlated rows.
     unwhitened: Callable[[Any, LeftOut], Any] | None = None
+    fits: int = 1  # about how many each dataset's answer costs
 
 
 class Stopgap(NamedTuple):
@@ -137,7 +138,7 @@ def run(
         chain = task.solvers(problem, options)
         chain = [x for x in chain if turn is not None or not isinstance(x, Stopgap)]
         in_jax = options.platform.interpreted and chain[turn or 0] not in pieces.WHOLE_BATCH_SOLVERS
-        if in_jax and (cut := pieces.cut_for(tree[0])):
+        if in_jax and (cut := pieces.cut_for(tree[0], task.fits)):
             shapes = _batched(task.shapes(tree[0], options), batch_shape(tree, problem.rank))
             return pieces.in_pieces(partial(finish, options), cut, tree, shapes)
         for solver in chain if turn is None else [chain[turn]]:
@@ -170,7 +171,8 @@ def as_posed(problem: Problem) -> Problem:
 
 
 def _in_turns(attempt: Callable, inputs: tuple, turn: int, answers: Any) -> Any:
-    while answers is None or (gathered(answers.status) == UNFINISHED).any():
+    # Ctrl-C reaches a thread that blocks, but not one that converts a pending array.
+    while answers is None or (gathered(jax.block_until_ready(answers.status)) == UNFINISHED).any():
         answers, turn = attempt(turn, inputs, answers), turn + 1
     return answers
 

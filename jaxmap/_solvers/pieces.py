@@ -20,6 +20,10 @@ from jaxmap._eager.progress import progress_bar
 T = TypeVar("T")
 
 _PIECE_BYTES = 2**22
+# Ctrl-C cannot stop a piece, so one has at most about this many multiplications.
+PIECE_WORK = 2**34
+# What a fit costs besides its products, and how many weighted fits one under a likelihood takes.
+_FIXED_WORK, _NEWTON_STEPS = 2**14, 8
 # Each piece factorises a shared design again, which this many datasets for each column repay.
 _DATASETS_PER_COLUMN = 128
 # The last piece overlaps the one before, and with fewer than this many that would be felt.
@@ -41,15 +45,19 @@ class Cut(NamedTuple):
     length: int
 
 
-def cut_for(problem: Problem) -> Cut | None:
-    """How to cut this batch, if it is large enough. A path stays whole."""
+def cut_for(problem: Problem, fits: int) -> Cut | None:
+    """How to cut a batch with so many fits for each dataset, if it is large. A path stays whole."""
     batch, (n, p) = batch_shape(problem, problem.rank), problem.X.shape[-2:]
     if not (axes := range(len(batch) - (problem.path is not None))):
         return None
     size = batch[axis := max(axes, key=batch.__getitem__)]
     own = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(problem) if x.shape[axis] > 1)
-    length = _PIECE_BYTES * size // max(own, 1)
-    if problem.X.shape[axis] == 1:
+    fits *= math.prod(batch) * (1 if problem.observation is None else _NEWTON_STEPS)
+    work = fits * (_FIXED_WORK + n * p * min(n, p))
+    length = min(_PIECE_BYTES * size // max(own, 1), PIECE_WORK * size // work)
+    penalty = problem.penalty
+    is_ridge = problem.observation is None and not penalty.is_sparse and penalty.other is None
+    if is_ridge and problem.X.shape[axis] == 1 and not problem.shares_rows:
         length = max(length, _DATASETS_PER_COLUMN * min(n, p) * size // math.prod(batch))
     return Cut(axis, max(length, 1)) if size >= _FEWEST_PIECES * max(length, 1) else None
 

@@ -28,7 +28,7 @@ class Huber(Likelihood):
     threshold, and goes on in a straight line.
 
     σ is `noise_scale`. Unless that is given, it is the median of `|√weight · residual|` at the
-    fit itself, over 0.6745.
+    fit itself, over 0.6745, with a floor for a fit that could interpolate.
 
     Attributes:
         threshold: `(...)`, positive. The default loses 5% of efficiency on Gaussian noise.

@@ -6,10 +6,8 @@ its dtype. An array that is not so passes through a small buffer, a piece of the
 
 import math
 import operator
-import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from jax import ShapeDtypeStruct
 
 from jaxmap._eager.interpreter import aligned_empty
 from jaxmap._eager.progress import progress_bar
-from jaxmap._solvers.kernels import library
+from jaxmap._solvers.kernels import library, workers
 from jaxmap._solvers.kernels.plan import Plan
 from jaxmap._solvers.kernels.table import OPERANDS
 
@@ -29,12 +27,6 @@ _PIECE_BYTES = 2**21  # enough to make long runs of each row of a time-first arr
 _FEW_ENTRIES = 2**14
 _SECONDS_BETWEEN_LOOKS = 0.1
 _STOPPED = 2**62
-_THREADS = len(getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0))
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS, "jaxmap")
 
 
 def _work(plan: np.ndarray, arrays: Arrays, handed_out: np.ndarray) -> None:
@@ -150,7 +142,7 @@ def run(
         job.take_part()
         return list(found.values())
     # This thread only waits, so Ctrl-C reaches it at once.
-    shares = [_pool().submit(job.take_part) for _ in range(min(_THREADS, job.shares))]
+    shares = [workers.submit(job.take_part) for _ in range(min(workers.THREADS, job.shares))]
     try:
         if wait(shares, _SECONDS_BETWEEN_LOOKS).not_done:
             with progress_bar(total := math.prod(batch)) as show:

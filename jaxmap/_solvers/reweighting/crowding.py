@@ -118,7 +118,7 @@ def overfits(options: Options, data: Dataset, coef: Array) -> Array:
 def floor_at(options: Options, data: Dataset, linear: Array, pilot_noise: Array) -> Array:
     """The floor: the pilot's σ, or that of the least residual which no fit could make 0."""
     count = data.present.sum()
-    fitted = jnp.sum(~data.penalty.pinned(data.X.shape[1])) + options.fit_intercept
+    fitted = jnp.sum(~data.penalty.pinned(data.X.shape[1])) + int(options.fit_intercept)
     # Many large coefficients pass for noise in the pilot, but not in the spare rows.
     spare = data.robust_noise(linear, jnp.clip(2 * fitted + 1 - count, 0, count - 1))
     enough = count - fitted >= _FEWEST_SPARE_ROWS

@@ -81,7 +81,10 @@ class _Newton(NamedTuple):
     pilot: crowding.Pilot | None
 
     def solve(self, problem: Problem, state: _Iterate) -> Solution:
-        """The weighted fit, which the kernels skip for a dataset that is finished."""
+        """The weighted fit. A finished dataset has no rows in it, so it holds up no other."""
+        problem = problem._replace(
+            weights=jnp.where(state.status == UNFINISHED, problem.weights, 0)
+        )
         waiting = jnp.minimum(state.status, Status.CONVERGED.value)
         so_far = Solution(state.coef, state.intercept, waiting, 0 * state.steps, state.move)
         return cascade.run(self.fit, self.options, problem, previous=so_far)
@@ -197,27 +200,14 @@ class _Newton(NamedTuple):
 
         steps, failure = state.steps + 1, jnp.where(sound, Status.MAX_STEPS.value, found.status)
         status = jnp.where(steps < self.most_steps, UNFINISHED, failure)
-        inner_steps = state.inner_steps + found.num_steps
-        status = jnp.where(
-            inner_steps.astype(move.dtype) < self.budget, status, Status.MAX_STEPS.value
-        )
+        spent = state.inner_steps + found.num_steps
+        status = jnp.where(spent.astype(move.dtype) < self.budget, status, Status.MAX_STEPS.value)
         accurate = (rounding <= ACCEPTED_ERROR) & data.target.accepts(move)
         status = jnp.where(done, jnp.where(sound, status_of(accurate), found.status), status)
         damping = jnp.minimum(state.damping * jnp.where(share == 1, _EASING, _TIGHTENING), 1)
         damping = jnp.maximum(damping, roundoff(damping) ** 0.5)
-        moved = _Iterate(
-            coef,
-            intercept,
-            status,
-            steps,
-            move,
-            step,
-            damping,
-            noise,
-            earlier,
-            inner_steps,
-            floored,
-        )
+        moved = _Iterate(coef, intercept, status, steps, move, step, damping, *state[-4:])
+        moved = moved._replace(noise=noise, earlier=earlier, inner_steps=spent, floored=floored)
         lost = state._replace(status=jnp.full_like(status, Status.ILL_CONDITIONED.value))
         moved = select(jnp.isfinite(move), moved, lost)
         return select(state.status == UNFINISHED, moved, state), linear
@@ -307,10 +297,8 @@ def solve(fit: Task, problem: Problem, options: Options, previous: Solution | No
     zero = widest(jnp.zeros(batch, problem.X.dtype), options.platform)
     coef, none = jnp.zeros((*batch, p), zero.dtype), jnp.full(batch, UNFINISHED, jnp.int32)
     step, one, earlier = (coef, zero), zero + 1, (zero + jnp.nan, zero)
-    status, pilot = (
-        none if previous is None else previous.status,
-        crowding.pilot_for(fit, options, problem),
-    )
+    status = none if previous is None else previous.status
+    pilot = crowding.pilot_for(fit, options, problem)
     if isinstance(problem.extra, crowding.Piloting):
         needed = crowding.crowded_datasets(problem, options)
         status = jnp.where(needed, status, Status.INVALID_INPUT.value)
