@@ -71,6 +71,11 @@ def _fold_labels(folds: Any, X: np.ndarray, y: Any, groups: Any) -> Any:
     return labels
 
 
+def _check_valid(result: Any) -> None:
+    if ((status := np.asarray(result.status)) == jm.Status.INVALID_INPUT).any():
+        raise ValueError(f"A parameter is not valid. {result._failures(status)}")
+
+
 class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     noise_scale: Any
     fit_intercept: bool
@@ -109,6 +114,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 tuned = jm.tune(
                     design, targets, prior, noise_scale=self.noise_scale, **search, **model
                 )
+                _check_valid(tuned)
                 prior, noise, searched = jax.device_get(
                     (tuned.prior, tuned.noise_scale, tuned.status)
                 )
@@ -120,8 +126,7 @@ class _Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
                 f"loc, scale and noise_scale describe a batch of shape {status.shape}, but the "
                 f"targets have shape {targets.shape[:-1]}."
             )
-        if (status == jm.Status.INVALID_INPUT).any():
-            raise ValueError(f"A parameter is not valid. {result._failures(status)}")
+        _check_valid(result)
         self.coef_, self.intercept_, self.status_ = (
             coef,
             intercept[()],

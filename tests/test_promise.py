@@ -225,3 +225,8 @@ def test_lassos_at_the_limit_of_float32_are_within_the_promise(method):
     lengths = np.linalg.norm(X, axis=1)
     error, size = (np.linalg.norm(lengths * x, axis=1) for x in (coef - exact, exact))
     assert (error / size).max() < 1e-4
+
+
+def test_held_out_rows_that_magnify_a_folds_error_leave_no_wrong_score():
+    found = list(map(outcome, verdicts("cv", Setting("scale", *MASKED), "auto", 1, seed=20270)))
+    assert found == ["right"] * 32

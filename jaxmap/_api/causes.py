@@ -21,6 +21,8 @@ _NAMED = 8  # columns in a message
 # Columns of length 1 are nearly dependent if some unit combination of them is shorter than this.
 _NEARLY = 1e-4
 _SECONDS = 2.0  # for the linear program that shows a separation
+# Under a log link, offsets this far apart would be exposures in a ratio of 5e21.
+WIDEST_OFFSETS = 50
 
 
 class Dataset(NamedTuple):
@@ -123,7 +125,11 @@ def _not_semidefinite(name: str, matrix: np.ndarray) -> Iterator[str]:
     if np.abs(scaled - scaled.T).max() > rounding:
         yield f"{name} is not symmetric."
     elif np.linalg.eigvalsh(scaled)[0] < -rounding:
-        yield f"{name} has a negative eigenvalue, so it is not positive semidefinite."
+        yield (
+            f"{name} has a negative eigenvalue, {np.linalg.eigvalsh(matrix)[0]:.3g}, so it is not "
+            "positive semidefinite. If that comes of rounding or of missing values, raise its "
+            "negative eigenvalues to 0, or add a little more than that size to its diagonal."
+        )
 
 
 def _ill_posed(one: Dataset) -> Iterator[str]:
@@ -144,6 +150,7 @@ def _ill_posed(one: Dataset) -> Iterator[str]:
         else:
             what = f"In its rows, {one.columns(flat, intercept)} depend on each other"
         yield f"{what}, and the prior is flat there. Drop a column, or give it a finite scale."
+    yield from _unlogged_offset(one)
     yield from _no_maximum(one)
     if getattr(one.goal, "tol", None) is not None and one.goal.tol < 100 * np.finfo(X.dtype).eps:
         yield f"tol is {one.goal.tol:g}, which is within the rounding of {X.dtype}. Loosen it."
@@ -153,6 +160,16 @@ def _ill_posed(one: Dataset) -> Iterator[str]:
             f"In its rows, {one.columns(near)} nearly depend on each other, and the prior is too "
             f"weak to part them in {dtype}. Drop one, or tighten the prior."
         )
+
+
+def _unlogged_offset(one: Dataset) -> Iterator[str]:
+    if one.model.link == "log" and one.data.offset is not None:
+        offsets = one.data.offset[one.weights != 0]
+        if offsets.size and np.ptp(offsets) > WIDEST_OFFSETS:
+            yield (
+                f"offset runs from {offsets.min():.3g} to {offsets.max():.3g}, but is added to the "
+                "logarithm of the mean. For exposures or library sizes, give their logarithms."
+            )
 
 
 def _no_maximum(one: Dataset) -> Iterator[str]:

@@ -179,6 +179,7 @@ def _tallies(
     for first in range(0, count, length):
         reached, found = _tally(options, side, count, length, first, reached, source, basis, own)
         largest.append(jax.block_until_ready(found))
+    assert reached is not None
     return reached, largest
 
 

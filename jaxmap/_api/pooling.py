@@ -10,8 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._api.call import Call, Goal
+from jaxmap._api.causes import WIDEST_OFFSETS
 from jaxmap._api.fit import Fitting
 from jaxmap._api.posterior_result import Posterior
+from jaxmap._batching.control import select
 from jaxmap._data.problem import Problem, Solution
 from jaxmap._eager.program import program
 from jaxmap._model import combinations
@@ -21,6 +23,7 @@ from jaxmap._model.fields import Argument
 from jaxmap._model.labels import agreed_labels, labels_of
 from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
+from jaxmap._model.model import Data
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, is_valid, warn_of_failures
@@ -108,12 +111,12 @@ class Pooling(Goal):
         call = call.toward(Fitting())
         pilot = replace(call, data=replace(call.data, y=_with_pseudocount(call))).solve(FIT)
         counts = cascade.solve(COUNTS, _with_pilot, call.options, call, pilot)
-        dispersion, dof, status, any_usable = _dispersions(counts, pilot.status)
-        warn_of_failures(status, call.cause)
+        dispersion, dof, status, any_usable = _dispersions(call, counts, pilot.status)
+        causes = warn_of_failures(status, call.cause)
         if is_concrete(any_usable) and status.size and not gathered(any_usable):
             raise ValueError(
                 "No dataset says anything of a dispersion: each is all zeros, is invalid, or has "
-                "no more rows than coefficients."
+                f"no more rows than coefficients. {' '.join(filter(None, causes.values()))}".strip()
             )
         return NegativeBinomial(dispersion, dof)
 
@@ -128,9 +131,22 @@ def _with_pilot(call: Call, pilot: Solution) -> Problem[Solution]:
     return call.problem()._replace(extra=pilot)
 
 
+def _has_unlogged_offset(data: Data) -> Array | bool:
+    if data.offset is None:
+        return False
+    present = True if data.sample_weight is None else data.sample_weight != 0
+    offsets = jnp.where(present, data.offset, jnp.nan)
+    above, below = (jnp.nanmax(x, -1, initial=-jnp.inf) for x in (offsets, -offsets))
+    return above + below > WIDEST_OFFSETS
+
+
 @program()
-def _dispersions(counts: Counts, status: Array) -> tuple[Array, ...]:
+def _dispersions(call: Call, counts: Counts, status: Array) -> tuple[Array, ...]:
     batch, status = status.shape, jnp.where(is_valid(status), Status.CONVERGED.value, status)
+    # One mean that has overflowed would spoil the trend for all.
+    wild = ~jnp.isfinite(counts.log_mean) | _has_unlogged_offset(aligned(call).data)
+    status = jnp.where(wild & is_valid(status), Status.ILL_CONDITIONED.value, status)
+    counts = select(wild, jax.tree.map(jnp.zeros_like, counts), counts)
     if not status.size:
         return counts.start, counts.start, status, counts.usable.any()
     listed = jax.tree.map(lambda x: x.reshape(status.size, *x.shape[len(batch) :]), counts)

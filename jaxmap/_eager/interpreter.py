@@ -184,6 +184,11 @@ def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
+def is_aligned(array: np.ndarray) -> bool:
+    """Whether XLA would take an array over with no copy."""
+    return array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
+
+
 def _strides(array: np.ndarray) -> list[int]:
     return [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
 

@@ -6,6 +6,8 @@ calls, and never seconds, so a script gives the same digits each time it is run.
 """
 
 import functools
+import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -14,7 +16,15 @@ import numpy as np
 from jax.extend.backend import register_backend_cache
 from jax.extend.core import get_opaque_trace_state
 
-from jaxmap._eager.interpreter import BUDGET, Budget, OverBudgetError, Plan, read_only
+from jaxmap._eager.interpreter import (
+    BUDGET,
+    Budget,
+    OverBudgetError,
+    Plan,
+    aligned_empty,
+    is_aligned,
+    read_only,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,6 +37,8 @@ _HORIZON = 8
 # What XLA would spend to copy an entry of a host array.
 _PER_HOST_ENTRY = 4
 _SIGNATURES = 256
+# XLA copies an array of under this many bytes on the caller's thread.
+_COPIED_INLINE = 100_000
 _NO_TRANSFORMATION = get_opaque_trace_state()
 
 
@@ -49,16 +61,31 @@ class _Interpreted:
     def __call__(self, leaves: Sequence[Any]) -> Any:
         self.calls += 1
         copied = sum(x.size for x in leaves if isinstance(x, np.ndarray)) * _PER_HOST_ENTRY
-        share = _share_of_compiling(self.calls)
+        share = math.inf if _is_forked() else _share_of_compiling(self.calls)
         token = BUDGET.set(Budget(_PER_PROGRAM * share + copied - _PER_CALL, _PER_STEP * share))
         try:
             with np.errstate(all="ignore"):
                 found = self._plan()(*map(read_only, map(np.asarray, leaves, self._dtypes)))
         finally:
             BUDGET.reset(token)
-        # JAX may keep the memory that it is given, so that must be the result's own.
-        found = [x if x.flags.writeable else np.array(x) for x in map(np.asarray, found)]
-        return self._structure.unflatten(jax.device_put(found))
+        return self._structure.unflatten(jax.device_put([_for_xla(np.asarray(x)) for x in found]))
+
+
+def _for_xla(result: np.ndarray) -> np.ndarray:
+    """A result in memory of its own, which XLA keeps. A large copy would take XLA's threads."""
+    if result.flags.writeable and (result.nbytes < _COPIED_INLINE or is_aligned(result)):
+        return result
+    own = aligned_empty(result.shape, result.dtype)
+    own[...] = result
+    return own
+
+
+_first_process = functools.cache(os.getpid)
+
+
+def _is_forked() -> bool:
+    """Whether this process was forked after a call, and so has lost XLA's threads."""
+    return _first_process() != os.getpid()
 
 
 def _type_on_host(leaf: Any) -> Any:
@@ -103,7 +130,7 @@ def program(static: int = 0) -> Callable[[Callable[P, T]], Callable[P, T]]:
             found = known(arguments[:static], structure, types, jax.config.jax_enable_x64)
             if not found:
                 found.append(_Interpreted(jitted.trace(*arguments)))
-            if not found[0].repays_compiling:
+            if _is_forked() or not found[0].repays_compiling:
                 try:
                     return found[0](leaves)
                 # A jaxpr's parameters change between versions of JAX, whose own rules follow them.

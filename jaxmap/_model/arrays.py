@@ -248,14 +248,21 @@ def _merged(columns: np.ndarray) -> np.ndarray:
     return lost
 
 
+_BATCH_MENDS = {
+    "noise_scale": "noise_scale has batch axes only: noise per row is sample_weight.",
+    "contrast": "Only f_test and ratio_test take several contrasts jointly. permutation_test has "
+    "no F test, and tests each on its own if they have a batch axis, as contrast[:, None] has.",
+}
+
+
 def broadcast_batches(batches: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
     """The common batch shape of the named arguments."""
     try:
         return jax.lax.broadcast_shapes(*batches.values())
     except ValueError:
         listed = ", ".join(f"{name} {shape}" for name, shape in batches.items() if shape)
+        mends = "".join(f" {mend}" for name, mend in _BATCH_MENDS.items() if batches.get(name))
         raise ValueError(
             f"The batch shapes do not broadcast: {listed}. Batch axes come first and line up from "
-            "the right; insert an axis of length 1 where an argument is shared. noise_scale has "
-            "batch axes only: noise per row is sample_weight."
+            f"the right; insert an axis of length 1 where an argument is shared.{mends}"
         ) from None

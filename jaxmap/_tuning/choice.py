@@ -25,6 +25,13 @@ class Curve(NamedTuple):
     scores: Array
 
 
+class Doubt(NamedTuple):
+    """What rounding may have done to the score at each point of a grid."""
+
+    unsure: Array  # whether it may have moved by more than the promise allows
+    least: Array  # the least that it can be
+
+
 class Choice(NamedTuple):
     """One dataset's tuned values."""
 
@@ -39,6 +46,19 @@ class Choice(NamedTuple):
         """This choice with a change to each of its scores."""
         curve = self.curve and self.curve._replace(scores=change(self.curve.scores))
         return self._replace(score=change(self.score), curve=curve)
+
+    def doubted(self, doubt: Doubt, can_widen: bool) -> "Choice":
+        """This choice from a grid, with NaN for the scores that rounding may have spoilt.
+
+        It is flagged if one of them may be the best, or if more digits can find them again.
+        """
+        assert self.curve is not None
+        unsure = doubt.unsure & ~jnp.isnan(self.curve.scores)
+        matters = unsure if can_widen else unsure & ~(doubt.least > self.score)
+        curve = self.curve._replace(scores=jnp.where(unsure, jnp.nan, self.curve.scores))
+        flagged = matters.any() & (self.status == Status.CONVERGED.value)
+        status = jnp.where(flagged, Status.ILL_CONDITIONED.value, self.status)
+        return self._replace(status=status, curve=curve)
 
     def qualified(
         self, factor: Array, trusted: Array, at_edge: Array, finished: Array | bool = True

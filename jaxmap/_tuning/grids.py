@@ -93,8 +93,9 @@ def _gaussian_factors(design: Directions, noise: Array) -> Array:
 
 
 def _laplace_factors(
-    positive: bool, groups: Grouping | None, system: Hessian, target: Target
+    options: Options, groups: Grouping | None, system: Hessian, target: Target
 ) -> Array:
+    positive = options.positive
     lasso = pose(system, target, positive)
     correlations = lasso.correlations
     if target.init is not None:
@@ -105,8 +106,8 @@ def _laplace_factors(
     correlations = jnp.where(
         positive & (correlations > 0).any(), correlations, jnp.abs(correlations)
     )
-    # The margin keeps the first point at `loc` however a solver rounds its correlations.
-    margin = 2 * lasso.noise(lasso.start)
+    # The margin keeps the first point at `loc` however a solver rounds in the caller's floats.
+    margin = 2 * lasso.noise(lasso.start) * (roundoff(options.dtype) / roundoff(correlations))
     ratios = jnp.where(penalised, (correlations + margin) / lasso.l1, 0)
     first = 1 / (ratios if groups is None else groups.lengths(ratios)).max()
     return _usable(first) * jnp.asarray(np.geomspace(1, _LAPLACE_SPAN, GRID_POINTS), first.dtype)
@@ -174,6 +175,6 @@ def default_grid(maybe_flat: bool, problem: Problem, options: Options) -> Array:
     stages = [
         *design_stages(problem, options, with_gram=False),
         Stage(scale_columns, penalty, 2 * p),
-        Stage(partial(_laplace_factors, options.positive, groups), target, n + 4 * p + GRID_POINTS),
+        Stage(partial(_laplace_factors, options, groups), target, n + 4 * p + GRID_POINTS),
     ]
     return map_stages(stages, problem.rank, options.chunking)

@@ -23,7 +23,7 @@ class Settings(NamedTuple):
     per_feature: bool = False
     folds: int = 0
     groups: tuple[int, ...] = ()
-    largest_fold: int = 0  # of the labels that were given with groups
+    largest_fold: int = 0  # no fold of the given labels has more rows; 0 if that is not known
     within_one_error: bool = False  # for "cv_1se", whose criterion is "cv"
     maybe_flat: bool = False  # whether some coefficient may have no Laplace penalty
 
@@ -95,7 +95,12 @@ def _with_folds(settings: Settings, folds: Any) -> Settings:
     if not np.ndim(folds):
         return settings._replace(folds=whole_number("folds", folds, 2))
     if not settings.groups:
-        return settings
+        if np.ndim(folds) > 1 or isinstance(folds, Array):
+            return settings
+        labels = as_labels(folds)
+        largest = int(np.bincount(labels[labels >= 0]).max(initial=1))
+        # As a power of two, it lets similar labels share a program.
+        return settings._replace(largest_fold=1 << (largest - 1).bit_length())
     # The number and the sizes of the folds fix those of this search's program.
     if not is_concrete(folds):
         raise TypeError("With groups, fold labels are fixed at compile time: close over them.")

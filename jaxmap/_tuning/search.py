@@ -33,7 +33,9 @@ def _solvers(settings: Settings, problem: Problem, options: Options) -> list[Sol
         return [*[staged(first, wide=True)] * can_widen, staged(last, wide=True)]
     module = {"evidence": evidence, "loo": leave_one_out}.get(settings.criterion, refitting)
     quick = careful = partial((relevance if settings.per_feature else module).stages, settings)
-    if problem.observation is not None:
+    # Some BIC of a path is often near 0, where it needs more digits. A CPU has them cheaply.
+    on_cpu = can_widen and options.platform.name == "cpu"
+    if problem.observation is not None or (settings.criterion == "bic" and on_cpu):
         return [partial(_run, staged(careful, wide=True))]
     if module is refitting:
         quick = partial(refitting.stages, settings, turn=0)

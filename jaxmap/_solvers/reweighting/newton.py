@@ -82,12 +82,11 @@ class _Newton(NamedTuple):
 
     def solve(self, problem: Problem, state: _Iterate) -> Solution:
         """The weighted fit. A finished dataset has no rows in it, so it holds up no other."""
-        problem = problem._replace(
-            weights=jnp.where(state.status == UNFINISHED, problem.weights, 0)
-        )
+        assert problem.weights is not None
+        weights = jnp.where(state.status == UNFINISHED, problem.weights, 0)
         waiting = jnp.minimum(state.status, Status.CONVERGED.value)
         so_far = Solution(state.coef, state.intercept, waiting, 0 * state.steps, state.move)
-        return cascade.run(self.fit, self.options, problem, previous=so_far)
+        return cascade.run(self.fit, self.options, problem._replace(weights=weights), None, so_far)
 
     def rounding(self, coef: Array, intercept: Array) -> Array:
         """The rounding error of a typical row's predictor."""
