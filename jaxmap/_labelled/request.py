@@ -94,7 +94,7 @@ class Request(NamedTuple):
 
     @property
     def lags(self) -> int:
-        """Those of any sandwich."""
+        """The sandwich's lags, or 0 if there is none."""
         return getattr(getattr(self.call.goal, "errors", None), "lags", 0)
 
     @property

@@ -65,7 +65,7 @@ class Spans(NamedTuple):
     age: np.ndarray | None = None  # as in `Data`
 
     def moved_to(self, places: np.ndarray, count: int) -> "Spans":
-        """The same windows, with their rows at these of so many positions."""
+        """Move the windows' rows to these places in a series of `count` positions."""
         first, last = np.arange(count), np.arange(count)
         first[places], last[places] = places[self.first], places[self.last]
         return Spans(

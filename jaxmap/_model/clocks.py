@@ -33,7 +33,7 @@ class Labels(NamedTuple):
 
     @property
     def words(self) -> str:
-        """Its name in lower case, with a space at each hump."""
+        """The labels' name in lower case, with a space at each hump."""
         return re.sub("(?<=[a-z])(?=[A-Z])", " ", str(self.name)).strip().lower()
 
     @property

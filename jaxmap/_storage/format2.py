@@ -12,7 +12,7 @@ from jaxmap._streaming.summary import RowSummary
 
 
 def upgraded(record: Any) -> Any:
-    """The same record in format 3."""
+    """Convert a record of format 2 to format 3."""
     if not isinstance(record, Record):
         return record
     fields = {name: upgraded(part) for name, part in record.fields.items()}
