@@ -103,7 +103,7 @@ def test_unclear_dates_are_refused_everywhere(message):
         {"when": 2020 - np.arange(N) / 12},
         {"elapsed": DAYS[::-1] - DAYS[0]},
         {"week": np.arange(N) * 7 % N},
-        {"year": 2020 + np.arange(N) // 10, "month": 10 - np.arange(N) % 10},
+        {"year": 2020 + np.arange(N) // 10, "week": 10 - np.arange(N) % 10},
         {"Date": DAYS[np.arange(N) // 2], "Time": ["16:00", "9:30"] * 20},
     ],
     ids=" ".join,
@@ -185,6 +185,18 @@ def test_years_and_months_in_any_dtype(dtype):
     wanted = generalised(TABLE[KEPT], np.flatnonzero(KEPT))
     for rows in table[KEPT], table.assign(on=table.on.where(KEPT)):
         assert_allclose(slopes(rows, time="on", window=None, autocorrelation=0.7), wanted)
+
+
+QUARTERS = pd.date_range("2001-04", periods=N, freq="QS")
+PARTS = {"year quarter": QUARTERS, "year month": MONTHS, "year month day": DAYS}
+
+
+@pytest.mark.parametrize("names", PARTS)
+def test_a_date_may_come_in_parts(names):
+    table = TABLE.assign(**{name: getattr(PARTS[names], name) for name in names.split()})[KEPT]
+    for rows in table, table[::-1], table.set_index(names.split()).sample(frac=1, random_state=0):
+        found = tables.posterior(rows, "y", "x", FLAT, errors=LAGS, **LEVEL)
+        assert_allclose(found.x_std, newey_west(KEPT))
 
 
 def test_lags_count_the_steps_that_are_skipped():

@@ -77,7 +77,8 @@ def clock_among(
 ) -> Clock | None:
     """The times of these rows, which lie group after group, for an option that follows time."""
     found = (_read(labels, rows) for labels in candidates if _might_be_times(labels))
-    moving = [(x, n) for x in found if x is not None and (n := sum(map(len, x.moves(members))))]
+    known = _with_parts_joined([x for x in found if x is not None])
+    moving = [(x, n) for x in known if (n := sum(map(len, x.moves(members))))]
 
     def precedence(entry: tuple[Clock, int]) -> tuple:
         # The finest decides, since a year in order says nothing of its days.
@@ -125,6 +126,25 @@ def _read(labels: Labels, rows: np.ndarray) -> Clock | None:
     return None if times is None else Clock(labels, times[rows])
 
 
+def _with_parts_joined(clocks: list[Clock]) -> list[Clock]:
+    """Put one clock of dates in the place of a year, with its quarter or its month and day."""
+    parts = {x.labels.words: x for x in clocks if x.times.dtype.kind in "if"}
+    finer = ["quarter"] if "month" not in parts else ["month", "day"]
+    used = [parts[name] for name in ("year", *finer) if name in parts]
+    if "year" not in parts or finer[0] not in parts:
+        return clocks
+    year, part, day = [x.times.astype(float) for x in used] + [1] * (3 - len(used))
+    month = part if finer[0] == "month" else 3 * part
+    dates = as_times("", 10**4 * year + 100 * month + day)
+    if dates is None or dates.dtype.kind != "M":
+        return clocks
+    title = f"the date in {' and '.join(x.labels.title for x in used)}"
+    joined = Clock(Labels(title, "year", dates, used[0].labels.is_index), dates)
+    others = [x for x in clocks if not any(x is one for one in used)]
+    # Whole dates say more than their parts do.
+    return clocks if any(x.is_dated for x in others) else [*others, joined]
+
+
 def _rival(chosen: Clock | None, others: list[Clock], members: np.ndarray) -> Clock | None:
     """Another clock that would run backwards, with the rows in the chosen one's order."""
     order, instants, is_declared = np.arange(len(members)), members, False
@@ -156,5 +176,5 @@ def repeated_times(option: str, title: str) -> ValueError:
         f"{option} needs one series, with one row for each time, but {title} repeats some. To fit "
         "several series apart, name their key in by, in a table, or give them a dimension. To fit "
         f"them together, give that key to {pooled} in place of {option}. If the rows are one "
-        "series, give them finer times, such as a date made of the year and the month."
+        "series, give them finer times, such as a column of dates."
     )
