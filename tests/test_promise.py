@@ -230,3 +230,15 @@ def test_lassos_at_the_limit_of_float32_are_within_the_promise(method):
 def test_held_out_rows_that_magnify_a_folds_error_leave_no_wrong_score():
     found = list(map(outcome, verdicts("cv", Setting("scale", *MASKED), "auto", 1, seed=20270)))
     assert found == ["right"] * 32
+
+
+@pytest.mark.parametrize(
+    ("check", "prior", "layout", "groups"),
+    [("coefficients", "cov", MASKED, 12), ("evidence", "precision", TALL, 6)],
+)
+def test_a_singular_matrix_keeps_the_promise_with_no_wider_float(
+    check, prior, layout, groups, pretend_backend
+):
+    pretend_backend("tpu")
+    found = list(map(outcome, verdicts(check, Setting(prior, *layout), "auto", groups, seed=7373)))
+    assert "silently wrong" not in found and found.count("right") > len(found) / 2

@@ -82,7 +82,9 @@ class Shrinkage(NamedTuple):
     one_sided: Array
     precision: Array | None
     cov: Array | None  # p × p: the intercept has no part in it
-    matrix_root: Array | None  # of whichever matrix is given
+    # Whichever matrix is given, with no entry rounded, and the factor that it still lacks.
+    exact_matrix: tuple[Array, Array] | None
+    matrix_root: Array | None  # of that matrix
     inverse_root: Array | None  # of a covariance's, transposed
     valid: Array
 
@@ -103,27 +105,30 @@ def _standardise_prior(columns: Columns, penalty: Penalty, positive: bool) -> Sh
     root_ridge, l1 = per_column(penalty.gaussian_scale), per_column(penalty.laplace_scale) * noise
     # A prior so tight that its square overflows moves nothing by a representable amount.
     pinned = jnp.pad(penalty.pinned(p), (0, q - p)) | ~jnp.isfinite(root_ridge**2 + l1)
-    precision = cov = root = inverse = None
+    precision = cov = exact = root = inverse = None
     informed = columns.seen
     if penalty.spectrum is not None:
         spectrum = penalty.spectrum
         root = jnp.where(valid, spectrum.root if penalty.cov is None else spectrum.whole_root, 0)
         informed |= jnp.pad(root.any(1), (0, q - p))
+        # Rounding the entries would give a singular matrix a share of its null space.
+        whole = power_of_two(lax.stop_gradient(noise))
+        units, rest = whole * columns.unit[:p], (noise / whole) ** 2
         if penalty.precision is not None:
-            precision = (
-                jnp.where(valid, penalty.precision, 0) * stiffness[:, None] * stiffness[None]
-            )
-            precision = jnp.pad(precision, (0, q - p))
+            precision = jnp.where(valid, penalty.precision, 0) * units[:, None] * units[None]
+            exact = jnp.pad(precision, (0, q - p)), rest
+            precision = exact[0] * rest
             root = jnp.pad(stiffness[:, None] * root, ((0, q - p), (0, 0)))
         elif penalty.cov is not None:
-            cov = jnp.where(valid, penalty.cov, 0) / stiffness[:, None] / stiffness[None]
+            exact = jnp.where(valid, penalty.cov, 0) / units[:, None] / units[None], 1 / rest
+            cov = exact[0] / rest
             root, inverse = root / stiffness[:, None], spectrum.whole_axes * stiffness[:, None]
     # With a ridge, a column without data stays at `loc` by itself, and keeps its derivatives.
     movable = (informed | (root_ridge > 0)) & ~pinned
     root_ridge, l1 = jnp.where(movable, root_ridge, 0), jnp.where(movable, l1, 0)
     one_sided = (jnp.arange(q) < p) & positive
     return Shrinkage(
-        columns, root_ridge, l1, movable, one_sided, precision, cov, root, inverse, valid
+        columns, root_ridge, l1, movable, one_sided, precision, cov, exact, root, inverse, valid
     )
 
 

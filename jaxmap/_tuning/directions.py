@@ -161,6 +161,8 @@ def _decompose(
     kept = possible & (singular > _CLEAR_VALUE * singular_errors)
     singular_errors = jnp.where(possible, singular_errors, 0)
     lost = shrunk & (lengths < _FAINTEST_COLUMN * jnp.where(kept, 0, singular_errors).max())
+    # With every value under its error, the columns only seem to say nothing.
+    loses_all = ~kept.any() & singular_errors.any() & (dtype == jnp.float32)
     top = jnp.where(kept[0], singular[0], 1)
     eigenvalues = jnp.where(kept, (singular / top) ** 2, 0)
     left = jnp.where(kept[None] & present[:, None], left, 0)
@@ -185,7 +187,7 @@ def _decompose(
         freedom,
         log_volume,
         jnp.roll(singular_errors / top, flats),
-        lost.any() & (scale is not None),
+        (lost.any() & (scale is not None)) | loses_all,
         sound,
         penalised / top,
         scale,

@@ -23,7 +23,7 @@ from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
 from jaxmap._linalg import augmented
 from jaxmap._linalg.digits import rounded
-from jaxmap._linalg.pairs import accurate_dot, split
+from jaxmap._linalg.pairs import Pair, accurate_dot, split
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
 from jaxmap._model.accuracy import BLUR_ROUNDINGS, CANCELLING
 from jaxmap._model.status import blanked, status_of
@@ -83,12 +83,14 @@ def _factorise(prior: Shrinkage, _: None) -> Factorised:
     return Factorised(prior, augmented.factorise(design, root_ridge, free), basis)
 
 
-def _matrix_times(matrix: Array, vector: Array) -> tuple[Array, Array]:
-    """A semidefinite matrix times a vector, with extra digits."""
+def _matrix_times(prior: Shrinkage, vector: Array) -> Pair:
+    """The prior's matrix times a vector, with extra digits."""
+    assert prior.exact_matrix is not None
+    matrix, factor = prior.exact_matrix
     scale = power_of_two(jnp.sqrt(jnp.abs(jnp.diag(matrix))))
     scaled = matrix / scale[:, None] / scale[None]
     coarse, fine = accurate_dot(vector * scale, split(scaled, power_of_two(norm(scaled, 0).max())))
-    return coarse * scale, fine * scale
+    return Pair.sum_of(coarse * scale, fine * scale) * Pair.of(factor)
 
 
 def _misfit(standard: Standard, point: Point) -> Point:
@@ -99,12 +101,12 @@ def _misfit(standard: Standard, point: Point) -> Point:
     coarse += standard.tilt
     if prior.cov is not None and point.alpha is not None:
         p = len(point.alpha)
-        implied = _matrix_times(prior.cov, point.alpha)
+        implied = _matrix_times(prior, point.alpha)
         g = (coarse - jnp.pad(point.alpha, (0, len(offset) - p))) + fine
-        return Point(f, g, (implied[0] - offset[:p]) + implied[1])
+        return Point(f, g, (implied.high - offset[:p]) + implied.low)
     if prior.precision is not None:
-        prior_gradient = _matrix_times(prior.precision, offset)
-        return Point(f, (coarse - prior_gradient[0]) + (fine - prior_gradient[1]), None)
+        prior_gradient = _matrix_times(prior, offset)
+        return Point(f, (coarse - prior_gradient.high) + (fine - prior_gradient.low), None)
     return Point(f, (coarse - prior.root_ridge**2 * offset) + fine, None)
 
 
