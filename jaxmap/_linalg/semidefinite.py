@@ -90,9 +90,14 @@ class Spectrum(NamedTuple):
         return lapack.damped_root(jnp.where(self.kept[None], 0, self.axes), self.kept)
 
     @property
+    def range_error(self) -> Array:
+        """The relative error of the least eigenvalue that is `kept`."""
+        return self._noise / jnp.where(self.kept, self.values, jnp.inf).min()
+
+    @property
     def inverse_error(self) -> Array:
         """The relative error of `axes axesᵀ` as the inverse of M."""
-        return jnp.where(self.kept.all(), self._noise / self.values[0], jnp.inf)
+        return jnp.where(self.kept.all(), self.range_error, jnp.inf)
 
 
 def symmetrised(matrix: Array) -> Array:

@@ -157,6 +157,9 @@ def _decompose(
     left, singular, singular_errors = left_singular(
         penalised, rounding(Z) * flat_condition * lengths
     )
+    if shape.precision is not None and spectrum is not None:
+        # The widest directions of the prior are the least known of a precision's.
+        singular_errors += spectrum.range_error.astype(dtype) * singular
     possible = jnp.arange(rank, dtype=dtype) < jnp.minimum(freedom, jnp.sum(shrunk, dtype=dtype))
     kept = possible & (singular > _CLEAR_VALUE * singular_errors)
     singular_errors = jnp.where(possible, singular_errors, 0)
