@@ -53,5 +53,5 @@ def _with_errors(summary: Record) -> Fields:
     }
     with jax.enable_x64(weight.dtype == np.float64):
         sums = from_record(summary._replace(fields=fields | errors))._scatter
-        place = jnp.asarray if isinstance(weight, jax.Array) else np.asarray
+        place: Any = jnp.asarray if isinstance(weight, jax.Array) else np.asarray
         return to_record(jax.tree.map(place, RowSummary._of(sums))).fields
