@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxmap._linalg.products import roundoff
 from jaxmap._storage.records import PRIORS, Fields, Record, from_record, to_record
+from jaxmap._storage.shapes import check
 from jaxmap._streaming.summary import RowSummary
 
 
@@ -51,7 +52,8 @@ def _with_errors(summary: Record) -> Fields:
         "error": rounding**1.5 + np.asarray(merges, weight.dtype) * rounding**2,
         "x_rounding": rounding,
     }
+    check(summary := summary._replace(fields=fields | errors))  # rebuilding it would hide damage
     with jax.enable_x64(weight.dtype == np.float64):
-        sums = from_record(summary._replace(fields=fields | errors))._scatter
+        sums = from_record(summary)._scatter
         place: Any = jnp.asarray if isinstance(weight, jax.Array) else np.asarray
         return to_record(jax.tree.map(place, RowSummary._of(sums))).fields
