@@ -177,7 +177,7 @@ class Posterior(Result):
         self._model.check_combination([combinations.UPDATE, *sandwich], option)
 
     def _dofs(self) -> Array | None:
-        """Those of each coefficient's test, if they are not the noise's."""
+        """The degrees of freedom of each coefficient's test, if they are not the noise's."""
         if self._memory.nuisance is None:
             return None
         return inference.dof_of_coefficients(self._options, self._belief, self._memory.std)
@@ -271,7 +271,7 @@ class Posterior(Result):
 
     @entry_point
     def online(self, batch_shape: int | Sequence[int] | None = None) -> "Posterior":
-        """The same posterior with a structure that `update` keeps, so that `scan` can carry it.
+        """Give the posterior a structure that `update` keeps, so that `scan` can carry it.
 
         Every dataset gets a copy of what it shared, so the result can also be indexed with
         `jax.tree.map` or mapped with `jax.vmap`.

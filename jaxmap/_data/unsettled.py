@@ -66,7 +66,7 @@ def undetermined(
 def unsettled(
     rows: Any, mean: Any, prior: Prior, rounding: Any, svd: Callable = _thin_svd, given: float = 0
 ) -> Unsettled:
-    """The same for what a Gaussian prior leaves flat, given the relative error of the rows.
+    """Find the flat coefficients that the rows cannot settle, given their relative error.
 
     `given` is that of their entries before centring.
     """

@@ -40,12 +40,12 @@ class Category(NamedTuple):
 
     @property
     def labels(self) -> list[str]:
-        """Its columns' names."""
+        """The names of the category's columns."""
         return [f"{self.name}[{level}]" for level in self.levels[self.has_reference :]]
 
     @property
     def columns(self) -> slice:
-        """Its columns' places."""
+        """The places of the category's columns in X."""
         return slice(self.start, self.start + len(self.labels))
 
 
