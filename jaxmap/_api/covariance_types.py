@@ -64,7 +64,7 @@ class CovarianceType:
 
     @property
     def _operands(self) -> dict[str, Any] | None:
-        """Those of the sandwich's kernel, if that can find this covariance."""
+        """The operands of the sandwich's kernel, if it can find this covariance."""
         return None
 
     def _check(self) -> None:
