@@ -18,9 +18,10 @@ from jaxmap._data.autocorrelation import Whitening
 from jaxmap._model.fields import POSITIVE, ROWS, array
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.model import Correlation
+from jaxmap._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Gamma(Likelihood):
     """Positive y with mean `exp(predictor)` and variance `mean² / shape`."""
@@ -104,7 +105,7 @@ def test_gamma_has_gradients(x64):
     assert_allclose(jax.jit(jax.grad(loss))(2.0), (loss(2.0001) - loss(1.9999)) / 2e-4, 1e-5)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class UnevenTimes(Correlation):
     """Rows correlate as `exp(-gap)`, for the gaps in time between them. All must be present."""
@@ -130,7 +131,7 @@ def test_a_new_noise_model_has_fits_tests_and_searches(x64):
     assert_allclose(tuned.score, -belief.log_evidence, 1e-8)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Clustered(CovarianceType):
     """The plain sandwich, with no correction, over ten clusters."""

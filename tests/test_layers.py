@@ -19,7 +19,7 @@ LAYERS = [
     ("_model",),
     ("_linalg",),
     ("_batching",),
-    ("_eager",),
+    ("_eager", "_pytree"),
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 

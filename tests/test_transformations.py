@@ -178,3 +178,12 @@ def test_second_derivatives_pass_through_scan():
     ours = curvature(lambda scale, y: jm.fit(X, y, jm.Gaussian(scale=scale)).coef)
     plain = curvature(lambda scale, y: jnp.linalg.solve(X.T @ X + jnp.eye(2) / scale**2, X.T @ y))
     np.testing.assert_allclose(ours, plain, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "pair", [(jm.Poisson(), jm.Bernoulli()), (jm.Huber(1.0), jm.NegativeBinomial(1.0))]
+)
+def test_jit_cannot_mistake_one_likelihood_for_another(pair):
+    """Its cache compares the structures of arguments whose hashes collide."""
+    first, second = map(jax.tree.structure, pair)
+    assert first != second

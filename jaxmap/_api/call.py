@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-import jax
-
 from jaxmap._api.causes import Dataset, cause, dataset_at
 from jaxmap._batching.chunks import Chunking, chunking_for
 from jaxmap._data.autocorrelation import Autocorrelation
@@ -31,10 +29,11 @@ from jaxmap._model.priors.base import Prior, checked_prior
 from jaxmap._model.results import Result
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, warn_of_failures
+from jaxmap._pytree import pytree
 from jaxmap._solvers import cascade, correlated
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Goal:
     """What a call is to find. Its fields are the arrays and settings that only it takes."""
@@ -75,7 +74,7 @@ H = TypeVar("H", bound=Goal)
 R = TypeVar("R", bound=Result)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Call(Generic[G]):
     """A whole call. Once it is read, it is a pytree of arrays."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,6 +26,7 @@ from jaxmap._model.shapes import aligned
 from jaxmap._model.status import blanked, is_valid
 from jaxmap._posterior.noise_shape import SEARCH
 from jaxmap._posterior.nuisance import Nuisance
+from jaxmap._pytree import pytree
 from jaxmap._solvers import cascade, untouched
 from jaxmap._solvers.derivatives import FIT
 
@@ -94,7 +94,7 @@ def _as_steps(steps: Any) -> Any:
     return as_dtype(steps, np.int32)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Fitting(Goal):
     """The MAP estimate, with where to start and when to stop."""

@@ -23,9 +23,10 @@ from jaxmap._model.likelihoods.base import Likelihood, Observed
 from jaxmap._model.likelihoods.gaussian import GaussianNoise
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.shapes import aligned
+from jaxmap._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class _Evaluating(Goal):
     """A function of the objective at a given point."""

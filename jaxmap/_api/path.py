@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -25,6 +24,7 @@ from jaxmap._model.priors.base import Prior
 from jaxmap._model.results import Fit
 from jaxmap._model.status import is_valid
 from jaxmap._model.tuning_results import Path
+from jaxmap._pytree import pytree
 from jaxmap._solvers import cascade, correlated
 from jaxmap._tuning.grids import (
     GRID_POINTS,
@@ -79,7 +79,7 @@ def path(
     return Call.of(Tracing, **locals()).run()
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Tracing(Goal):
     """The fits along a last batch axis of factors on the prior's scale."""

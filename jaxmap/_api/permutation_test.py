@@ -26,6 +26,7 @@ from jaxmap._model.status import Status, blanked, warn_of_failures
 from jaxmap._posterior import freedman_lane, rearrangements
 from jaxmap._posterior.freedman_lane import TILE, Basis, Residuals
 from jaxmap._posterior.rearrangements import Draws
+from jaxmap._pytree import pytree
 from jaxmap._solvers.pieces import PIECE_WORK
 
 # In a larger design, rows that are all alike are too rare to look for.
@@ -100,7 +101,7 @@ def permutation_test(
     return _answered(call, key)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Permuting(Goal):
     """A test by permutation."""

@@ -29,6 +29,7 @@ from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, is_valid, warn_of_failures
 from jaxmap._posterior.counts import COUNTS, Counts
 from jaxmap._posterior.pooling import pooled_dispersions, pooled_noise
+from jaxmap._pytree import pytree
 from jaxmap._solvers import cascade
 from jaxmap._solvers.derivatives import FIT
 
@@ -100,7 +101,7 @@ def pool_dispersion(
     return Call.of(Pooling, **given).read().warning_of_lost_data().answer()
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Pooling(Goal):
     """The dispersions of a batch of counts."""

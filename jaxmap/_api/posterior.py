@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import jax
 from jax.typing import ArrayLike
 
 from jaxmap._api.approximate_posterior import approximate_posterior
@@ -27,6 +26,7 @@ from jaxmap._model.status import Status
 from jaxmap._posterior.design import KeptDesign, Rows
 from jaxmap._posterior.estimate import Arrival
 from jaxmap._posterior.tasks import History, condition
+from jaxmap._pytree import pytree
 
 
 @entry_point
@@ -79,7 +79,7 @@ def posterior(
     return Call.of(Conditioning, **locals()).run()
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Conditioning(Goal):
     """The whole posterior."""

@@ -36,10 +36,11 @@ from jaxmap._posterior.factor import DenseRoot
 from jaxmap._posterior.nuisance import Nuisance
 from jaxmap._posterior.queries import Belief, with_rank
 from jaxmap._posterior.tasks import History, condition
+from jaxmap._pytree import pytree
 from jaxmap._solvers.cascade import as_posed
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior(Result):
     """The posteriors of a batch of datasets. `jaxmap.posterior` makes one.

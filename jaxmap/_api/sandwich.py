@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,9 +11,10 @@ from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._model.arrays import whole_number
 from jaxmap._model.fields import STATIC
 from jaxmap._model.row_groups import NO_LABEL, group_places, row_groups
+from jaxmap._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Sandwich(CovarianceType):
     """As `errors`, a covariance that is estimated from the residuals. The default is HC3.

@@ -40,6 +40,7 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._model.status import blanked, is_valid
 from jaxmap._model.tuning_results import Tuned
+from jaxmap._pytree import pytree
 from jaxmap._solvers import cascade
 from jaxmap._solvers.derivatives import FIT
 from jaxmap._tuning.choice import Choice
@@ -112,7 +113,7 @@ def tune(
     return Call.of(Tuning, **locals()).run()
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Tuning(Goal):
     """The best prior and noise by a criterion, and the fit under them."""

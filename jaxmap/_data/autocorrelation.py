@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,6 +18,7 @@ from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.fields import Rule, array
 from jaxmap._model.model import Correlation, Precisions
+from jaxmap._pytree import pytree
 
 # An estimate of ρ stays this far inside ±1.
 _LARGEST_ESTIMATE = 0.99
@@ -55,7 +55,7 @@ class Whitening(NamedTuple):
         return jnp.where(valid, self.apply(y), jnp.nan), left_out
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Autocorrelation(Correlation):
     """Rows i and j correlate as `ρ^|i - j|`, across absent rows too."""

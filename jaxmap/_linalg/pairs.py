@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._linalg.products import norm, power_of_two, row_dot
+from jaxmap._pytree import pytree
 
 
 def half_digits(like: Array) -> int:
@@ -27,7 +27,7 @@ def _halves(x: Array) -> tuple[Array, Array]:
     return leading, x - leading
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Pair:
     """The unevaluated sum `high + low`. Arithmetic leaves the nearest float in `high`."""

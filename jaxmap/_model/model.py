@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 from jax import Array
 
 from jaxmap._model import combinations
@@ -13,9 +12,10 @@ from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
+from jaxmap._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Data:
     """The rows of each dataset. One of weight 0 is absent, whatever stands in it."""
@@ -81,7 +81,7 @@ class Correlation:
         raise NotImplementedError
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Noise:
     """The size of the noise, and how it ties rows together."""
@@ -92,7 +92,7 @@ class Noise:
     correlation: Correlation | None = None
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Model:
     """What is believed of the coefficients, and how y arises from them."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -28,6 +27,7 @@ from jaxmap._model.labels import Axis, agreed_labels, labelled, labels_of
 from jaxmap._model.likelihoods.base import INVERSE_LINKS
 from jaxmap._model.model import Data
 from jaxmap._model.status import Failures, FitError, Status, blanked, is_valid
+from jaxmap._pytree import pytree
 
 _WIDTH = 88  # fits a notebook cell
 
@@ -107,7 +107,7 @@ class Result(Computed):
         return f"{type(self).__name__}({', '.join(parts)})"
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Result):
     """The MAP estimates of a batch of datasets.

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxmap._eager.program import program
 from jaxmap._model.doubles import Computed, entry_point
+from jaxmap._pytree import pytree
 
 _exp = program()(jnp.exp)
 
@@ -30,7 +30,7 @@ def on_one_side(side: int, statistic: Array, log_p_value: Array) -> Array:
     return jnp.where(side * statistic > 0, half, jnp.log1p(-jnp.exp(half)))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Significance(Computed):
     """Tests that some combinations of each dataset's coefficients are zero.
@@ -62,7 +62,7 @@ class Significance(Computed):
         return _exp(self.log_p_value)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class PermutationTest:
     """What `permutation_test` finds. All is NaN for a dataset that took no part.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -16,6 +15,7 @@ from jaxmap._model.labels import Axis, features_of, labelled
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.results import Fit, Result, predicted
 from jaxmap._model.status import Status
+from jaxmap._pytree import pytree
 
 
 def _has_values(leaf: object) -> bool:
@@ -31,7 +31,7 @@ def _along_path(fit: Fit, X: Array, offset: Array) -> Array:
     return predicted(fit, X[..., None, :, :], offset[..., None, :])
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Path(Result):
     """The MAP estimates of a batch of datasets, at each of k factors on the prior's scale.
@@ -69,7 +69,7 @@ class Path(Result):
         return f"Path(scales={self.scales.dtype}{list(self.scales.shape)}, fit={self.fit!r})"
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class Tuned(Result):
     """Each dataset's best prior and noise, and its fit under them.

@@ -33,6 +33,7 @@ from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._model.shapes import aligned, aligned_shapes
+from jaxmap._pytree import pytree
 from jaxmap._streaming import from_sums
 from jaxmap._streaming.stored import (
     SLICE_BYTES,
@@ -51,7 +52,7 @@ _CPU_CHUNK_FLOATS = 2**17
 _ACCELERATOR_CHUNK_FLOATS = 2**24
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False, repr=False)
 class RowSummary(Computed):
     """What a linear model needs of each dataset's rows, in a size that does not grow with them.

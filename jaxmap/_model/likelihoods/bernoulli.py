@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._model.likelihoods.base import Likelihood, Observed
+from jaxmap._pytree import pytree
 
 
 def _odds(predictor: Array) -> tuple[Array, Array]:
@@ -22,7 +22,7 @@ def _entropy(y: Array) -> Array:
     return jnp.where(inside, -y * jnp.log(y) - (1 - y) * jnp.log1p(-y), 0)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Bernoulli(Likelihood):
     """Logistic regression: y is 1 with probability `1 / (1 + exp(-predictor))`.

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import erf
@@ -14,6 +13,7 @@ from jaxmap._linalg.products import roundoff
 from jaxmap._model.fields import Rule, array
 from jaxmap._model.likelihoods.base import Calibration, Likelihood, Observed
 from jaxmap._model.likelihoods.gaussian import log_deviation
+from jaxmap._pytree import pytree
 
 # Beyond this threshold the tails hold less than any float can show.
 _NO_TAILS = 40.0
@@ -21,7 +21,7 @@ _NO_TAILS = 40.0
 _WIDEST_SCALE, _SCALE_STEPS = 8.0, 4
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Huber(Likelihood):
     """Noise with outliers. For `r = √weight · residual / σ`, the loss is `r² / 2` up to the

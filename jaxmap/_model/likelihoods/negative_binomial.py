@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,6 +12,7 @@ from jaxmap._model.distributions import stirling_remainder
 from jaxmap._model.fields import FINITE_SIZE, Rule, array
 from jaxmap._model.likelihoods.base import Calibration, Observed
 from jaxmap._model.likelihoods.poisson import Poisson
+from jaxmap._pytree import pytree
 
 _SERIES_TERMS = 6
 
@@ -31,7 +31,7 @@ def _log1p_over(x: Array) -> Array:
     return jnp.where(near, series, jnp.log1p(large) / large)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class NegativeBinomial(Poisson):
     """Counts with mean `μ = exp(predictor)` and variance `μ + dispersion · μ²`.

@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI
 from jaxmap._model.distributions import stirling_remainder
 from jaxmap._model.likelihoods.base import Likelihood, Observed
+from jaxmap._pytree import pytree
 
 # Added to a count, so that the start is finite for 0.
 _PSEUDOCOUNT = 0.25
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Poisson(Likelihood):
     """Counts with mean `exp(predictor)`. y may be any number from 0 up, whole or not.

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
@@ -12,9 +11,10 @@ from jaxmap._batching.control import when
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._model.distributions import log_gamma_ratio
 from jaxmap._model.fields import NOT_NEGATIVE, POSITIVE, array
+from jaxmap._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class UnknownNoise:
     """As `noise_scale`, a prior on the noise: σ² is scaled inverse χ².

@@ -14,6 +14,7 @@ from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, Argument
 from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._pytree import pytree
 
 _TUNED_NOISE = {"argument": Argument("tuned_noise", None)}
 
@@ -58,7 +59,7 @@ class Prior(_Tunable):
             parent = cls(**{one.name: getattr(self, one.name) for one in fields(cls)})
             return labelled(parent, labels_of(self))
         if jax.tree_util.all_leaves([self]):
-            jax.tree_util.register_dataclass(type(self))
+            pytree(type(self))
         return self
 
     def _without_noise(self) -> tuple["Prior", Any]:

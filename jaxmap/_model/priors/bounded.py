@@ -20,6 +20,7 @@ from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._pytree import pytree
 
 
 class Box(NamedTuple):
@@ -50,7 +51,7 @@ class Box(NamedTuple):
         return jnp.where(keeps_total, step, 0)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Bounded(Prior):
     """A prior, with `lower <= coef <= upper` and, if it is given, `coef.sum(-1) == total`.

@@ -3,7 +3,6 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-import jax
 from jax import Array
 
 from jaxmap._linalg.elementwise import times
@@ -11,9 +10,10 @@ from jaxmap._model.fields import FINITE, NOT_NEGATIVE, STATIC, per_feature
 from jaxmap._model.priors.base import beside
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import Separable, SparsePrior
+from jaxmap._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class ElasticNet(SparsePrior):
     """The product of a Laplace and a Gaussian density around one `loc`, renormalised.

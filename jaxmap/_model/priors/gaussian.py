@@ -4,7 +4,6 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -15,9 +14,10 @@ from jaxmap._model.priors.base import FormedPrior, beside
 from jaxmap._model.priors.correlated import Correlated
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import Separable
+from jaxmap._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Gaussian(FormedPrior):
     """The prior `N(loc, Σ)`, whose MAP estimate is ridge regression.

@@ -27,9 +27,10 @@ from jaxmap._model.fields import (
 from jaxmap._model.labels import agreed_labels, labelled
 from jaxmap._model.priors.base import Prior, aligned, beside, from_loc, shrunk
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Grouping:
     """Says that a penalty's Laplace factor acts on the lengths of these groups."""
@@ -52,7 +53,7 @@ class Grouping:
         return step
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class GroupLaplace(Prior):
     """The prior with density `∝ exp(-Σ_g ‖w_g - loc_g‖ / scale_g)`: the group lasso.

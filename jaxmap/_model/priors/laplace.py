@@ -4,7 +4,6 @@ import math
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-import jax
 from jax import Array
 
 from jaxmap._linalg.elementwise import times
@@ -12,9 +11,10 @@ from jaxmap._model.fields import FINITE, NOT_NEGATIVE, STATIC, per_feature
 from jaxmap._model.priors.base import beside
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import Separable, SparsePrior
+from jaxmap._pytree import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Laplace(SparsePrior):
     """The prior with density `∝ exp(-|w - loc| / scale)`, whose MAP estimate is the lasso.
