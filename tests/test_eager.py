@@ -200,11 +200,12 @@ def test_no_copy_of_the_batch_is_made():
     assert peak < y.nbytes / 3 + os.cpu_count() * 2**21
 
 
+MATRIX = jm.Gaussian(cov=np.eye(3) + 1)
 LARGE = {
     "correlation": lambda X, y: jm.posterior(X, y, FLAT, autocorrelation="estimate", **LEVEL).std,
     "search": lambda X, y: jm.tune(X, y, jm.Gaussian()).fit.coef,
-    "matrix": lambda X, y: jm.fit(X, y, jm.Gaussian(cov=np.eye(3) + 1), sample_weight=y > -1).coef,
-    "path": lambda X, y: jm.path(X, y, jm.Gaussian(cov=np.eye(3) + 1), [0.1, 1.0]).fit.coef,
+    "matrix": lambda X, y: jm.fit(X, y, MATRIX, sample_weight=y > -1, method="jax").coef,
+    "path": lambda X, y: jm.path(X, y, MATRIX, [0.1, 1.0], autocorrelation=0.2).fit.coef,
     "folds": lambda X, y: jm.tune(X, y, jm.Laplace(), scales=[0.1, 1.0]).score,
 }
 

@@ -51,7 +51,7 @@ def test_the_interface_is_the_released_one():
     released = Path(__file__).with_name("interface.txt").read_text().splitlines()
     assert list(public_interface()) == released
     assert [int(status) for status in jm.Status] == [0, 1, 2, 3]
-    modules = {"estimators", "tables", "xarray"}
+    modules = {"core", "estimators", "tables", "xarray"}
     assert {name for name in vars(jm) if name[0] != "_"} == {*jm.__all__, *modules}
 
 

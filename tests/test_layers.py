@@ -15,6 +15,7 @@ LAYERS = [
     ("_api",),
     ("_tuning", "_posterior"),
     ("_solvers",),
+    ("core",),
     ("_data",),
     ("_model",),
     ("_linalg",),

@@ -52,7 +52,6 @@ def test_a_missing_library_is_said_once_and_only_where_it_costs_time(install):
     assert not said(ridge, TINY)
     assert not said(lambda X, y: ridge(X, y, method="jax"), LARGE)
     assert not said(ridge, LARGE, "tpu")
-    assert not said(lambda X, y: jm.fit(X, y, jm.Gaussian(cov=np.eye(4, dtype="f4"))).coef, LARGE)
     (message,) = said(ridge, LARGE)
     assert "without its kernels" in message and "C++17" in message and "pip install -v" in message
     assert not said(ridge, LARGE + 1)

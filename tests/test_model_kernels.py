@@ -1,46 +1,20 @@
 """The kernels beyond plain fits: posteriors, likelihoods, bounds, groups, windows and paths."""
 
-import jax
 import numpy as np
 import pytest
 from calls import by_dtype
-from cases import conditioned_case
 from scipy import optimize
 from test_kernels import case_of, on_cpu
 from test_posterior_reference import posterior_of
 from test_rolling import assert_windows_right
 
 import jaxmap as jm
-from jaxmap._batching.platform import Platform
 from jaxmap._posterior import tasks
 from jaxmap._solvers import routes
 from jaxmap._solvers.kernels import call, library
 from jaxmap._solvers.reweighting import newton
 
 pytestmark = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
-
-
-@on_cpu
-@pytest.mark.parametrize(("n", "p"), [(1, 1), (9, 9), (37, 5), (151, 35), (4099, 3)])
-def test_triangles_match_householder_qr(n, p, instruction_set, x64):
-    designs = [conditioned_case("gaussian", k, n=n, p=p).X for k in (1, 1e2, 1e8)]
-    units = np.geomspace(1e-25, 1e25, p)
-    rows = np.stack(designs) * units
-    upper, inverse = jax.jit(lambda rows: call.triangles(rows, True, Platform("cpu")))(rows)
-    expected = np.linalg.qr(rows, "r")
-    expected *= np.sign(np.diagonal(expected, 0, 1, 2))[..., None]
-    np.testing.assert_allclose(upper / units, expected / units, atol=1e-13)
-    for found, exact in zip(inverse, np.linalg.inv(expected / units), strict=True):
-        assert np.linalg.norm(found * units[:, None] - exact) < 1e-6 * np.linalg.norm(exact)
-
-
-@on_cpu
-def test_the_triangle_of_singular_rows_has_their_gram_matrix(x64):
-    rows = np.random.default_rng(0).normal(size=(50, 20, 3)) @ np.ones((3, 12)).cumsum(1)
-    rows = rows * (np.arange(12) != 4)
-    (upper,) = jax.jit(lambda rows: call.triangles(rows, False, Platform("cpu")))(rows)
-    np.testing.assert_allclose(upper.mT @ upper, rows.mT @ rows, rtol=1e-13)
-    assert not np.tril(upper, -1).any()
 
 
 @pytest.mark.parametrize("way", ["interleaved, masks", "primal, in slabs", "primal, panels"])

@@ -45,7 +45,7 @@ def summed(kind, arrays):
 def test_a_cpu_compiles_the_kernels_and_no_fallback(function):
     text = lowered(function)
     assert "jaxmap_cpu" in text
-    assert "stablehlo.while" not in text and "lapack" not in text
+    assert "lapack" not in text and "stablehlo.rsqrt" not in text  # JAX factorises nothing
 
 
 @pytest.mark.parametrize(("platform", "method"), [("cpu", "jax"), ("tpu", "auto")])
@@ -74,12 +74,38 @@ def test_a_gradient_can_be_exported():
 @needs_kernels
 def test_asking_for_kernels_that_cannot_serve_says_why():
     insisting = partial(fit_arrays, "laplace", method="kernel")
-    with pytest.raises(ValueError, match="not a cov or a precision"):
-        fit_case(random_case("cov"), np.float32, method="kernel")
+    with pytest.raises(ValueError, match="for groups they take no tol"):
+        jm.fit(
+            ARRAYS["X"], ARRAYS["y"], jm.GroupLaplace([0, 0, 1, 1, 2, 2]), method="kernel", tol=1
+        )
     with pytest.raises(ValueError, match="only on CPUs and with CUDA"):
         lowered(insisting, "tpu")
     with pytest.raises(ValueError, match="exported program"):
         jax.export.export(jax.jit(lambda arrays: insisting(arrays).coef))(ARRAYS)
+
+
+@needs_kernels
+@pytest.mark.parametrize("kind", ["cov", "precision"])
+@pytest.mark.parametrize("shape", [{"n": 40, "p": 6}, {"n": 9, "p": 50}, {"n": 300, "p": 70}])
+def test_the_kernels_alone_fit_a_matrix_prior(kind, shape, dtype):
+    case = broadcast_case(kind, {"X": (5,), "y": (5,)}, **shape)
+    assert_right(case, first_turn(case, dtype, method="kernel"))
+
+
+@needs_kernels
+@pytest.mark.parametrize("name", ["cov", "precision"])
+def test_the_kernels_alone_fit_a_bounded_matrix_prior(name, monkeypatch):
+    case = broadcast_case(name, {"y": (5,)}).astype(np.float32)
+    prior = jm.Bounded(jm.Gaussian(case.loc, **{name: case.matrix}), lower=0.0, total=1.0)
+    fit = partial(
+        jm.fit, case.X, case.y, prior, sample_weight=case.sample_weight, fit_intercept=True
+    )
+    wanted = fit(method="jax")
+    monkeypatch.setattr("jaxmap._solvers.bounded.stages", None)
+    found = fit(method="kernel")
+    assert found.converged.all() and (found.coef == 0).any()
+    np.testing.assert_allclose(found.coef, wanted.coef, atol=1e-6)
+    np.testing.assert_allclose(found.intercept, wanted.intercept, atol=1e-5)
 
 
 def test_a_fit_works_with_jit_disabled():

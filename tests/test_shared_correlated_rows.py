@@ -1,4 +1,4 @@
-"""Many ρ on one X, whose rows are condensed unless they have weights, against dense whitening."""
+"""Many ρ on one X, with weights and without, against dense whitening."""
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, stats
 
 import jaxmap as jm
-from jaxmap._data.autocorrelation import Autocorrelation
-from jaxmap._data.condensed_rows import repays
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
 
@@ -36,7 +34,6 @@ def least_squares(X, y, weights=None, rho=RHO):
 
 
 def test_it_is_generalised_least_squares(dtype):
-    assert repays(X[None], None, Autocorrelation(RHO))
     belief = least_squares(dtype(X + 100), dtype(Y))
     t, f = belief.t_test(CONTRASTS), belief.f_test(CONTRASTS)
     found = belief.intercept, belief.mean, belief.intercept_std, belief.std, belief.noise_scale

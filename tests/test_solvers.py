@@ -7,17 +7,18 @@ from cases import broadcast_case
 from reference import assert_right
 
 from jaxmap._solvers.cascade import staged
-from jaxmap._solvers.gaussian import dual, normal_equations, refined_qr, spectral
+from jaxmap._solvers.gaussian import dual, refined, spectral
 from jaxmap._solvers.sparse import pivoting, support_newton
+from jaxmap.core import closed_form
 
 OWN = {"X": (5,), "y": (5,)}
 MEANT_FOR = {
-    "normal equations, inverted": (staged(normal_equations.stages), "gaussian", OWN, 40, 6),
-    "normal equations, by Cholesky": (staged(normal_equations.stages), "gaussian", OWN, 120, 35),
-    "normal equations, precision": (staged(normal_equations.stages), "precision", OWN, 40, 6),
+    "normal equations, inverted": (staged(closed_form.stages), "gaussian", OWN, 40, 6),
+    "normal equations, by Cholesky": (staged(closed_form.stages), "gaussian", OWN, 120, 35),
+    "normal equations, precision": (staged(closed_form.stages), "precision", OWN, 40, 6),
     "dual": (staged(dual.stages), "gaussian", OWN, 5, 40),
     "spectral": (staged(spectral.stages), "gaussian", {"noise_scale": (9,)}, 40, 6),
-    "refined QR": (staged(refined_qr.stages, wide=True), "cov", OWN, 40, 6),
+    "refined": (staged(refined.stages, wide=True), "cov", OWN, 40, 6),
     "pivoting": (pivoting.solve, "elastic", OWN, 40, 6),
     "pivoting, wide": (pivoting.solve, "laplace", OWN, 20, 90),
     "support Newton": (staged(support_newton.stages), "laplace", OWN, 40, 6),

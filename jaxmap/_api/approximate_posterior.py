@@ -26,7 +26,7 @@ from jaxmap._posterior.estimate import Estimate, ResidualSums, Uncertainty
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.tasks import History, factorise
 from jaxmap._solvers.derivatives import FIT
-from jaxmap._solvers.reweighting.rules import Approximation, approximation
+from jaxmap._solvers.reweighting.moving_mode import Approximation, approximation
 
 
 def approximate_posterior(

@@ -20,7 +20,6 @@ from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options, Problem
 from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import ratio, square_root
-from jaxmap._linalg.elimination import inverse_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import apply, dot, roundoff, row_dot
 from jaxmap._model.likelihoods.base import Observed
@@ -39,6 +38,7 @@ from jaxmap._solvers import cascade
 from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
 from jaxmap._solvers.kernels import call as kernels
 from jaxmap._solvers.pieces import takes_whole_batch
+from jaxmap.core.derivatives import inverse_root
 
 # A leverage within this many of the input's roundings of 1 leaves its row no residual.
 _ROUNDINGS = 16
@@ -181,10 +181,10 @@ def _pose(call: Call, belief: Posterior) -> Problem[_Fitted]:
     return problem._replace(extra=_Fitted(own.factor, (own.design, own.penalty), given))
 
 
-def _stages(problem: Problem[_Fitted], options: Options) -> list[Stage]:
+def _stages(problem: Problem[_Fitted], options: Options, is_smooth: bool = False) -> list[Stage]:
     (n, p), (factor, system, given) = problem.X.shape[-2:], problem.extra
     steps = partial(_bread, options.fit_intercept), partial(_estimate, options.dtype)
-    tree = factor or system, (problem.X, given)
+    tree = factor, system if is_smooth or not factor else None, (problem.X, given)
     return reading_stages(steps, problem.rank, 6 * n * p + 9 * p * p, tree, options)
 
 
@@ -222,9 +222,9 @@ def _shapes(problem: Problem, _: Options) -> _Found:
 def _smooth(
     moving: Problem[_Fitted], _standing: Problem, _answers: _Found, options: Options
 ) -> dict:
-    # A stored factor is a constant.
-    moving = moving._replace(extra=moving.extra._replace(factor=None))
-    found = map_widely(_stages, options, moving, moving.rank, _shapes(moving, options))
+    found = map_widely(
+        partial(_stages, is_smooth=True), options, moving, moving.rank, _shapes(moving, options)
+    )
     return {name: value for name, value in found._asdict().items() if name != "status"}
 
 

@@ -34,7 +34,7 @@ from jaxmap._solvers.cascade import blank, map_widely
 from jaxmap._solvers.derivatives import FIT
 from jaxmap._solvers.kernels import tails
 from jaxmap._solvers.reweighting import working
-from jaxmap._solvers.reweighting.rules import Approximation
+from jaxmap._solvers.reweighting.moving_mode import Approximation
 
 # Moved this far from the edge of its support, y gives every fit a maximum, at nearly the deviance
 # that would otherwise only be approached.

@@ -162,8 +162,7 @@ class Response(NamedTuple):
     y: Array  # less `shift`, and 0 in absent rows
     shift: Array | None
     level: Array  # the fit at the mean row, less `shift`
-    tilt: Array | float  # about the means
-    correlations: Array  # `XᵀWy`, with the tilt
+    correlations: Array  # `XᵀWy`
     sum_of_squares: Array  # weighted; NaN if y is invalid, and 0 only if y is
 
     @property
@@ -197,10 +196,6 @@ class Response(NamedTuple):
             return self.level
         return self.shift + self.level - jnp.sum((self.design.shift + self.design.mean) * coef)
 
-    def residual(self, coef: Array) -> Array:
-        """The residual of these coefficients and their best intercept."""
-        return self.y - self.level - (self.design.predict(coef) - jnp.sum(self.design.mean * coef))
-
 
 def respond(design: Design, target: Target) -> Response:
     """Centre one y, and correlate it with the design."""
@@ -209,9 +204,5 @@ def respond(design: Design, target: Target) -> Response:
     # Squares that underflow must not pass for a y of zeros.
     vanished = lax.cond(any_in_chunk(squares == 0), jnp.any, lambda y: y[0] != 0, y)
     squares = jnp.where(vanished & (squares == 0), jnp.finfo(y.dtype).tiny, squares)
-    level, tilt = design.average(y), 0.0 if target.tilt is None else target.tilt
-    if design.shift is not None and target.intercept_tilt is not None:
-        level += target.intercept_tilt / design.total
-        tilt -= (design.shift + design.mean) * target.intercept_tilt
-    loc, correlations = jnp.broadcast_to(target.loc, design.mean.shape), design.correlate(y) + tilt
-    return Response(design, target, loc, y, shift, level, tilt, correlations, squares)
+    loc = jnp.broadcast_to(target.loc, design.mean.shape)
+    return Response(design, target, loc, y, shift, design.average(y), design.correlate(y), squares)

@@ -2,7 +2,6 @@
 
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -38,15 +37,11 @@ class Target(NamedTuple):
     tol: Array | None = None
     max_steps: Array | None = None
     steps_taken: Array | None = None
-    # For derivatives: `tilt · coef + intercept_tilt · intercept` comes off σ² times the objective.
-    tilt: Array | None = None
-    intercept_tilt: Array | None = None
     left_out: LeftOut | None = None  # for the evidence
 
     def valid(self) -> Array:
-        """Whether one dataset's `loc`, tilt and `tol` can be used."""
-        terms = jax.tree.leaves((self.loc, self.tilt, self.intercept_tilt))
-        valid = jnp.stack([jnp.isfinite(term).all() for term in terms]).all()
+        """Whether one dataset's `loc` and `tol` can be used."""
+        valid = jnp.isfinite(self.loc).all()
         return valid if self.tol is None else valid & (self.tol >= 0)
 
     def accepts(self, optimality: Array) -> Array:
@@ -121,6 +116,7 @@ class Options(NamedTuple):
     positive: bool = False
     method: str = "auto"
     from_floats: bool = False  # whether X was ever float32, even for a solver within a solver
+    keeps_root: bool = False  # whether a ridge fit is to return the root of its factorisation
     # These are filled in when a program is lowered.
     platform: Platform = Platform("other")
     dtype: DTypeLike = np.float32  # the caller's, which a widened pipeline can no longer see
@@ -139,8 +135,10 @@ class Solution(NamedTuple):
     status: Array
     num_steps: Array
     optimality: Array
-    residual: Array | None = None  # with a tilt: the weighted residual
-    alpha: Array | None = None  # with a tilt and a covariance: `σ² Σ⁻¹ (coef - loc)`
+    # For derivatives: a root of the inverse of the p × p or n × n matrix, transposed; and about the
+    # norm of that inverse with a unit diagonal, or inf if there is no root.
+    directions: Array | None = None
+    gain: Array | None = None
     noise: Array | None = None  # with an `Observation`: the σ that was used
 
 

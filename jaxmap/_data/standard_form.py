@@ -141,7 +141,6 @@ class Standard(NamedTuple):
     y_scale: Array
     loc: Array
     centre: Array
-    tilt: Array
     valid: Array
 
     @property
@@ -208,15 +207,10 @@ def standardise(prior: Shrinkage, target: Target) -> Standard:
         shift = typical_row(y, columns.weights)
     y, lost = (part * columns.row_scale for part in Pair.sum_of(y, -shift))
     centre = jnp.pad(loc, (0, q - p)) / columns.unit
-    terms, tilt = [y, jnp.where(columns.seen, centre, 0)], jnp.zeros_like(centre)
-    if target.tilt is not None:
-        tilt = target.tilt
-        if columns.shift is not None and target.intercept_tilt is not None:
-            tilt = jnp.append(tilt - columns.shift * target.intercept_tilt, target.intercept_tilt)
-        terms.append(tilt := tilt * columns.unit / columns.weight_root / columns.weight_root)
+    terms = [y, jnp.where(columns.seen, centre, 0)]
     scale = power_of_two(length(lax.stop_gradient(jnp.concatenate(terms)), 0))
     y_pair = Pair(y / scale, lost / scale)
-    return Standard(prior, y_pair, shift, scale, loc, centre / scale, tilt / scale, valid)
+    return Standard(prior, y_pair, shift, scale, loc, centre / scale, valid)
 
 
 def standard_stages(problem: Problem, options: Options) -> list[Stage]:

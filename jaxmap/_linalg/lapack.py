@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmap._linalg.products import dot, row_dot
+from jaxmap._linalg.products import dot, power_of_two, row_dot
 
 
 def _looping(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,7 +72,7 @@ cholesky = looping_on_cpu(_cholesky)
 lower_from_qr = partial(looping_on_cpu(_lower_from_qr), cuda=_lower_from_reflections)
 solve_lower = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, False))
 solve_lower_transposed = looping_on_cpu(lambda lower, side: _triangular_solve(lower, side, True))
-solve = looping_on_cpu(lambda matrix, side: jnp.linalg.solve(matrix, side))
+solve = looping_on_cpu(jnp.linalg.solve)
 qr = partial(looping_on_cpu(lambda matrix: tuple(jnp.linalg.qr(matrix))), cuda=qr_by_products)
 eigh = looping_on_cpu(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 
@@ -86,3 +86,11 @@ def damped_root(rows: Array, damping: Array | float = 1.0) -> Array:
     """The lower root of `rowsᵀ rows + diag(damping²)`, by QR of the two stacked."""
     diagonal = jnp.broadcast_to(jnp.asarray(damping, rows.dtype), rows.shape[1])
     return lower_from_qr(jnp.concatenate([rows, jnp.diag(diagonal)]))
+
+
+def triangle(rows: Array) -> Array:
+    """The square R of `rows = Q R`, with no negative pivot."""
+    (n, p), rows = rows.shape, lax.stop_gradient(rows)
+    size = power_of_two(jnp.abs(rows).max(0, keepdims=True))
+    upper = lower_from_qr(jnp.pad(rows / size, ((0, max(p - n, 0)), (0, 0)))).T
+    return jnp.where(jnp.diag(upper)[:, None] < 0, -upper, upper) * size

@@ -1,7 +1,9 @@
 """Matrix products that keep their digits: on any device, and over long sums."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 # XLA adds the terms of a product one after another, so rounding grows with their number. Sums
@@ -35,6 +37,30 @@ def row_dot(a: Array, b: Array) -> Array:
 def apply(matrix: Array, vector: Array) -> Array:
     """`matrix @ vector`, in the order that lets a chunk of vectors keep its layout."""
     return jnp.tensordot(vector, matrix, (0, 1), precision=lax.Precision.HIGHEST)
+
+
+def times_vector(matrix: Array, vector: Array, transpose: bool = False) -> Array:
+    """`matrix @ vector`, or `matrix.T @ vector`, with no derivative.
+
+    Where `vmap` gives each vector its own matrix, this is a plain sum, into which XLA fuses the
+    masking and centring of that matrix. A product would first write it out.
+    """
+
+    @custom_vmap
+    def product(matrix: Array, vector: Array) -> Array:
+        return row_dot(vector, matrix) if transpose else apply(matrix, vector)
+
+    def summed(matrix: Array, vector: Array) -> Array:
+        return (
+            jnp.sum(matrix * vector[:, None], 0) if transpose else jnp.sum(matrix * vector[None], 1)
+        )
+
+    @product.def_vmap
+    def _(_: int, batched: list[bool], *given: Array) -> tuple[Array, bool]:
+        axes = [0 if is_batched else None for is_batched in batched]
+        return jax.vmap(summed if batched[0] else product.fun, axes)(*given), True
+
+    return product(matrix, vector)
 
 
 def row_dot_error(rows: Array) -> float:

@@ -62,6 +62,12 @@ class Spectrum(NamedTuple):
         """The transposed inverse of `whole_root`, where that has one."""
         return self.vectors / self.scale[:, None] * reciprocal(jnp.sqrt(self.positive))[None]
 
+    def faint_part(self, pull: Array) -> Array:
+        """The part of a gradient along the eigenvalues that are too small to divide by."""
+        faint = self.values <= roundoff(self.values) ** 0.5 * self.values[-1]
+        along = jnp.where(faint, dot(pull * self.scale, self.vectors), 0)
+        return dot(self.vectors, along) / self.scale
+
     @property
     def error_root(self) -> Array:
         """A root of the part of M that `whole_root` may miss."""

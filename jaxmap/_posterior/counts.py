@@ -12,7 +12,7 @@ from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._data.rows import shifted
 from jaxmap._linalg.elementwise import ratio
-from jaxmap._linalg.elimination import inverse_root, log_product
+from jaxmap._linalg.elimination import log_product
 from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model.likelihoods.negative_binomial import NegativeBinomial
 from jaxmap._model.status import Status, is_valid
@@ -21,6 +21,7 @@ from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
 from jaxmap._solvers.kernels import call as kernels
 from jaxmap._solvers.pieces import takes_whole_batch
 from jaxmap._solvers.reweighting import working
+from jaxmap.core.derivatives import inverse_root
 
 # Over the logarithm of the dispersion. `dispersions.h` has as many.
 DISPERSIONS = Nodes(-10.0, 4.0, 14)

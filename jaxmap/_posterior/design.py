@@ -16,11 +16,11 @@ from jaxmap._batching.stages import count
 from jaxmap._data.problem import Options
 from jaxmap._data.rows import Block, block_of
 from jaxmap._linalg.elementwise import length, ratio, square_root
+from jaxmap._linalg.lapack import triangle
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import row_dot
+from jaxmap._linalg.tangents import tangent_of
 from jaxmap._model.model import Correlation
-from jaxmap._posterior.rules import tangent_of
-from jaxmap._posterior.triangles import triangle
 from jaxmap._solvers.cascade import blank, map_widely
 
 
@@ -45,7 +45,7 @@ class Rows(NamedTuple):
 class Scatter(NamedTuple):
     """The Gram matrix about the mean, `G = rowsᵀ rows + tangent`, and sums over the rows seen."""
 
-    root: Pair  # a constant p × p triangle; or, of a wide design, the rows themselves
+    root: Pair  # a constant p × p triangle; or the rows themselves
     tangent: Array | None  # beside a triangle: zeros with the derivatives of G
     mean: Pair
     weight: Pair
@@ -58,25 +58,13 @@ class Scatter(NamedTuple):
         return self.root.value
 
     @property
-    def is_wide(self) -> bool:
-        """Whether it holds no p × p matrix."""
-        return self.tangent is None
-
-    @property
     def has_rows(self) -> Array:
         """Whether any row had weight."""
         return self.row_count.high > 0
 
-    def whitened(self, noise: Array, unit: Array | None = None) -> tuple[Array, Array]:
-        """Return the triangle and G, in units of the noise, with each column times `unit`."""
-        assert self.tangent is not None
-        factor = (jnp.ones_like(self.rows[0]) if unit is None else unit) / noise
-        rows = self.rows * factor[None]
-        return rows, row_dot(rows, rows) + self.tangent * factor[:, None] * factor[None]
-
     def squared(self) -> "Scatter":
         """Return the same scatter with a p × p triangle as its root."""
-        if not self.is_wide:
+        if self.tangent is not None:
             return self
         tangent = tangent_of(row_dot(self.rows, self.rows))
         return self._replace(root=Pair.of(triangle(self.rows)), tangent=tangent)

@@ -20,6 +20,7 @@ from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.elementwise import length, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._linalg.tangents import with_derivative
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_error
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.status import Status, blanked, is_valid, status_of
@@ -27,7 +28,6 @@ from jaxmap._posterior.design import Scatter, pool
 from jaxmap._posterior.factor import CovarianceFactor
 from jaxmap._posterior.model import Covariance
 from jaxmap._posterior.noise import NoiseEstimate, Terms, concluded
-from jaxmap._posterior.rules import with_derivative
 from jaxmap._posterior.system import System
 
 # The first step squares the condition number; two more, from true residuals, undo that.
@@ -72,6 +72,7 @@ class Arrival(NamedTuple):
     noise: UnknownNoise | None = None
     # Rows that stand for a summary are centred already. These are its y's mean, and its rounding.
     summary: tuple[Pair, Array] | None = None
+    mean: Pair | None = None  # for derivatives: what a solver has found
 
 
 def _errors(
@@ -109,7 +110,7 @@ def estimate(
     arguments: tuple[Target, Arrival],
 ) -> Estimate:
     """Bring in a block's y. The system has all the rows, and the scatter those before the block."""
-    (system, block, before), (target, (old, noise_prior, summary)) = prepared, arguments
+    (system, block, before), (target, (old, noise_prior, summary, known)) = prepared, arguments
     scatter, noise, dtype = system.scatter, system.model.noise, system.model.dtype
     present, rows, fit_intercept = block.weights > 0, block.rows, options.fit_intercept
     valid = block.valid & system.model.valid & target.valid()
@@ -139,7 +140,10 @@ def estimate(
         step = system.newton(sums_at(mean).slope, mean - loc, firmly=old is not None)[0]
         return lax.stop_gradient(mean + step)
 
-    mean = fori_loop(_NEWTON_STEPS, improve, alike(start, y, system.std))
+    if known is None:
+        mean = fori_loop(_NEWTON_STEPS, improve, alike(start, y, system.root))
+    else:
+        mean = jnp.where(valid, known.value, 0)
     finite = jnp.isfinite(mean.astype(dtype)).all()
     mean = with_derivative(jnp.where(present.any() & finite, mean, start), loc)
     remainder = lax.stop_gradient(mean - rounded(mean, dtype))
@@ -155,7 +159,7 @@ def estimate(
     freedom = jnp.maximum(count - system.flats - int(fit_intercept), 0)
     terms = Terms(system.log_normaliser(fit_intercept), energy, error, freedom, count, size)
     terms = terms.including(target.left_out, noise)
-    status = status_of(finite & accurate & system.resolved | ~scatter.has_rows, valid)
+    status = status_of(finite & accurate & system.verdict.resolved | ~scatter.has_rows, valid)
     status = status if old is None else jnp.where(valid & ~present.any(), old.status, status)
     intercept = level.value - dot(scatter.mean.value, mean)
     remainder, sums = jax.tree.map(lambda x: jnp.where(valid, x, 0), (remainder, sums))

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, row_dot
-from jaxmap._posterior.rules import with_derivative
+from jaxmap._linalg.tangents import with_derivative
 
 
 class DenseRoot(NamedTuple):

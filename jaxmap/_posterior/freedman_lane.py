@@ -20,13 +20,13 @@ from jaxmap._batching.stages import batch_shape, map_stages
 from jaxmap._data.problem import Options
 from jaxmap._data.rows import by_row, present_rows, shifted
 from jaxmap._linalg.elementwise import length, ratio, square_root
-from jaxmap._linalg.elimination import inverse_root
 from jaxmap._linalg.products import apply, dot, roundoff, row_dot
 from jaxmap._model.row_groups import NO_LABEL, group_places
 from jaxmap._model.status import Status, status_of
 from jaxmap._posterior.noise import INPUT_ROUNDINGS
 from jaxmap._posterior.rearrangements import Draws
 from jaxmap._solvers.cascade import blank, map_widely
+from jaxmap.core.derivatives import inverse_root
 
 # Draws are made, and multiplied, this many at a time.
 TILE = 128

@@ -11,13 +11,13 @@ from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import count, vmap_batch_axes
 from jaxmap._data.problem import Options
 from jaxmap._linalg.elementwise import ratio
-from jaxmap._linalg.elimination import inverse_root
 from jaxmap._linalg.products import dot, roundoff
 from jaxmap._posterior.design import Rows
 from jaxmap._posterior.nuisance import POINTS, Nodes, lowered_dof, variance_over
 from jaxmap._posterior.queries import Belief
 from jaxmap._posterior.system import System, system_stages
 from jaxmap._solvers.cascade import map_widely
+from jaxmap.core.derivatives import inverse_root
 
 # An effect that moves with the parameter is less certain too. To first order its movement counts
 # twice (Kenward and Roger). A slow wave over few rows needs this much to keep its null rate.
@@ -85,7 +85,7 @@ def _log_variances(
         return jnp.where(usable, jnp.log(jnp.where(usable, found, 1)), jnp.inf)
 
     def pipeline(tree: tuple, options: Options) -> list[Stage]:
-        return [*system_stages(tree[0], tree[1], options), Stage(variances, tree[2], size)]
+        return [*system_stages(tree[0], tree[1], options, True), Stage(variances, tree[2], size)]
 
     size = belief.mean.shape[-1] if contrasts is None else contrasts.shape[-2]
     logs = map_widely(pipeline, options, (design, penalty, contrasts), rank + 1, belief.blank(size))

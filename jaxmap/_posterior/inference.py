@@ -1,5 +1,7 @@
 """t and F tests, and intervals, for a batch of posteriors."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,20 +9,43 @@ from jax.typing import ArrayLike
 
 from jaxmap._data.problem import Options
 from jaxmap._eager.program import program
+from jaxmap._linalg.products import apply, dot
+from jaxmap._linalg.semidefinite import pseudo_inverse, symmetrised
 from jaxmap._model.significance import Significance
 from jaxmap._model.status import blanked, is_valid
-from jaxmap._posterior.contrasts import contrasted
+from jaxmap._posterior.factor import CovarianceFactor
 from jaxmap._posterior.freedom import dof_of
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.queries import Belief
 from jaxmap._solvers.kernels import tails
 
 
+def _errors(jointly: bool, factor: CovarianceFactor, contrasts: Array) -> tuple:
+    joint = pseudo_inverse(symmetrised(factor.cov(contrasts))) if jointly else None
+    rows = contrasts
+    if factor.has_intercept(contrasts):
+        rows = jnp.column_stack(factor.about_mean(contrasts))
+    return rows, factor.std(contrasts), joint
+
+
+def _effects(shared: tuple, mean: tuple[Array, Array]) -> tuple:
+    contrasts, std, joint = shared
+    effect = apply(contrasts, mean[0] + mean[1])
+    return effect, std, *((dot(effect, dot(joint.inverse, effect)), joint.rank) if joint else ())
+
+
 def _read(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> tuple:
     """Return the noise, the dof, each effect and its error, and any Wald statistic and its rank."""
     belief, contrasts, finite = belief.against(contrasts)
-    effect, std, sums, _ = contrasted(options, belief, contrasts, jointly)
-    more = () if sums is None else jnp.unstack(sums, axis=-1)
+    mean: tuple = belief.mean, belief.estimate.remainder
+    if contrasts.shape[-1] > belief.mean.shape[-1]:  # the level stands in the intercept's place
+        mean = tuple(
+            jnp.concatenate([x, jnp.nan_to_num(level)[..., None]], -1)
+            for x, level in zip(mean, belief.estimate.sums.level, strict=True)
+        )
+    shapes = (belief.blank(contrasts.shape[-2]),) * 2 + (belief.blank(),) * 2 * jointly
+    steps = (partial(_errors, jointly), contrasts), (_effects, mean)
+    effect, std, *more = belief.read(options, shapes, *steps)
     dof = dof_of(options, belief, contrasts, std, jointly)
     return belief.estimate.noise, dof, effect, jnp.where(finite, std, jnp.nan), *more
 

@@ -1,4 +1,4 @@
-"""The noise and a Gaussian prior's scales or matrix, checked and uncertainty."""
+"""The noise and a Gaussian prior's scales or matrix, checked and prepared for a posterior."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from jaxmap._linalg.elementwise import LOG_ROOT_2PI, reciprocal, square_root
 from jaxmap._linalg.pairs import split
 from jaxmap._linalg.products import dot, power_of_two, row_dot
 from jaxmap._linalg.semidefinite import Spectrum, pseudo_inverse
+from jaxmap._linalg.tangents import over_scale, with_derivative, with_rule
 from jaxmap._model.likelihoods.gaussian import is_noise
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._posterior.rules import over_scale, with_derivative, with_rule
 
 
 class Scales(NamedTuple):
@@ -52,6 +52,11 @@ class Covariance(NamedTuple):
     root: Array
     inverse_root: Array  # on the range
     error_root: Array
+
+    def gradient(self, offset: Array) -> tuple[Array, Array]:
+        """Return `P offset` and `offsetᵀ P offset`, where P inverts the matrix on its range."""
+        whitened = dot(self.inverse_root, offset)
+        return dot(whitened, self.inverse_root), dot(whitened, whitened)
 
 
 class PreparedModel(NamedTuple):
@@ -106,8 +111,8 @@ def _covariance(matrix: Array, spectrum: Spectrum) -> Covariance:
     return Covariance(matrix, root, inverse_root, spectrum.error_root)
 
 
-def model_stage(penalty: Penalty, options: Options, use: Callable, floats: int) -> Stage:
-    """Return the stage `use(the state so far, model)`. A matrix is prepared where it varies."""
+def model_stage(penalty: Penalty, options: Options, use: Callable, more: Any, floats: int) -> Stage:
+    """Return the stage `use(the state so far, model, more)`. A shared matrix is prepared once."""
     penalty = decomposed(penalty, options)
     prepared, given = None, penalty.precision if penalty.cov is None else penalty.cov
 
@@ -115,13 +120,14 @@ def model_stage(penalty: Penalty, options: Options, use: Callable, floats: int) 
         matrix = jnp.where(arguments[1].valid, widest(arguments[0], options.platform), 0)
         return (_precision if penalty.cov is None else _covariance)(matrix, arguments[1])
 
-    def run(state: Any, arguments: tuple[Penalty, Any]) -> Any:
-        (penalty, prior), valid = arguments, arguments[0].valid()
+    def run(state: Any, arguments: tuple[Penalty, Any, Any]) -> Any:
+        (penalty, prior, more), valid = arguments, arguments[0].valid()
         prior = prior or Scales(jnp.where(penalty.scales[0] >= 0, penalty.scales[0], 1))
         noise = jnp.where(is_noise(penalty.noise), penalty.noise, 1)
-        return use(state, PreparedModel(noise, prior, valid, options.dtype, options.X_rounding))
+        model = PreparedModel(noise, prior, valid, options.dtype, options.X_rounding)
+        return use(state, model, more)
 
     if given is not None:
         stage = Stage(prepare, (given, penalty.spectrum), 8 * given.shape[-1] ** 2)
         prepared = map_stages([stage], penalty.noise.ndim, options.chunking)
-    return Stage(run, (penalty, prepared), floats)
+    return Stage(run, (penalty, prepared, more), floats)

@@ -18,7 +18,7 @@ from jaxmap._data.problem import Options, Problem, decomposed
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._data.rows import present_rows, present_weights, shifted
 from jaxmap._linalg import lapack
-from jaxmap._linalg.elimination import inverse_root, log_product
+from jaxmap._linalg.elimination import log_product
 from jaxmap._linalg.products import apply, dot, roundoff, row_dot
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Correlation, Precisions
@@ -29,6 +29,7 @@ from jaxmap._posterior.nuisance import POINTS, Nodes, Nuisance
 from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
 from jaxmap._solvers.kernels import call as kernels
 from jaxmap._solvers.pieces import takes_whole_batch
+from jaxmap.core.derivatives import inverse_root
 
 
 class Shaped(NamedTuple):

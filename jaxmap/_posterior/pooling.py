@@ -9,11 +9,11 @@ from jax.scipy.special import digamma, polygamma
 
 from jaxmap._batching.control import fori_loop
 from jaxmap._linalg.elementwise import ratio
-from jaxmap._linalg.elimination import inverse_root
 from jaxmap._linalg.products import apply, dot, row_dot
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._posterior.counts import DISPERSIONS, Counts
 from jaxmap._posterior.nuisance import lowered_dof, variance_over
+from jaxmap.core.derivatives import inverse_root
 
 # From Smyth's start, Newton's method inverts the trigamma function in this many steps.
 _TRIGAMMA_STEPS = 12

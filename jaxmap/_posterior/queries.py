@@ -20,6 +20,7 @@ from jaxmap._data.problem import Options
 from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.products import dot, norm, roundoff
+from jaxmap._linalg.tangents import with_rule
 from jaxmap._model.likelihoods.base import INVERSE_LINKS, Likelihood
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import blanked, is_valid
@@ -28,7 +29,6 @@ from jaxmap._posterior.estimate import Estimate
 from jaxmap._posterior.factor import CovarianceFactor
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.nuisance import Nuisance
-from jaxmap._posterior.rules import with_rule
 from jaxmap._posterior.system import layout, system_stages
 from jaxmap._solvers.cascade import blank, map_widely
 
@@ -48,32 +48,26 @@ class Belief(NamedTuple):
         return jnp.where(is_valid(self.estimate.status)[..., None], self.estimate.mean, 0)
 
     def read(
-        self,
-        options: Options,
-        shapes: Any,
-        *steps: tuple[Callable, Any],
-        from_factor: Any = None,
-        floats: int = 0,
+        self, options: Options, shapes: Any, *steps: tuple[Callable, Any], floats: int = 0
     ) -> Any:
         """Take each dataset's factor through functions that have arguments of their own.
 
-        A stored factor is a constant, so derivatives factorise the design again. Otherwise
-        `from_factor(factor, arguments)` may take the place of the steps. `floats` are those that
-        the steps keep busy beside their arguments and results.
+        A stored factor is a constant, so for derivatives it follows the design and the prior.
+        `floats` are those that the steps keep busy beside their arguments and results.
         """
         batch, (functions, arguments) = self.estimate.status.shape, zip(*steps, strict=True)
         floats, rank = floats + 3 * sum(x.size for x in jax.tree.leaves(shapes)), len(batch)
         pipeline = partial(reading_stages, functions, rank, floats)
 
-        def run(
-            factor: CovarianceFactor | None, system: tuple[KeptDesign, Penalty], arguments: tuple
-        ) -> Any:
-            if factor and from_factor:
-                return from_factor(factor, arguments)
-            return map_widely(pipeline, options, (factor or system, arguments), rank, shapes)
+        def smooth(factor: CovarianceFactor | None, system: tuple | None, arguments: tuple) -> Any:
+            return map_widely(pipeline, options, (factor, system, arguments), rank, shapes)
+
+        def run(factor: CovarianceFactor | None, system: tuple, arguments: tuple) -> Any:
+            return smooth(factor, None if factor else system, arguments)
 
         def tangent(_: Any, primals: tuple, tangents: tuple) -> Any:
-            return jax.jvp(keeping_its_rule(partial(run, None)), primals[1:], tangents[1:])[1]
+            moved = partial(keeping_its_rule(smooth), lax.stop_gradient(primals[0]))
+            return jax.jvp(moved, primals[1:], tangents[1:])[1]
 
         found = with_rule(run, tangent)(self.factor, (self.design, self.penalty), arguments)
         require_memory([self.blank(*batch, *x.shape) for x in jax.tree.leaves(shapes)])
@@ -95,17 +89,17 @@ class Belief(NamedTuple):
 def reading_stages(
     functions: Sequence[Callable], rank: int, floats: int, tree: tuple, options: Options
 ) -> list[Stage]:
-    """The tree has a factor, or a design and a penalty; and each function's arguments."""
+    """The tree has a factor; its design and penalty, which it then follows; and the arguments."""
 
     def stage(run: Callable, given: Any) -> Stage:
         size = sum(math.prod(x.shape[rank:]) for x in jax.tree.leaves(given))
         return Stage(run, given, floats + size)
 
     first = [stage(lambda _, factor: factor, tree[0])]
-    if not isinstance(tree[0], CovarianceFactor):
-        first = system_stages(tree[0][0], tree[0][1], options)
+    if tree[1] is not None:
+        first = system_stages(tree[1][0], tree[1][1], options, True, tree[0])
         first.append(stage(lambda system, _: system.factor, None))
-    return [*first, *map(stage, functions, tree[1])]
+    return [*first, *map(stage, functions, tree[2])]
 
 
 def with_rank(tree: Any, rank: int, wanted: int) -> Any:

@@ -1,5 +1,6 @@
 """Factorise one dataset's Hessian: all of its posterior that does not depend on y."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,23 +8,42 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options
-from jaxmap._linalg import augmented
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.products import dot, norm, row_dot
-from jaxmap._model.accuracy import BLUR_ROUNDINGS, EVIDENCE_ERROR
+from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._linalg.tangents import over_scale, tangent_of, with_derivative
+from jaxmap._model.accuracy import EVIDENCE_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._posterior.design import KeptDesign, Rows, Scatter, matrix_of, scatter_of
 from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
-from jaxmap._posterior.gains import Gains, gains_of
-from jaxmap._posterior.inverse_root import Inverse, invert, stored_roundoff
 from jaxmap._posterior.model import Covariance, Precision, PreparedModel, Scales, model_stage
-from jaxmap._posterior.rules import over_scale, with_derivative
 from jaxmap._solvers.correlated import preparing
+from jaxmap.core.derivatives import Gains, followed, gains_of
+from jaxmap.core.factor import blur_of, factorise, is_wide, tall_factor
+from jaxmap.core.passes import Resolution
 
+# Rounding moves a unit column by about one step. A direction counts as resolved while that is under
+# this share of it, which keeps the variance along it right to 1e-2.
+_RESOLVED_SHARE = 3e-3
+# An update's step is off by the rounding of the stored rows, times the square of their gain.
+_LARGEST_FEEDBACK = 1e-2
 # A wide root subtracts a row's prior standard deviation from itself. What rounding leaves of that,
 # in units of the noise, adds its square to the variance, and so may be this large.
 _LARGEST_LEFTOVER = 0.05
+# A root needs no second pass if the first has left it within this share of the caller's rounding.
+_SPARE_SHARE = 1e-2
+
+Root = DenseRoot | WideRoot
+
+
+class Verdict(NamedTuple):
+    """What factorising says of a root. The flags are for its last, dense columns."""
+
+    log_volume: Array  # of `∫ exp(-δᵀA δ / 2) dδ`, times the prior's density at `loc`
+    resolved: Array  # whether the covariance and the volume can be trusted
+    diverges: Array  # whether the rows mix flat coefficients that they cannot tell apart
+    weak: Array  # the directions that rounding hides
+    shaky: Array  # those along which an update's step would magnify the stored rounding
 
 
 class System(NamedTuple):
@@ -31,12 +51,9 @@ class System(NamedTuple):
 
     scatter: Scatter
     model: PreparedModel
-    root: DenseRoot | WideRoot
-    inverse: Inverse  # behind the root's last columns; under a prior's `cov`, in its units
+    root: Root
+    verdict: Verdict
     flats: Array  # how many flat directions the rows settle
-    log_volume: Array  # of `∫ exp(-δᵀA δ / 2) dδ`, times the prior's density at `loc`
-    resolved: Array  # whether the covariance and the volume can be trusted
-    diverges: Array  # whether the rows mix flat coefficients that they cannot tell apart
     gains: Gains | None = None  # under a prior's `cov`
 
     def newton(self, slope: Array, offset: Array, firmly: bool = False) -> tuple[Array, Array]:
@@ -45,21 +62,20 @@ class System(NamedTuple):
         The energy is twice the objective at the mean. `slope` is minus the data term's gradient.
         The step avoids the directions that rounding hides; and if `firmly`, the shaky ones.
         """
-        prior, avoided = self.model.prior, self.inverse.weak | (self.inverse.shaky & firmly)
-        if not isinstance(prior, Covariance):
-            gradient, energy = prior.gradient(offset)
-            whitened = self.root.project((slope - gradient)[None])[0]
-            whitened = jnp.where(jnp.pad(avoided, (len(whitened) - len(avoided), 0)), 0, whitened)
-            return self.root.colour(whitened[None])[0], energy - jnp.sum(whitened * whitened)
-        assert self.gains is not None
-        # What rounding has put outside the prior's range is taken back first.
-        standard = dot(prior.inverse_root, offset)
-        stray, rows = offset - dot(prior.root, standard), self.scatter.rows / self.model.noise
-        pull = row_dot(dot(rows, stray), rows)
-        whitened = self.root.project((slope + pull)[None])[0] - dot(standard, self.inverse.columns)
-        whitened = jnp.where(avoided, 0, whitened)
-        step = self.root.colour(whitened[None])[0] - stray
-        energy = dot(standard, standard) - jnp.sum(whitened**2) + dot(stray, 2 * slope + pull)
+        prior, avoided = self.model.prior, self.verdict.weak | (self.verdict.shaky & firmly)
+        gradient, energy = prior.gradient(offset)
+        stray, pull = jnp.zeros_like(offset), slope
+        if isinstance(prior, Covariance):
+            # What rounding has put outside the prior's range is taken back first.
+            stray = offset - dot(prior.root, dot(prior.inverse_root, offset))
+            rows = self.scatter.rows / self.model.noise
+            pull = slope + row_dot(dot(rows, stray), rows)
+            energy += dot(stray, slope + pull)
+        whitened = self.root.project((pull - gradient)[None])[0]
+        whitened = jnp.where(jnp.pad(avoided, (len(whitened) - len(avoided), 0)), 0, whitened)
+        step, energy = self.root.colour(whitened[None])[0] - stray, energy - dot(whitened, whitened)
+        if self.gains is None:
+            return step, energy
         cov, retained, hessian, _ = self.gains
         smooth_step = dot(cov, slope) - dot(retained, offset)
         smooth_energy = dot(offset, dot(hessian, offset))
@@ -88,150 +104,142 @@ class System(NamedTuple):
         total = scatter.log_weights.value / 2 - scatter.row_count.value * log_noise
         if fit_intercept:
             total += log_noise - jnp.log(jnp.where(scatter.has_rows, scatter.weight.value, 1)) / 2
-        total = jnp.where(self.diverges, jnp.inf, total + self.log_volume)
+        total = jnp.where(self.verdict.diverges, jnp.inf, total + self.verdict.log_volume)
         return jnp.where(scatter.has_rows, total, 0)
 
 
-def _dense(
-    scatter: Scatter,
-    model: PreparedModel,
-    inverse: Inverse,
-    untouched: Array,
-    flats: Array | float,
-    log_height: Array | float,
-) -> System:
-    """Complete a system from its Hessian's inverse, and the prior's flat directions and height."""
-    root = DenseRoot(Pair.of(inverse.columns.T), inverse.unbounded, inverse.slack, untouched)
-    log_volume = log_height - inverse.log_determinant / 2
-    unsettled = jnp.sum(jnp.append(untouched, inverse.unbounded), dtype=log_volume.dtype)
-    verdicts = ~inverse.weak.any(), inverse.unbounded.any()
-    settled = jnp.maximum(flats - unsettled, 0)
-    return System(scatter, model, root, inverse, settled, log_volume, *verdicts)
-
-
-def _unit(scale: Array, lengths: Array) -> Array:
-    """Estimate each standard deviation given the others. In those units no square overflows."""
-    unit = lax.stop_gradient(jnp.minimum(scale, 1 / lengths))
-    return jnp.where(scale == 0, scale, jnp.where(jnp.isposinf(unit), 1, unit))
-
-
-def _blur(scatter: Scatter, model: PreparedModel) -> Array:
-    """How far rounding X may have moved each column, as a share of its length about the mean."""
-    level = scatter.mean.value * square_root(scatter.weight.value)
-    growth = jnp.hypot(1, ratio(*lax.stop_gradient((level, length(scatter.rows, 0)))))
-    return BLUR_ROUNDINGS * model.rounding * growth
-
-
-def _under_scales(
-    scatter: Scatter,
-    model: PreparedModel,
-    scale: Array,
-    unit: Array,
-    rows: Array,
-    gram: Array,
-    blur: Array,
-) -> System:
-    """Factorise under independent priors, from rows whose columns were multiplied by `unit`."""
-    flat = jnp.isposinf(scale)
-    untouched = flat & ~rows.any(0)
-    ridge = jnp.where((unit == 0) | untouched, 1, over_scale(unit, scale))
-    rows, gram = jnp.concatenate([rows, jnp.diag(ridge)]), gram + jnp.diag(ridge * ridge)
-    # With no prior, what the inputs' own rounding has made is no direction.
-    blur = jnp.where(flat & ~untouched, blur * length(rows, 0), 0)
-    inverse = invert(rows, gram, model.dtype, ~flat.any(), untouched, blur=blur)
-    slack = lax.stop_gradient(unit) * inverse.slack
-    inverse = inverse._replace(columns=unit[:, None] * inverse.columns, slack=slack)
-    # A flat prior has density 1, and an untouched coefficient is not integrated at all.
-    heights = jnp.log(jnp.where(flat, unit, ridge)) + jnp.where(flat, LOG_ROOT_2PI, 0)
-    log_height = jnp.where(untouched, 0, heights).sum()
-    return _dense(scatter, model, inverse, untouched, flat.sum(dtype=unit.dtype), log_height)
-
-
-def _under_precision(scatter: Scatter, model: PreparedModel, prior: Precision) -> System:
-    rows, gram = scatter.whitened(model.noise)
-    blur = jnp.where(prior.root.any(1), 0, _blur(scatter, model) * length(rows, 0))
-    gram += dot(prior.root, prior.root.T) + prior.remainder
-    rows = jnp.concatenate([rows, prior.root.T])
-    untouched = ~rows.any(0)
-    rows = jnp.concatenate([rows, jnp.diag(untouched.astype(rows.dtype))])
-    proper = prior.rank == len(gram)
-    inverse = invert(rows, gram, model.dtype, proper, untouched, prior.remainder, blur)
-    log_height = prior.log_density_at_loc + jnp.sum(~untouched, dtype=rows.dtype) * LOG_ROOT_2PI
-    system = _dense(scatter, model, inverse, untouched, len(gram) - prior.rank, log_height)
-    return system._replace(resolved=system.resolved & prior.clear)
-
-
-def _under_covariance(scatter: Scatter, model: PreparedModel, prior: Covariance) -> System:
-    """Factorise for v in `coef = loc + root · v`, whose prior is standard normal."""
-    rows, gram = scatter.whitened(model.noise)
-    identity = jnp.eye(len(rows), dtype=rows.dtype)
-    hessian = dot(prior.root.T, dot(gram, prior.root)) + identity
-    inverse = invert(jnp.concatenate([dot(rows, prior.root), identity]), hessian, model.dtype)
-    coloured = inverse._replace(columns=dot(prior.root, inverse.columns))
-    system = _dense(scatter, model, coloured, jnp.zeros_like(inverse.weak), 0, 0)
-    gains, hessian_root = gains_of(rows, gram, prior, coloured.columns, system.log_volume)
-    resolved = norm(dot(hessian_root, prior.error_root)) ** 2 < EVIDENCE_ERROR / 3
-    resolved &= system.resolved
-    return system._replace(
-        inverse=inverse, log_volume=gains.log_volume, resolved=resolved, gains=gains
+def _factorised(
+    scatter: Scatter, model: PreparedModel, rows: Array, scale: Array
+) -> tuple[Root, Verdict]:
+    """Factorise rows that are in units of the noise, and of a `cov`'s root. This is a constant."""
+    scatter, prior, rows, scale = lax.stop_gradient((scatter, model.prior, rows, scale))
+    stored = max(roundoff(rows), roundoff(model.dtype) ** 2)  # a root is kept in two floats
+    resolution = Resolution(stored / _RESOLVED_SHARE, _SPARE_SHARE * roundoff(model.dtype))
+    levels = ratio(scatter.mean.value * square_root(scatter.weight.value), length(scatter.rows, 0))
+    blur, proper = (
+        blur_of(jnp.ones_like(levels), levels, model.rounding),
+        ~jnp.isposinf(scale).any(),
     )
-
-
-def _wide(scatter: Scatter, model: PreparedModel, scale: Array) -> System:
-    rows = scatter.rows / model.noise
-    lengths = lax.stop_gradient(length(rows, 0))
-    flatness = jnp.where(lengths > 0, lengths * lax.stop_gradient(scale), 0)
-    kept = lax.top_k(flatness, len(rows) + 1)[1]
-    rest_scale = scale.at[kept].set(0)
-    flat = jnp.isposinf(rest_scale)
-    rest_scale = jnp.where(flat, 0, rest_scale)
-    rest = rows * rest_scale[None]
-    stacked = jnp.concatenate([rest.T, jnp.eye(len(rows), dtype=rows.dtype)])
-    kernel = invert(stacked, row_dot(stacked, stacked), model.dtype)
-
-    whitened = dot(kernel.columns.T, rows[:, kept])
-    unit = _unit(scale[kept], length(whitened, 0))
-    whitened *= unit[None]
-    gram, blur = row_dot(whitened, whitened), _blur(scatter, model)[kept]
-    inner = _under_scales(scatter, model, scale[kept], unit, whitened, gram, blur)
-    assert isinstance(inner.root, DenseRoot)
-    diverges = inner.diverges | (flat & (lengths > 0)).any()
-    precise = stored_roundoff(rows, model.dtype) * length(rest, 1).max() < _LARGEST_LEFTOVER
-    fixed = Pair.of(dot(stacked, kernel.columns))
-    return inner._replace(
-        root=WideRoot(inner.root, kept, Pair.of(rows[:, kept]), fixed, rest_scale, flat),
-        log_volume=inner.log_volume - kernel.log_determinant / 2,
-        resolved=inner.resolved & ~kernel.weak.any() & ~diverges & precise,
-        diverges=diverges,
+    if isinstance(prior, Precision):
+        blur, proper = jnp.where(prior.root.any(1), 0, blur), prior.rank == len(scale)
+        stacked = jnp.concatenate([rows, prior.root.T])
+        factor = tall_factor(stacked, scale, resolution, blur, prior.remainder)
+    else:
+        factor = (factorise if isinstance(prior, Scales) else tall_factor)(
+            rows, scale, resolution, blur
+        )
+    (columns, weak), (_, kept, wide, rest) = factor.inverse, factor.roots
+    slack = factor.unit / factor.floor * roundoff(model.dtype) ** 0.5
+    root: Root = DenseRoot(
+        Pair.of(columns.T * factor.unit[None]), weak & ~proper, slack, factor.untouched
     )
+    shaky = jnp.sum(columns * columns, 0) * stored > _LARGEST_FEEDBACK
+    verdict = Verdict(factor.log_volume, ~factor.singular, (weak & ~proper).any(), weak, shaky)
+    if kept is None or wide is None or rest is None:
+        return root, verdict
+    assert isinstance(root, DenseRoot)
+    fixed = Pair.of(jnp.concatenate([row_dot(rows * rest[None], wide), wide]))
+    precise = stored * length(rows * rest[None], 1).max() < _LARGEST_LEFTOVER
+    diverges = verdict.diverges | (factor.surplus & rows.any(0)).any()
+    root = WideRoot(root, kept, Pair.of(rows[:, kept]), fixed, rest, factor.surplus)
+    return root, verdict._replace(resolved=verdict.resolved & precise, diverges=diverges)
 
 
-def _factorise(scatter: Scatter, model: PreparedModel) -> System:
-    if isinstance(model.prior, Precision):
-        return _under_precision(scatter, model, model.prior)
-    if not isinstance(model.prior, Scales):
-        return _under_covariance(scatter, model, model.prior)
-    scale = jnp.broadcast_to(model.prior.scale, scatter.rows.shape[1])
-    if scatter.is_wide:
-        return _wide(scatter, model, scale)
-    unit = _unit(scale, length(scatter.rows, 0) / model.noise)
-    rows, gram = scatter.whitened(model.noise, unit)
-    return _under_scales(scatter, model, scale, unit, rows, gram, _blur(scatter, model))
+def _moving(root: Root, rows: Array, scale: Array, rest: Array | None) -> tuple[Root, Array]:
+    """Give a root the derivatives of its rows, its prior and the `rest` of its matrix.
+
+    Also return a number that has the derivatives of the log volume.
+    """
+    if isinstance(root, WideRoot):
+        others = jnp.where(root.scale > 0, scale, 0)
+        scaled, identity = rows * others[None], jnp.eye(len(rows), dtype=rows.dtype)
+        wide, log_determinant = followed(root.fixed.value[len(scale) :], scaled.T, identity)
+        kept_rows = rows[:, root.kept]
+        inner, volume = _moving(root.inner, row_dot(wide, kept_rows), scale[root.kept], None)
+        fixed = Pair.of(jnp.concatenate([row_dot(scaled, wide), wide]))
+        assert isinstance(inner, DenseRoot)
+        moved = WideRoot(inner, root.kept, Pair.of(kept_rows), fixed, others, root.flat)
+        return moved, volume - log_determinant / 2
+    directions = lax.stop_gradient(root.directions.value)
+    columns = jnp.where(root.unbounded[None], 0, directions.T)
+    # In units of the standard deviations no square overflows.
+    unit = length(columns, 1)
+    ridge = over_scale(unit, scale)
+    matrix = jnp.diag(ridge * ridge) + (0 if rest is None else rest * unit[:, None] * unit[None])
+    columns, log_determinant = followed(ratio(columns, unit[:, None]), rows * unit[None], matrix)
+    directions = jnp.where(root.unbounded[:, None], directions, columns.T * unit[None])
+    volume = jnp.log(jnp.where(ridge > 0, ridge, 1)).sum() - log_determinant / 2
+    return root._replace(directions=Pair.of(directions)), volume
+
+
+def _system(
+    is_smooth: bool, scatter: Scatter, model: PreparedModel, known: CovarianceFactor | None
+) -> System:
+    """Factorise, unless the root is `known`; and if it `is_smooth`, give the root derivatives."""
+    prior, p = model.prior, scatter.rows.shape[1]
+    rows = whitened = scatter.rows / model.noise
+    rest = tangent = (
+        None if scatter.tangent is None else scatter.tangent / model.noise / model.noise
+    )
+    scale = jnp.full(p, jnp.inf, rows.dtype)
+    if isinstance(prior, Scales):
+        scale = jnp.broadcast_to(prior.scale, p)
+    elif isinstance(prior, Precision):
+        rest = prior.remainder + (0 if tangent is None else tangent)
+    else:
+        # The unknowns are v in `coef = loc + root · v`, whose root a stored one no longer shows.
+        whitened, scale, known = dot(rows, prior.root), jnp.ones_like(scale), None
+        rest = None if tangent is None else dot(prior.root.T, dot(tangent, prior.root))
+    if known is None:
+        root, verdict = _factorised(scatter, model, whitened, scale)
+    else:
+        root, zero = known.root, jnp.zeros((), rows.dtype)
+        unbounded = (root if isinstance(root, DenseRoot) else root.inner).unbounded
+        verdict = Verdict(zero, zero == 0, unbounded.any(), unbounded, unbounded)
+    if is_smooth:
+        root, volume = _moving(root, whitened, scale, rest)
+        verdict = verdict._replace(log_volume=verdict.log_volume + tangent_of(volume))
+    dense = root if isinstance(root, DenseRoot) else root.inner
+    flats = jnp.isposinf(scale if isinstance(root, DenseRoot) else scale[root.kept]).sum(
+        dtype=rows.dtype
+    )
+    gains = None
+    if isinstance(prior, Precision):
+        flats, log_volume = p - prior.rank, verdict.log_volume + prior.log_density_at_loc
+        verdict = verdict._replace(log_volume=log_volume, resolved=verdict.resolved & prior.clear)
+    elif isinstance(prior, Covariance):
+        inner = dense.directions.value.T
+        coloured = dot(prior.root, inner)
+        root = dense._replace(directions=Pair.of(coloured.T))
+        gains, hessian_root = gains_of(
+            rows, tangent, prior.matrix, coloured, inner, verdict.log_volume
+        )
+        is_exact = norm(dot(hessian_root, prior.error_root)) ** 2 < EVIDENCE_ERROR / 3
+        verdict = verdict._replace(
+            log_volume=gains.log_volume, resolved=verdict.resolved & is_exact
+        )
+    unsettled = jnp.sum(jnp.append(dense.untouched, dense.unbounded), dtype=rows.dtype)
+    return System(scatter, model, root, verdict, jnp.maximum(flats - unsettled, 0), gains)
 
 
 def layout(design: KeptDesign, penalty: Penalty) -> tuple[int, int, bool]:
     """Return the design's rows and columns, and whether its root is a `WideRoot`."""
     n, p = matrix_of(design).shape[-2:]
-    return n, p, bool(penalty.scales) and augmented.is_wide(n, p)
+    return n, p, bool(penalty.scales) and is_wide(n, p)
 
 
-def system_stages(design: KeptDesign, penalty: Penalty, options: Options) -> list[Stage]:
-    """Return the stages that take a design and a penalty to a `System`."""
+def system_stages(
+    design: KeptDesign,
+    penalty: Penalty,
+    options: Options,
+    is_smooth: bool = False,
+    known: CovarianceFactor | None = None,
+) -> list[Stage]:
+    """Return the stages that take a design and a penalty to a `System`; see `_system`."""
     n, p, wide = layout(design, penalty)
 
     def summarise(_: None, design: KeptDesign) -> Scatter:
-        scatter = scatter_of(design, options.fit_intercept)
-        return scatter if wide else scatter.squared()
+        return scatter_of(design, options.fit_intercept)
 
     def whiten(state: tuple, parameter: Array | None) -> Scatter:
         (weights, correlation), X = state
@@ -241,4 +249,5 @@ def system_stages(design: KeptDesign, penalty: Penalty, options: Options) -> lis
     if isinstance(design, Rows) and design.correlation is not None:
         first = preparing(design.X, design.weights, design.correlation, options)
         first.append(Stage(whiten, design.correlation._parameter, 3 * n * p))
-    return [*first, model_stage(penalty, options, _factorise, 4 * p * (n if wide else p))]
+    use, floats = partial(_system, is_smooth), 4 * p * (n if wide else p)
+    return [*first, model_stage(penalty, options, use, lax.stop_gradient(known), floats)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -57,6 +57,7 @@ class History(NamedTuple):
     design: KeptDesign | None = None  # of all the rows, if the problem's own will not do
     before: KeptDesign | None = None
     wanted: Wanted = None  # type: ignore[assignment]
+    factor: CovarianceFactor | None = None  # for derivatives: what a solver has found
 
 
 def condition(
@@ -120,18 +121,19 @@ def _planning(pose: Callable, with_y: bool, concrete: bool) -> Callable:
     return planned
 
 
-def _stages(problem: Problem[History], options: Options) -> list[Stage]:
-    (n, p), (arrival, _, before, wanted) = problem.X.shape[-2:], problem.extra
-    stages = system_stages(_design(problem), problem.penalty, options._replace(dtype=wanted.dtype))
+def _stages(problem: Problem[History], options: Options, is_smooth: bool = False) -> list[Stage]:
+    (n, p), (arrival, _, before, wanted, known) = problem.X.shape[-2:], problem.extra
+    own = options._replace(dtype=wanted.dtype)
+    stages = system_stages(_design(problem), problem.penalty, own, is_smooth, known)
 
     def uncertainty(system: System, _: None = None) -> Uncertainty:
-        resolved = system.resolved | ~system.scatter.has_rows
+        resolved = system.verdict.resolved | ~system.scatter.has_rows
         return Uncertainty(
             status_of(resolved, system.model.valid),
             system.std,
             system.log_normaliser(options.fit_intercept),
             lax.stop_gradient(system.factor._replace(smooth_cov=None)) if wanted.factor else None,
-            system.scatter if wanted.scatter else None,
+            system.scatter.squared() if wanted.scatter else None,
         )
 
     if arrival is None:
@@ -154,7 +156,7 @@ def _by_kernel(
     problem: Problem[History], options: Options, _previous: Any, most_rungs: int | None = None
 ) -> Any:
     """Call the kernel on every dataset, and unpack its numbers in the order of `posterior.h`."""
-    p, (arrival, _, _, wanted) = problem.X.shape[-1], problem.extra
+    p, (arrival, _, _, wanted, _) = problem.X.shape[-1], problem.extra
     sizes = {"coef": [p], "intercept": [], "optimality": [], "remainder": [p], "slope": [p]}
     sizes = (sizes | {"sums": [4 + len(Terms._fields)]}) if arrival else {}
     sizes |= {"std": [p], "totals": [8]} if wanted.uncertainty else {}
@@ -200,13 +202,15 @@ def _by_kernel(
 def _solvers(problem: Problem[History], options: Options) -> list[Solver]:
     n, p = problem.X.shape[-2:]
     plain = problem.extra.design is None and problem.correlation is None and p <= n
-    quick = plain and kernels.serve(problem, options, "Posterior")
+    quick = (
+        plain and not problem.penalty.has_matrix and kernels.serve(problem, options, "Posterior")
+    )
     return [*kernels.in_turns(_by_kernel, options) * quick, staged(_stages, wide=True)]
 
 
 def _shapes(problem: Problem[History], _options: Options) -> Estimate | Uncertainty:
     (n, p, wide), dtype = layout(_design(problem), problem.penalty), problem.X.dtype
-    (arrival, _, _, wanted), k = problem.extra, n + 1 if wide else p
+    (arrival, _, _, wanted, _), k = problem.extra, n + 1 if wide else p
     number, row, status = blank(dtype), blank(dtype, p), blank(np.int32)
 
     def pair(*shape: int) -> Pair:
@@ -227,8 +231,14 @@ def _shapes(problem: Problem[History], _options: Options) -> Estimate | Uncertai
     )
 
 
-def _smooth(moving: Problem, _standing: Problem, _answers: Any, options: Options) -> dict:
-    found = map_widely(_stages, options, moving, moving.rank, _shapes(moving, options))
+def _smooth(moving: Problem[History], _: Problem, answers: Any, options: Options) -> dict:
+    history, answers = moving.extra, lax.stop_gradient(answers)
+    if history.arrival is not None:
+        arrival = history.arrival._replace(mean=Pair(answers.mean, answers.remainder))
+        history, answers = history._replace(arrival=arrival), answers.uncertainty
+    moving = moving._replace(extra=history._replace(factor=answers and answers.factor))
+    stages = partial(_stages, is_smooth=True)
+    found = map_widely(stages, options, moving, moving.rank, _shapes(moving, options))
     return {name: value for name, value in found._asdict().items() if name != "status"}
 
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import fori_loop, linear_solve, select, while_loop
+from jaxmap._batching.control import fori_loop, select, while_loop
+from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import ratio
@@ -22,7 +23,6 @@ from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, status_of
 from jaxmap._solvers import least_squares
-from jaxmap._solvers.certify import optimality_of, solution
 from jaxmap._solvers.least_squares import LeastSquares, Prepared
 
 # A gradient is off by this many roundings of its terms.
@@ -50,10 +50,6 @@ class Quadratic(NamedTuple):
     def of(data: LeastSquares) -> "Quadratic":
         """Add the prior's terms to the squared error."""
         penalty, p = data.penalty, len(data.gram)
-        if penalty.cov is not None:
-            identity = jnp.eye(p, dtype=data.gram.dtype)
-            cov = jnp.where(data.valid, symmetrised(penalty.cov), identity)
-            penalty = penalty._replace(precision=linear_solve(dot, lapack.solve, cov, identity))
         if (ridge := penalty.ridge(p)).ndim == 1:
             ridge = jnp.diag(ridge)
         else:
@@ -90,20 +86,8 @@ class Quadratic(NamedTuple):
         """Return the step in the free coefficients, and the sum's multiplier."""
         matrix, units = self.system(free)
         side = units * jnp.append(neg_gradient, shortfall)
-        found = units * linear_solve(dot, lapack.solve, matrix, side)
+        found = units * lapack.solve(matrix, side)
         return found[:-1], found[-1]
-
-    def step_of(self, moved: "Quadratic", w: Array, answer: Array) -> Array:
-        """Take a Newton step from w for `moved`, with this Hessian and the answer's active set.
-
-        A coefficient that rests on a bound or a kink follows it.
-        """
-        low, high = answer == self.box.lower, answer == self.box.upper
-        free = ~(low | high | ((answer == self.loc) & (self.slope > 0)))
-        w = jnp.where(high, moved.box.upper, jnp.where(free, w, moved.loc))
-        w = jnp.where(low, moved.box.lower, w)
-        slopes = moved.slope * jnp.sign(lax.stop_gradient(answer - self.loc))
-        return w + self.newton(free, moved.neg_gradient(w) - slopes, moved.shortfall(w))[0]
 
 
 class _ActiveSet(NamedTuple):

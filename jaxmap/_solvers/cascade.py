@@ -20,7 +20,7 @@ from jaxmap._batching.memory import require_memory
 from jaxmap._batching.platform import Platform, once_platform_is_known
 from jaxmap._batching.sharding import on_each_device
 from jaxmap._batching.stages import absorbing_vmap, batch_shape, map_stages
-from jaxmap._data.problem import LeftOut, Options, Problem, decomposed
+from jaxmap._data.problem import LeftOut, Options, Problem, Solution, decomposed
 from jaxmap._eager.program import program
 from jaxmap._linalg.digits import widened
 from jaxmap._model.arrays import gathered, is_concrete
@@ -36,13 +36,14 @@ class Task(NamedTuple):
 
     solvers: Callable[[Problem, Options], list[Solver]]  # the last leaves nothing unfinished
     shapes: Callable[[Problem, Options], Any]  # of one dataset's answer; see `blank`
-    # From the problem as it moves and as it stands, and the answers: the fields that have
-    # derivatives, by name, as expressions that JAX can differentiate.
+    # Returns the answers' fields by name, as differentiable functions of the problem. It is given
+    # that problem as it moves and as it stands, and the answers. At first order one of them moves.
     smooth: Callable[[Problem, Problem, Any, Options], dict[str, Any]] | None = None
     # For a task that needs the rows one by one, and has no intercept: from its answers for whitened
     # rows and from what those left out, the answers for the correlated rows.
     unwhitened: Callable[[Any, LeftOut], Any] | None = None
     fits: int = 1  # about how many each dataset's answer costs
+    keeps_root: Callable[[Problem], bool] | None = None  # whether `smooth` wants the solver's
 
 
 class Stopgap(NamedTuple):
@@ -57,6 +58,16 @@ class Stopgap(NamedTuple):
 def blank(dtype: Any, *shape: int) -> Any:
     """Stands for an array in a description of shapes."""
     return ShapeDtypeStruct(shape, dtype)
+
+
+def fit_shapes(problem: Problem, options: Options) -> Solution:
+    """The shapes of one dataset's fit."""
+    (n, p), dtype, counts = problem.X.shape[-2:], problem.X.dtype, blank(jnp.int32)
+    shapes = Solution(blank(dtype, p), blank(dtype), counts, counts, blank(dtype))
+    if not options.keeps_root:
+        return shapes._replace(noise=problem.observation and blank(dtype))
+    size = p if problem.penalty.has_matrix else min(n, p)
+    return shapes._replace(directions=blank(dtype, size, size), gain=blank(dtype))
 
 
 def _batched(shapes: Any, batch: tuple[int, ...]) -> Any:
@@ -147,7 +158,11 @@ def run(
         return answers
 
     def everywhere(tree: tuple[Problem, Any]) -> Any:
-        return on_lowering(take_turns, options, tree, tree[0].rank, task.shapes(tree[0], options))
+        rank = tree[0].rank
+        batch = batch_shape(tree, rank)
+        answers = jax.tree.map(lambda x: jnp.broadcast_to(x, batch + x.shape[rank:]), tree[1])
+        shapes = task.shapes(tree[0], options)
+        return on_lowering(take_turns, options, (tree[0], answers), rank, shapes)
 
     return absorbing_vmap(everywhere)((problem, previous))
 
@@ -198,7 +213,8 @@ _differentiable = jax.custom_jvp(lambda *arguments: run(*arguments), nondiff_arg
 
 @partial(_differentiable.defjvp, symbolic_zeros=True)
 def _differentiate(task: Any, options: Options, primals: tuple, tangents: tuple) -> tuple:
-    answers = keeping_its_rule(partial(_differentiable, task, options))(*primals)
+    rooted = options._replace(keeps_root=bool(task.keeps_root and task.keeps_root(*primals)))
+    answers = keeping_its_rule(partial(_differentiable, task, rooted))(*primals)
     leaves, structure = jax.tree.flatten(*primals)
     changes = enumerate(jax.tree.leaves(tangents))
     moving = {k: change for k, change in changes if not isinstance(change, SymbolicZero)}
@@ -208,5 +224,7 @@ def _differentiate(task: Any, options: Options, primals: tuple, tangents: tuple)
         return task.smooth(problem, *primals, answers, options)
 
     found = jax.jvp(keeping_its_rule(smooth), ({k: leaves[k] for k in moving},), (moving,))[1]
+    if rooted != options:
+        answers = answers._replace(directions=None, gain=None)
     no_change = jax.tree.map(partial(zero_from_primal, symbolic_zeros=True), answers)
     return answers, no_change._replace(**found)

@@ -11,15 +11,12 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import map_stages
-from jaxmap._data.autocorrelation import Autocorrelation
-from jaxmap._data.condensed_rows import Condensed, condensed, repays
 from jaxmap._data.problem import Options, Problem
 from jaxmap._linalg.digits import widened
 from jaxmap._linalg.products import dot, roundoff
 from jaxmap._model.model import Correlation
 from jaxmap._solvers import rounded_columns
 from jaxmap._solvers.cascade import Solver, Stopgap, Task, differentiable, map_widely, run, staged
-from jaxmap._solvers.kernels import call as kernels
 
 
 @cache
@@ -27,11 +24,8 @@ def task_for(task: Task) -> Task:
     """The same task for a problem with a correlation, which it solves in the widest floats."""
 
     def solvers(problem: Problem, options: Options) -> list:
-        # The JAX route centres a shared X without its weights, which condensed rows cannot bear.
-        condenses = task.unwhitened is None and repays(*problem.design, problem.correlation)
-        stages = _condensing if condenses and kernels.serve(problem, options) else _whitening
         ways = partial(run, task, turn=0), partial(differentiable, task)
-        quick, whole = (staged(partial(stages, task, way), wide=True) for way in ways)
+        quick, whole = (staged(partial(_whitening, task, way), wide=True) for way in ways)
         if options.from_floats and task.unwhitened is None and problem.penalty.cov is None:
             quick, whole = (partial(_beside_rounding, solver) for solver in (quick, whole))
         return [Stopgap(quick), whole]
@@ -55,19 +49,6 @@ def _beside_rounding(solver: Solver, problem: Problem, options: Options, previou
     return found._replace(status=map_stages(stages, problem.rank, options.chunking))
 
 
-def _hand_on(
-    task: Task, solve: Callable, options: Options, one: Problem, response: tuple, shift: Any
-) -> Any:
-    """Solve the task on the independent rows, and convert its answers to the correlated ones."""
-    target = one.target._replace(y=response[0], left_out=response[1])
-    found = solve(options, one._replace(target=target, correlation=None))
-    if task.unwhitened is not None:
-        return task.unwhitened(found, response[1])
-    if shift is None:
-        return found
-    return found._replace(intercept=found.intercept - dot(shift, found[0]))  # the coefficients
-
-
 def _whitening(task: Task, solve: Callable, problem: Problem, options: Options) -> list[Stage]:
     n, p = problem.X.shape[-2:]
 
@@ -77,9 +58,15 @@ def _whitening(task: Task, solve: Callable, problem: Problem, options: Options) 
 
     def hand_on(rows: tuple, rest: Problem) -> Any:
         X, whitening = rows
-        response = whitening.response(rest.target.y, roundoff(options.dtype))
-        one = rest._replace(X=X, weights=whitening.weights)
-        return _hand_on(task, solve, options, one, response, whitening.shift)
+        y, left_out = whitening.response(rest.target.y, roundoff(options.dtype))
+        target = rest.target._replace(y=y, left_out=left_out)
+        found = solve(options, rest._replace(X=X, weights=whitening.weights, target=target))
+        if task.unwhitened is not None:
+            return task.unwhitened(found, left_out)
+        if whitening.shift is None:
+            return found
+        # The coefficients come first in any answer.
+        return found._replace(intercept=found.intercept - dot(whitening.shift, found[0]))
 
     assert problem.correlation is not None
     rest = problem.without_design._replace(correlation=None)
@@ -87,21 +74,6 @@ def _whitening(task: Task, solve: Callable, problem: Problem, options: Options) 
         *preparing(problem.X, problem.weights, problem.correlation, options),
         Stage(whiten, problem.correlation._parameter, n * p),
         Stage(hand_on, rest, 2 * (n + p)),
-    ]
-
-
-def _condensing(task: Task, solve: Callable, problem: Problem, options: Options) -> list[Stage]:
-    n, p = problem.X.shape[-2:]
-
-    def hand_on(rows: Condensed, rest: Problem) -> Any:
-        assert isinstance(rest.correlation, Autocorrelation)
-        response = rows.response(rest.target.y, rest.correlation.rho, roundoff(options.dtype))
-        one = rest._replace(X=rows.X, weights=rows.weights(rest.correlation.rho))
-        return _hand_on(task, solve, options, one, response, rows.shift)
-
-    return [
-        Stage(lambda _, X: condensed(X, options.fit_intercept), problem.X, 4 * n * p),
-        Stage(hand_on, problem.without_design, 2 * (n + p)),
     ]
 
 

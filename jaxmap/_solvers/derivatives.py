@@ -1,167 +1,338 @@
-"""Derivatives of a fit, from its optimality conditions and not from the steps that found it.
+"""Take a batch of fits through the rule of `core.derivatives`, with the root that suits each.
 
-One Newton step on the conditions has their solution's derivatives. Its stages take each argument
-twice: as it moves, for the conditions, and as it stands, for the step. A second derivative moves
-both. Bounds and other priors bring their own step. Otherwise, on a fixed support with fixed signs,
-and for a ridge R or a covariance C = Σ / σ², the conditions are
-
-    u / w + X x + b = side.u        Xᵀu - R x - α = side.x        Σ u = side.b
-    C α - x = side.alpha
-
-which are symmetric, and are solved as a ridge fit with a tilt. u is the weighted residual: as an
-unknown of its own, it keeps its digits when it is nearly zero. α spares a covariance its inverse.
+A well-conditioned fit has a root from its solver, and its derivative is a few products in the
+caller's floats. Any other is gathered with its like, factorised in the widest floats, and refined.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import linear_solve
 from jaxmap._batching.stages import count, map_stages
-from jaxmap._data.design import Design, design_stages
+from jaxmap._data.design import Design, checked, design_stages
 from jaxmap._data.problem import Options, Problem, Solution, Target
-from jaxmap._linalg.products import dot
+from jaxmap._linalg.cholesky import Cholesky
+from jaxmap._linalg.elementwise import reciprocal
+from jaxmap._linalg.products import dot, roundoff
 from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._model.status import is_valid
-from jaxmap._solvers import bounded, cascade, fixed_point, least_squares
-from jaxmap._solvers.gaussian.normal_equations import penalise
+from jaxmap._model.status import UNFINISHED, Status, is_valid, status_of
+from jaxmap._solvers import cascade, fixed_point, least_squares
+from jaxmap._solvers.cascade import blank, staged
+from jaxmap._solvers.gaussian.refined import resolution_for
+from jaxmap._solvers.kernels import call as kernels
 from jaxmap._solvers.least_squares import LeastSquares, Prepared
-from jaxmap._solvers.reweighting import rules
+from jaxmap._solvers.reweighting import moving_mode
 from jaxmap._solvers.routes import SOLVE
+from jaxmap.core.closed_form import penalise
+from jaxmap.core.derivatives import Support, Terms, Unknowns, newton_step, with_intercept
+from jaxmap.core.factor import Roots, Rows, factorise, floats, tall_factor
+
+# Products alone lose as many digits as `‖A⁻¹‖` has. This much is safe, by the bytes of a float.
+_LARGEST_GAIN = {4: 1e3, 8: 1e5}
+# Under `vmap` a single traced fit may be one of many responses, so only a small root is kept.
+_LARGEST_SHARED_ROOT = 32
+_REFINEMENTS = 3
 
 
-class Unknowns(NamedTuple):
-    """A solution of the equations, or their right-hand side."""
+class _System(NamedTuple):
+    """One dataset's Hessian as a ridge fit that pins what is held, and its solver's root."""
 
-    u: Array
-    x: Array
-    b: Array  # 0 with no intercept
-    alpha: Array | None  # None with no covariance
-
-
-class _Terms(NamedTuple):
-    """The terms of the conditions that do not involve y, finite whatever the input."""
-
-    design: Design
-    ridge: Array | None
-    cov: Array | None  # Σ / σ²
-    slope: Array
-
-    def unweigh(self, u: Array) -> Array:
-        weights = self.design.weights
-        return u if weights is None else u / jnp.where(weights > 0, weights, 1)
-
-    def prior_gradient(self, offset: Array, alpha: Array | None) -> Array:
-        """σ² times the gradient of the prior's Gaussian factor."""
-        return alpha if self.ridge is None else penalise(self.ridge, offset)  # type: ignore[return-value]
-
-
-def _terms(design: Design, penalty: Penalty) -> _Terms:
-    valid, p = penalty.valid(), design.X.shape[1]
-    for matrix in jax.tree.leaves((penalty.cov, penalty.precision)):
-        valid &= jnp.isfinite(matrix).all()
-    penalty = jax.tree.map(lambda x: jnp.where(valid, x, 1), penalty)
-    noise, slope = penalty.noise, penalty.slope(p)
-    if penalty.cov is not None:
-        return _Terms(design, None, symmetrised(penalty.cov) / noise / noise, slope)
-    ridge = penalty.ridge(p)
-    return _Terms(design, ridge if ridge.ndim == 1 else symmetrised(ridge), None, slope)
-
-
-class _Equations(NamedTuple):
-    """One dataset's conditions: the terms multiply, and a fit of the given arrays solves."""
-
-    terms: _Terms
     X: Array
     weights: Array | None
-    penalty: Penalty  # Gaussian, and pinning the held coefficients
-    present: Array
-    free: Array
-    valid: Array
-
-    def restricted(self, z: Unknowns) -> Unknowns:
-        """The unknowns with zeros for absent rows and held coefficients."""
-        counted = (self.present, self.free, self.valid, None if z.alpha is None else self.valid)
-        return jax.tree.map(lambda kept, x: jnp.where(kept, x, 0), Unknowns(*counted), z)
-
-    def multiply(self, z: Unknowns) -> Unknowns:
-        terms, (u, x, b, alpha) = self.terms, self.restricted(z)
-        rows = terms.unweigh(u) + terms.design.predict(x)
-        columns = terms.design.sum_rows(u) - terms.prior_gradient(x, alpha)
-        implied = None if terms.cov is None or alpha is None else dot(terms.cov, alpha) - x
-        if terms.design.shift is None:
-            return self.restricted(Unknowns(rows, columns, jnp.zeros_like(b), implied))
-        return self.restricted(Unknowns(rows + b, columns, u.sum(), implied))
-
-    def solve(self, side: Unknowns, options: Options) -> Unknowns:
-        side = self.restricted(side)
-        loc = jnp.zeros(1, side.u.dtype) if side.alpha is None else -side.alpha
-        target = Target(side.u, loc, tilt=-side.x, intercept_tilt=-side.b)
-        found = cascade.run(SOLVE, options, Problem(self.X, self.weights, self.penalty, target))
-        return self.restricted(Unknowns(found.residual, found.coef, found.intercept, found.alpha))
+    penalty: Penalty
+    pivot: Array | None  # as in `Support`
+    roots: Roots | None = None
+    gain: Array | None = None
 
 
-def _products(own_X: bool, design: Design, coef: Array, u: Array) -> tuple[Array, Array]:
-    """`X coef` and `Xᵀu`. As plain sums, they let XLA write an unshared cotangent in one pass."""
-    if not own_X:
-        return design.predict(coef), design.sum_rows(u)
-    return jnp.sum(design.X * coef[None], 1), jnp.sum(design.X * u[:, None], 0)
+def _free(problem: Problem, coef: Array, positive: bool) -> Array | None:
+    """Flag the coefficients that no kink, bound or zero scale holds; None if there are neither."""
+    penalty, loc = problem.penalty, problem.target.loc
+    if isinstance(box := penalty.other, Box):
+        kinked = penalty.laplace_scale is not None and penalty.laplace_scale < jnp.inf
+        return (coef != box.lower) & (coef != box.upper) & ~((coef == loc) & kinked)
+    if not penalty.is_sparse:
+        return None
+    return penalty.on_active_set(jnp.sign(coef - loc), positive).scales[0] != 0
 
 
-def _tilted_step(
-    options: Options, own_X: bool, both: list[_Terms], arguments: tuple
-) -> tuple[Array, Array]:
-    (moving, standing), (system, ys, locs, coef, valid) = both, arguments
-    X, weights, penalty = lax.stop_gradient(system)
-    present = jnp.broadcast_to(valid if weights is None else valid & (weights > 0), len(X))
-    y, standing_y = (jnp.where(present, y, 0) for y in ys)
-    loc, standing_loc = (jnp.broadcast_to(jnp.where(valid, x, 0), coef.shape) for x in locs)
-    coef = jnp.where(valid, coef, 0)
-    signs = jnp.sign(lax.stop_gradient(coef - loc))
-    penalty = penalty.on_active_set(signs, options.positive)
-    held = penalty.pinned(len(coef))
-    equations = _Equations(standing, X, weights, penalty, present, valid & ~held, valid)
-    solve = partial(linear_solve, _Equations.multiply, partial(_Equations.solve, options=options))
+def _fit_for_root(options: Options, system: _System, turn: int | None = 0) -> Solution:
+    """Fit a y of zeros, for the root alone."""
+    zeros = jnp.zeros(len(system.X), system.X.dtype)
+    problem: Problem = Problem(*system[:3], Target(zeros, zeros[:1]))
+    return cascade.run(SOLVE, options._replace(keeps_root=True, positive=False), problem, turn)
 
-    # This first solve is dropped from the program unless X, the weights or a covariance move.
-    zero, design = jnp.zeros_like(coef[0]), standing.design
-    no_alpha = None if moving.cov is None else jnp.zeros_like(coef)
-    target = standing_y - design.predict(standing_loc)
-    u, _, _, alpha = solve(equations, Unknowns(target, standing.slope * signs, zero, no_alpha))
 
-    # The terms that cannot move are left out.
-    coef = jnp.where(held, loc, coef)
-    fitted, pulls = _products(own_X, moving.design, coef, u)
-    misfit = Unknowns(
-        y - fitted - moving.unweigh(u),
-        moving.prior_gradient(coef - loc, alpha) + moving.slope * signs - pulls,
-        zero,
-        None if moving.cov is None or alpha is None else coef - loc - dot(moving.cov, alpha),
+def _with_roots(system: _System, found: Solution, kept: Array | None = None) -> _System:
+    assert found.directions is not None and found.gain is not None
+    root, penalty = jnp.where(is_valid(found.status), found.directions.T, 0), system.penalty
+    gain = jnp.where(found.status == Status.CONVERGED.value, found.gain, jnp.inf)
+    if kept is not None or len(root) == system.X.shape[1]:
+        return system._replace(roots=Roots(root, kept), gain=gain)
+    return system._replace(
+        roots=Roots(None, None, root, penalty.scales[0] / penalty.noise), gain=gain
     )
-    step = solve(equations, misfit)
-    intercept = zero if design.shift is None else step.b - jnp.sum(design.shift * coef)
-    return jnp.where(valid, coef + step.x, 0), jnp.where(valid, intercept, 0)
 
 
-def _own_step(options: Options, both: list, answer: Array) -> tuple[Array, Array]:
-    """The step of a `bounded.Quadratic` or a `fixed_point.ProximalMap`."""
-    moving, standing = both
-    coef = answer = jnp.where(valid := standing.data.valid, answer, 1)
-    if coef.dtype != options.dtype:  # a first step restores the digits that rounding took
-        coef = standing.step_of(standing, coef, answer)
-    coef = standing.step_of(moving, coef, answer)
-    return jnp.where(valid, coef, 0), jnp.where(valid, moving.data.response.intercept(coef), 0)
+def _factorised(options: Options, is_flat: bool, system: _System) -> _System:
+    """Give a system the root that its quickest solver finds, if one can."""
+    (n, p), penalty = system.X.shape, system.penalty
+    if system.pivot is not None or (penalty.scales and penalty.has_matrix):
+        return system
+    if not (is_flat and p > n):
+        return _with_roots(system, _fit_for_root(options, system))
+    # Free columns with no ridge are independent, so there are no more of them than rows.
+    scale = penalty.scales[0]
+    kept = lax.top_k(scale, n)[1]
+    narrow = system._replace(X=system.X[:, kept], penalty=Penalty(penalty.noise, scale[kept]))
+    system = _with_roots(system, _fit_for_root(options, narrow), kept)
+    return system._replace(gain=jnp.where(jnp.count_nonzero(scale) > n, jnp.inf, system.gain))
 
 
-def _for_both(pipeline: Callable[[Problem], list[Stage]], both: tuple) -> list[Stage]:
-    """Run a pipeline on the moving and the standing problem, side by side."""
+class _Solved(NamedTuple):
+    unknowns: Unknowns
+    status: Array
+
+
+class _Sides(NamedTuple):
+    """The `extra` of the problem that solves the conditions."""
+
+    system: _System  # less the problem's own arrays
+    side: Unknowns
+    start: Array | None
+
+    def rows(self, design: Design) -> Array:
+        """The side in the rows, less `X start`. With an intercept it may be off by a constant."""
+        if self.start is None:
+            return self.side.u
+        fitted = Rows(design.X).predict(self.start)
+        return jnp.where(design.row_weights > 0, self.side.u - fitted, 0)
+
+
+def _by_products(design: Design, given: tuple[Penalty, _Sides]) -> _Solved:
+    penalty, (system, side, _) = given
+    assert system.roots is not None and system.gain is not None
+    gain, g = system.gain, -side.x
+    if penalty.cov is not None and side.alpha is not None:
+        unit = reciprocal(jnp.sqrt(jnp.diag(penalty.cov)))
+        prior, stiff = Cholesky.of(penalty.cov, unit), unit * penalty.noise
+        gain += jnp.where(unit.all(), prior.inverse_norm(), jnp.inf)
+        g -= stiff * prior.solve(stiff * side.alpha)
+    found = with_intercept(design, system.roots.solve, given[1].rows(design), g, side.b)
+    if side.alpha is not None:
+        found = found._replace(alpha=stiff * prior.solve(stiff * (found.x + side.alpha)))
+    # With nothing to solve for, as in an invalid dataset, the answer is 0 whatever the root.
+    idle = ~jnp.concatenate([x.ravel() for x in jax.tree.leaves(given[1][1:])]).any()
+    found = jax.tree.map(lambda x: jnp.where(idle, 0, x), found)
+    accurate = idle | (gain <= _LARGEST_GAIN[g.dtype.itemsize])
+    return _Solved(found, status_of(accurate, otherwise=UNFINISHED))
+
+
+def _quick_stages(problem: Problem[_Sides], options: Options) -> list[Stage]:
+    n, p = problem.X.shape[-2:]
+    given = problem.penalty._replace(spectrum=None), problem.extra
+    return [
+        *design_stages(problem, options, with_gram=False),
+        Stage(_by_products, given, 2 * (n + p) + min(n, p) ** 2 * (not _is_shared(problem))),
+    ]
+
+
+def _is_shared(problem: Problem[_Sides]) -> bool:
+    return count(problem.extra.system, problem.rank) < count(problem, problem.rank)
+
+
+class _Careful(NamedTuple):
+    """One dataset's system in the widest floats."""
+
+    design: Design
+    penalty: Penalty
+    roots: Roots
+    stiffness: Array  # the root of Λ: a diagonal, or R with `Λ = R Rᵀ`
+
+    def prior_gradient(self, x: Array) -> Array:
+        if self.penalty.precision is not None:
+            return penalise(self.penalty.ridge(len(x)), x)
+        root = self.stiffness
+        return root * (root * x) if root.ndim == 1 else dot(root, dot(x, root))
+
+
+def _careful(options: Options, by_kernel: bool, design: Design, system: _System) -> _Careful:
+    penalty, p, pivot = system.penalty, system.X.shape[1], system.pivot
+    noise, spectrum, resolution = penalty.noise, penalty.spectrum, resolution_for(options, design.X)
+    scale = jnp.broadcast_to(penalty.scales[0] / noise if penalty.scales else jnp.inf, p)
+    scale, stiffness = scale.astype(noise.dtype), reciprocal(scale.astype(noise.dtype))
+    if by_kernel:
+        roots = _with_roots(system, _fit_for_root(options, system, None)).roots
+    elif spectrum is None and pivot is None:
+        roots = factorise(design.rows, scale, resolution).roots
+    else:
+        rows, basis = design.rows, jnp.diag((scale != 0).astype(noise.dtype))
+        if spectrum is not None:
+            stiffness = noise * (
+                spectrum.whole_root if penalty.cov is None else spectrum.whole_axes
+            )
+        if spectrum is not None and penalty.cov is not None and not penalty.scales:
+            basis, scale = spectrum.whole_root / noise, jnp.ones_like(scale)
+        else:
+            rows = jnp.concatenate([rows, jnp.diag(stiffness) if spectrum is None else stiffness.T])
+            basis -= 0 if pivot is None else jnp.outer(pivot.astype(basis.dtype), jnp.diag(basis))
+            scale = jnp.full_like(scale, jnp.inf)
+        roots = Roots(dot(basis, tall_factor(dot(rows, basis), scale, resolution).roots.tall))
+    assert roots is not None
+    return _Careful(design, penalty, roots, stiffness)
+
+
+def _refined(system: _Careful, sides: _Sides) -> _Solved:
+    (design, penalty, roots, _), side = system, sides.side._replace(u=sides.rows(system.design))
+
+    def centred(rows: Rows, f: Array, g: Array) -> tuple[Array, Array]:
+        return roots.refined(rows, system.prior_gradient, f, g, _REFINEMENTS)
+
+    solve = partial(with_intercept, design, centred)
+    if side.alpha is None:
+        found = solve(side.u, -side.x, side.b)
+    elif penalty.scales:  # under bounds Σ has an inverse
+        found = solve(side.u, -side.x - system.prior_gradient(side.alpha), side.b)
+        found = found._replace(alpha=system.prior_gradient(found.x + side.alpha))
+    else:
+        assert penalty.spectrum is not None
+        found = solve(side.u + design.predict(side.alpha), -side.x, side.b)
+        level = 0 if design.shift is None else dot(design.shift, side.alpha)
+        # Where Σ is next to 0, only the rows can say what α is.
+        alpha = system.prior_gradient(found.x)
+        pull = design.sum_rows(found.u) + (0 if design.shift is None else design.shift * side.b)
+        alpha += penalty.spectrum.faint_part(pull - side.x - alpha)
+        found = found._replace(x=found.x - side.alpha, b=found.b + level, alpha=alpha)
+    finite = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), found)
+    return _Solved(finite, jnp.int32(Status.CONVERGED.value))
+
+
+def _careful_stages(problem: Problem[_Sides], options: Options) -> list[Stage]:
+    (n, p), pivot = problem.X.shape[-2:], problem.extra.system.pivot
+    is_plain = pivot is None and not problem.penalty.has_matrix and p <= n
+    by_kernel = is_plain and kernels.serve(problem._replace(extra=None), options)
+
+    def measure(X: Array, weights: Array | None) -> tuple[Design, Array, Array | None]:
+        return checked(X, weights, options.fit_intercept), X, weights
+
+    def factor(state: tuple, given: tuple[Penalty, Array | None]) -> _Careful:
+        return _careful(options, by_kernel, state[0], _System(*state[1:], *given))
+
+    return [
+        Stage(lambda _, X: X, problem.X, 0),
+        Stage(measure, problem.weights, n * p),
+        Stage(factor, (problem.penalty, pivot), floats(n, p)),
+        Stage(_refined, problem.extra._replace(system=None), 4 * (n + p)),
+    ]
+
+
+def _solvers(problem: Problem[_Sides], _: Options) -> list[cascade.Solver]:
+    quick = [staged(_quick_stages)] * (problem.extra.system.roots is not None)
+    return [*quick, staged(_careful_stages, wide=True)]
+
+
+def _shapes(problem: Problem[_Sides], _: Options) -> _Solved:
+    unknowns = jax.tree.map(lambda x: blank(x.dtype, *x.shape[problem.rank :]), problem.extra.side)
+    return _Solved(unknowns, blank(np.int32))
+
+
+_CONDITIONS = cascade.Task(_solvers, _shapes)
+
+
+def _solve(options: Options, system: _System, side: Unknowns, start: Array | None) -> Unknowns:
+    rest = _System(None, None, None, *system[3:])  # type: ignore[arg-type]
+    problem = Problem(*system[:3], Target(None, None), extra=_Sides(rest, side, start))  # type: ignore[arg-type]
+    return cascade.run(_CONDITIONS, options, problem).unknowns
+
+
+def _usable(penalty: Penalty) -> Penalty:
+    """The penalty, or a harmless one in its place, so that no NaN reaches a shared array."""
+    valid = penalty.valid()
+    for matrix in jax.tree.leaves((penalty.cov, penalty.precision)):
+        valid &= jnp.isfinite(matrix).all()
+    usable = jax.tree.map(lambda x: jnp.where(valid, x, 1), penalty._replace(other=None))
+    return usable._replace(other=penalty.other)
+
+
+def _terms(X: Array, one: Problem, support: Support, coef: Array, intercept: Array) -> Terms:
+    """One dataset's terms at its answer, where a coefficient that is held follows what holds it."""
+    (weights, penalty, target), p, valid = one[1:4], len(coef), support.valid
+    y, loc = jnp.where(support.present, target.y, 0), jnp.where(valid, target.loc, 0)
+    weights = None if weights is None else jnp.where(support.present, weights, 0)
+    penalty, loc, answer = _usable(penalty), jnp.broadcast_to(loc, p), lax.stop_gradient(coef)
+    coef = jnp.where(support.free, coef, loc)
+    if isinstance(box := penalty.other, Box):
+        for bound in (box.upper, box.lower):
+            coef = jnp.where(valid & (answer == bound), bound, coef)
+        if box.total is not None and support.pivot is not None:
+            coef += jnp.where(support.pivot, box.total - coef.sum(), 0)
+    slope, ridge, cov = penalty.slope(p) * jnp.sign(answer - lax.stop_gradient(loc)), None, None
+    if penalty.cov is not None:
+        cov = symmetrised(penalty.cov) / penalty.noise / penalty.noise
+    else:
+        ridge = penalty.ridge(p) if penalty.precision is None else symmetrised(penalty.ridge(p))
+    return Terms(X, weights, y, ridge, cov, slope, loc, coef, intercept)
+
+
+def _stages(both: tuple, answer: Solution, options: Options, owns_X: bool) -> list[Stage]:
+    standing, (n, p) = lax.stop_gradient(both[1]), both[1].X.shape[-2:]
+    free = _free(standing, lax.stop_gradient(answer.coef), options.positive)
+    is_flat = standing.penalty.gaussian_scale is None or standing.penalty.other is not None
+
+    def clear(_: None, designs: list[Array]) -> list[Array]:
+        return [jnp.where(jnp.isfinite(X), X, 0) for X in designs]
+
+    def factor(designs: list[Array], given: tuple) -> tuple[list[Array], _System]:
+        X, weights, penalty, free, found = given
+        box, pivot = penalty.other, None
+        if free is not None:
+            scale = jnp.inf if penalty.gaussian_scale is None else penalty.gaussian_scale
+            scale = jnp.where(free, scale, 0).astype(X.dtype)
+            penalty = penalty._replace(gaussian_scale=scale, laplace_scale=None, other=None)
+        if isinstance(box, Box) and box.total is not None:
+            # The shortest column gives way, since that moves the fit least.
+            lengths = checked(X, weights, options.fit_intercept).squares
+            pivot = free & (jnp.arange(p) == jnp.argmin(jnp.where(free, lengths, jnp.inf)))
+        system = _System(X, weights, penalty, pivot)
+        if found is not None:
+            return designs, _with_roots(system, found)
+        return designs, _factorised(options, is_flat and free is not None, system)
+
+    def step(state: tuple[list[Array], _System], given: tuple) -> tuple[Array, Array]:
+        (designs, system), (rests, point, valid) = state, given
+        present = valid if system.weights is None else valid & (system.weights > 0)
+        support = Support(
+            jnp.broadcast_to(present, n),
+            valid & ~system.penalty.pinned(p),
+            valid,
+            valid & options.fit_intercept,
+            None if system.pivot is None else valid & system.pivot,
+            standing.penalty.other is not None,
+        )
+        point = [jnp.where(valid, x, 0) for x in point]
+        terms = (_terms(*given, support, *point) for given in zip(designs, rests, strict=True))
+        found = newton_step(*terms, support, partial(_solve, options), system, owns_X)
+        return jnp.where(valid, found[0], 0), jnp.where(support.has_level, found[1], 0)
+
+    found = None if answer.directions is None else lax.stop_gradient(answer)
+    rests = [Problem(None, *x.system[1:], Target(*x.target[:2])) for x in both]  # type: ignore[arg-type]
+    return [
+        Stage(clear, [x.X for x in both], n * p),
+        Stage(factor, (*standing.system, free, found), min(n, p) ** 2),
+        Stage(step, (rests, answer[:2], is_valid(answer.status)), 2 * (n + p)),
+    ]
+
+
+def _prox_stages(tree: tuple[tuple[Problem, Problem], Solution], options: Options) -> list[Stage]:
+    """For a prior that is known by its prox, whose Jacobian takes the place of S."""
+    both, result = tree
 
     def paired(*stages: Stage) -> Stage:
         def run(states: list | None, arguments: list) -> list:
@@ -170,55 +341,48 @@ def _for_both(pipeline: Callable[[Problem], list[Stage]], both: tuple) -> list[S
 
         return Stage(run, [stage.arguments for stage in stages], stages[0].floats)
 
-    return list(map(paired, *map(pipeline, both)))
-
-
-def _tilted_stages(
-    both: tuple[Problem, Problem], result: Solution, options: Options, own_X: bool
-) -> list[Stage]:
-    n, p = both[1].X.shape[-2:]
-
-    def pipeline(problem: Problem) -> list[Stage]:
-        terms = Stage(_terms, problem.penalty, p if problem.penalty.scales else p * p)
-        return [*design_stages(problem, options, with_gram=False, cleared=True), terms]
-
-    ys, locs = [x.target.y for x in both], [x.target.loc for x in both]
-    rest = both[1].system, ys, locs, result.coef, is_valid(result.status)
-    return [
-        *_for_both(pipeline, both),
-        Stage(partial(_tilted_step, options, own_X), rest, 2 * (n + p)),
-    ]
-
-
-def _own_stages(tree: tuple[tuple[Problem, Problem], Solution], options: Options) -> list[Stage]:
-    both, result = tree
-
     def pose(prepared: Prepared, arguments: tuple[tuple[Penalty, Target], Array]) -> Any:
         data = LeastSquares.of(prepared, *arguments[0], is_valid(arguments[1]))
-        is_bounded = isinstance(data.penalty.other, Box)
-        return bounded.Quadratic.of(data) if is_bounded else fixed_point.ProximalMap.of(data)
+        return fixed_point.ProximalMap.of(data)
 
     def pipeline(problem: Problem) -> list[Stage]:
         *shared, last = least_squares.stages(pose, problem, options)
         return [*shared, last._replace(arguments=(last.arguments, result.status))]
 
-    return [*_for_both(pipeline, both), Stage(partial(_own_step, options), result.coef, 0)]
+    def step(maps: list[fixed_point.ProximalMap], answer: Array) -> tuple[Array, Array]:
+        moving, standing = maps
+        coef = jnp.where(valid := standing.data.valid, answer, 1)
+        if roundoff(coef) < roundoff(options.dtype):  # restore the digits that rounding took
+            coef = standing.step_of(standing, coef)
+        coef = standing.step_of(moving, coef)
+        return jnp.where(valid, coef, 0), jnp.where(valid, moving.data.response.intercept(coef), 0)
+
+    return [*map(paired, *map(pipeline, both)), Stage(step, result.coef, 0)]
 
 
-def _smooth(moving: Problem, standing: Problem, result: Solution, options: Options) -> dict:
+def _smooth(moving: Problem, standing: Problem, answer: Solution, options: Options) -> dict:
     if moving.observation is not None:
-        return rules.smooth(FIT, moving, standing, result, options)
-    both, rank = (moving, standing), moving.rank
-    if moving.penalty.other is None:
+        return moving_mode.smooth(FIT, moving, standing, answer, options)
+    both, rank, options = (moving, standing), moving.rank, options._replace(keeps_root=False)
+    if isinstance(moving.penalty.other, Box | None):
         chunking, datasets = options.chunking, count(moving, rank)
         # Where each dataset has its own X, chunks would only copy the parts of its cotangent.
-        if (own_X := count(moving.X, rank) == datasets) and not chunking.chunk_size:
+        if (owns_X := count(moving.X, rank) == datasets) and not chunking.chunk_size:
             chunking = chunking._replace(chunk_size=datasets)
-        coef, intercept = map_stages(_tilted_stages(both, result, options, own_X), rank, chunking)
+        coef, intercept = map_stages(_stages(both, answer, options, owns_X), rank, chunking)
     else:
         shapes = SOLVE.shapes(moving, options)[:2]
-        coef, intercept = cascade.map_widely(_own_stages, options, (both, result), rank, shapes)
+        coef, intercept = cascade.map_widely(_prox_stages, options, (both, answer), rank, shapes)
     return {"coef": coef, "intercept": intercept}
 
 
-FIT = SOLVE._replace(smooth=_smooth)
+def _keeps_root(problem: Problem) -> bool:
+    """Whether the fit's own root serves its derivative, and takes no more room than its X."""
+    (n, p), penalty, datasets = problem.X.shape[-2:], problem.penalty, count(problem, problem.rank)
+    if penalty.is_sparse or penalty.other is not None or problem.observation is not None:
+        return False
+    is_own = count(problem.X, problem.rank) == datasets and (p <= n or not penalty.has_matrix)
+    return is_own and (datasets > 1 or min(n, p) <= _LARGEST_SHARED_ROOT)
+
+
+FIT = SOLVE._replace(smooth=_smooth, keeps_root=_keeps_root)

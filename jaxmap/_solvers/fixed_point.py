@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import alike, fori_loop, select, when, while_loop
+from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, roundoff
@@ -25,7 +26,6 @@ from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, status_of
 from jaxmap._solvers import least_squares
 from jaxmap._solvers.barrier import central_point
-from jaxmap._solvers.certify import optimality_of, solution
 from jaxmap._solvers.fista import fista, fista_params
 from jaxmap._solvers.least_squares import LeastSquares, Prepared
 
@@ -86,7 +86,7 @@ class ProximalMap(NamedTuple):
         # A coefficient of which nothing is known stays where it is.
         return jnp.where(jacobian.any(1)[:, None], jacobian, identity)
 
-    def step_of(self, moved: "ProximalMap", w: Array, _answer: Array) -> Array:
+    def step_of(self, moved: "ProximalMap", w: Array) -> Array:
         """Take a Newton step from w for the map `moved`, with this one's Jacobian."""
         jacobian = jnp.where(self.data.valid, self.jacobian(w), jnp.eye(len(w), dtype=w.dtype))
         jacobian, misfit = alike((jacobian, moved.misfit(w)))

@@ -36,7 +36,8 @@ class LeastSquares(NamedTuple):
         """Bring in y and the penalty. Unless they are valid, harmless values stand in for them."""
         design, rows, gram = prepared
         given = penalty._replace(spectrum=None), target.loc
-        penalty, loc = jax.tree.map(lambda x: jnp.where(valid, x, 1), given)
+        harmless, loc = jax.tree.map(lambda x: jnp.where(valid, x, 1), given)
+        penalty = harmless._replace(spectrum=penalty.spectrum)
         response = respond(design, target._replace(y=jnp.where(valid, target.y, 0), loc=loc))
         y = square_root(design.row_weights) * (response.y - response.level)
         return LeastSquares(response, rows, y, gram, penalty, valid)

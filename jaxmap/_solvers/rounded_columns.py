@@ -13,11 +13,12 @@ from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import when
 from jaxmap._data.problem import Options
 from jaxmap._data.rows import block_of, centre
-from jaxmap._linalg import lapack
-from jaxmap._linalg.elementwise import length, ratio, square_root
-from jaxmap._model.accuracy import BLUR_ROUNDINGS, CANCELLING
+from jaxmap._linalg.elementwise import length, square_root
+from jaxmap._linalg.products import roundoff
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status
+from jaxmap.core.factor import Rows, blur_of, cancels, factorise, follows_rounding
+from jaxmap.core.passes import Resolution
 
 
 class BlurredRows(NamedTuple):
@@ -31,7 +32,7 @@ class BlurredRows(NamedTuple):
     def of(rows: Array, levels: Array, rounding: Array | float) -> "BlurredRows":
         """Measure rows from whose columns centring has taken constants of these lengths."""
         lengths = length(rows, 0)
-        return BlurredRows(rows, lengths, BLUR_ROUNDINGS * rounding * jnp.hypot(lengths, levels))
+        return BlurredRows(rows, lengths, blur_of(lengths, levels, rounding))
 
 
 class Answer(NamedTuple):
@@ -50,29 +51,19 @@ def judged(design: BlurredRows, answer: Answer) -> Array:
     `answer.y` is centred and weighted as the rows are.
     """
     (rows, lengths, blur), answer = lax.stop_gradient((design, answer))
-    (n, p), penalty = rows.shape, answer.penalty
-    offset = (answer.coef - answer.loc).astype(rows.dtype)
-    cancels = length(lengths * offset, 0) > CANCELLING * length(answer.y, 0)
+    penalty, offset = answer.penalty, (answer.coef - answer.loc).astype(rows.dtype)
 
     def judge(status: Array) -> Array:
         if penalty.precision is None:
-            damping, free = jnp.sqrt(penalty.ridge(p)), offset != 0
+            scale = jnp.where(offset != 0, lax.rsqrt(penalty.ridge(len(offset))), 0)
         else:
-            damping, free = jnp.zeros_like(offset), jnp.diag(penalty.precision) == 0
-        moves = jnp.where(free, blur * offset, 0)
-        # Of a wide design, those that move furthest are enough to show a dependence.
-        chosen = lax.top_k(jnp.abs(moves), min(n, p))[1]
-        moves, units = moves[chosen], ratio(jnp.ones_like(blur), blur)[chosen]
-        damping = jnp.where(moves != 0, damping[chosen] * units, 1)
-        root = lapack.damped_root(
-            jnp.where(moves[None] != 0, rows[:, chosen] * units[None], 0), damping
-        )
-        # Such a fit lies along the weakest direction, so a step of inverse iteration measures that.
-        image = lapack.solve_lower_transposed(root, lapack.solve_lower(root, moves[:, None]))
-        is_clear = length(image[:, 0], 0) <= length(moves, 0)
-        return jnp.where(is_clear, status, Status.ILL_CONDITIONED.value)
+            scale = jnp.where(jnp.diag(penalty.precision) == 0, jnp.inf, 0)
+        factor = factorise(rows, scale.astype(rows.dtype), Resolution(4 * roundoff(rows)))
+        follows = factor.singular | follows_rounding(factor.roots, Rows(rows), blur, offset)
+        return jnp.where(follows, Status.ILL_CONDITIONED.value, status)
 
-    return when(cancels & (answer.status == Status.CONVERGED.value), judge, answer.status)
+    is_suspect = cancels(lengths, offset, length(answer.y, 0))
+    return when(is_suspect & (answer.status == Status.CONVERGED.value), judge, answer.status)
 
 
 def stages(X: Array, weights: Array | None, answer: Answer, options: Options) -> list[Stage]:

@@ -2,18 +2,18 @@
 
 from functools import partial
 
-import numpy as np
-
 from jaxmap._batching.stages import count
 from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._model.priors.bounded import Box
 from jaxmap._solvers import bounded, fixed_point
-from jaxmap._solvers.cascade import Solver, Task, blank, staged
-from jaxmap._solvers.gaussian import dual, normal_equations, refined_qr, spectral
+from jaxmap._solvers.cascade import Solver, Task, fit_shapes, staged
+from jaxmap._solvers.gaussian import dual, refined, spectral
 from jaxmap._solvers.kernels import call as kernels
+from jaxmap._solvers.kernels import matrix_priors
 from jaxmap._solvers.kernels.plan import may_outgrow
 from jaxmap._solvers.reweighting import newton
 from jaxmap._solvers.sparse import pivoting, support_newton
+from jaxmap.core import closed_form
 
 # A kernel gives each design to one thread. With fewer designs than this, and a Gram matrix that
 # takes more multiplications than this, XLA's threaded products are the faster way.
@@ -39,12 +39,11 @@ def _jax_solvers(problem: Problem, options: Options) -> list[Solver]:
         return [staged(fixed_point.stages, wide=True)]
     if penalty.is_sparse:
         return [_finish_lasso] if options.method == "fista" else [pivoting.solve, _finish_lasso]
-    last, tilted = staged(refined_qr.stages, wide=True), problem.target.tilt is not None
-    is_wide, has_cov = p > n and penalty.precision is None, penalty.cov is not None
-    if options.method == "qr" or is_wide + has_cov + tilted > 1:
+    last, is_wide = staged(refined.stages, wide=True), p > n and penalty.precision is None
+    if options.method == "qr" or (is_wide and penalty.cov is not None):
         return [last]
-    rest = [staged((dual if is_wide else normal_equations).stages), last]
-    if options.method != "solve" and spectral.suits(problem):
+    rest = [staged((dual if is_wide else closed_form).stages), last]
+    if options.method != "solve" and spectral.suits(problem) and not options.keeps_root:
         return [staged(spectral.stages), *rest]
     return rest
 
@@ -61,12 +60,15 @@ def _products_dominate(problem: Problem, options: Options) -> bool:
 
 def solvers(problem: Problem, options: Options) -> list[Solver]:
     """The solvers to try, quickest first."""
-    native = kernels.in_turns(kernels.solve, options) * kernels.serve(problem, options)
+    by_kernel = matrix_priors.solve if problem.penalty.has_matrix else kernels.solve
+    native = kernels.in_turns(by_kernel, options) * kernels.serve(problem, options)
     if problem.observation is not None:
         return [*native, partial(newton.solve, SOLVE)]
     in_jax, penalty = _jax_solvers(problem, options), problem.penalty
     if not native or (penalty.other is not None and not isinstance(penalty.other, Box)):
         return [*native, *in_jax]
+    if penalty.has_matrix:
+        return [*native, in_jax[-1]]
     if penalty.is_sparse or penalty.other is not None:
         outgrows = penalty.gaussian_scale is not None and may_outgrow(*problem.X.shape[-2:])
         return [*native, *in_jax[-1:] * outgrows]
@@ -75,14 +77,5 @@ def solvers(problem: Problem, options: Options) -> list[Solver]:
     return native
 
 
-def _shapes(problem: Problem, _: Options) -> Solution:
-    (n, p), dtype, counts = problem.X.shape[-2:], problem.X.dtype, blank(np.int32)
-    shapes = Solution(blank(dtype, p), blank(dtype), counts, counts, blank(dtype))
-    if problem.target.tilt is None:
-        return shapes._replace(noise=problem.observation and blank(dtype))
-    alpha = None if problem.penalty.cov is None else shapes.coef
-    return shapes._replace(residual=blank(dtype, n), alpha=alpha)
-
-
 # With no derivative; `derivatives.FIT` adds that.
-SOLVE = Task(solvers, _shapes)
+SOLVE = Task(solvers, fit_shapes)

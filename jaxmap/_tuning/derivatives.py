@@ -15,7 +15,7 @@ from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options, Problem, decomposed
 from jaxmap._data.rows import by_row, present_rows, shifted
 from jaxmap._linalg.elementwise import ratio, square_root
-from jaxmap._linalg.elimination import inverse_root, log_product
+from jaxmap._linalg.elimination import log_product
 from jaxmap._linalg.products import apply, dot, row_dot
 from jaxmap._model.status import is_valid
 from jaxmap._solvers import cascade
@@ -23,6 +23,7 @@ from jaxmap._solvers.derivatives import FIT
 from jaxmap._tuning import refitting
 from jaxmap._tuning.choice import Choice, Curve
 from jaxmap._tuning.request import Settings
+from jaxmap.core.derivatives import inverse_root
 
 # Along a direction with less curvature than this, the evidence has levelled off and nothing moves.
 _LEAST_CURVATURE = 1e-7

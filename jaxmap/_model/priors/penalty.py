@@ -45,6 +45,11 @@ class Penalty(NamedTuple):
         """Whether there is a kink at `loc`."""
         return self.laplace_scale is not None
 
+    @property
+    def has_matrix(self) -> bool:
+        """Whether the Gaussian factor is given by a covariance or a precision."""
+        return self.cov is not None or self.precision is not None
+
     def valid(self) -> Array:
         """Whether one dataset's noise and factors describe a distribution."""
         valid = is_noise(self.noise)

@@ -11,13 +11,13 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import count
+from jaxmap._data.certify import whitened_solution
 from jaxmap._data.design import Design, design_stages, in_range, respond
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, roundoff, row_dot, row_dot_error
 from jaxmap._model.accuracy import promised_error
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._solvers.certify import whitened_solution
 
 # An eigendecomposition costs about as much as this many Cholesky factorisations.
 _FEWEST_STRENGTHS = 8
@@ -44,8 +44,6 @@ def _shape(problem: Problem) -> Array | None:
 def suits(problem: Problem) -> bool:
     """Whether one decomposition would serve enough strengths of a Gaussian prior."""
     if problem.penalty.gaussian_scale is None or min(problem.X.shape[-2:]) <= _FEWEST_COLUMNS:
-        return False
-    if problem.target.tilt is not None:
         return False
     designs = count((*problem.design, _shape(problem)), problem.rank)
     return count(problem.system, problem.rank) >= _FEWEST_STRENGTHS * designs

@@ -23,7 +23,7 @@ from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.row_groups import NO_LABEL, group_places
-from jaxmap._solvers.cascade import Solver, Stopgap
+from jaxmap._solvers.cascade import Solver, Stopgap, fit_shapes
 from jaxmap._solvers.kernels import cuda, host, launches, library, plan, table
 from jaxmap._solvers.pieces import takes_whole_batch
 
@@ -35,8 +35,8 @@ MOST_RUNGS = len(table.SOLVERS) * len(table.ARITHMETICS)
 _AVX2_BYTES = 32
 # Beyond this many columns, a dataset in each lane of the widest registers would crowd the cache.
 _WIDEST_FULLY_INTERLEAVED = 30
-# Beyond this many columns, LAPACK's blocked QR is the faster.
-_WIDEST_TRIANGLE = 128
+# Beyond this many columns, XLA's products find a basis sooner.
+_WIDEST_BASIS = 128
 # Columns are counted in floats, which hold whole numbers up to this.
 _MOST_COLUMNS = 2**24
 # A team of threads has a dataset to itself. XLA would give a larger system the whole card.
@@ -56,7 +56,9 @@ def _kernel_for(problem: Problem) -> str:
         return "Newton"
     if isinstance(penalty.other, Box | Grouping):
         return "Bounded" if isinstance(penalty.other, Box) else "Groups"
-    return "Lasso" if penalty.is_sparse else "Dual" if p > n else "Primal"
+    return (
+        "Lasso" if penalty.is_sparse else "Dual" if p > n and not penalty.has_matrix else "Primal"
+    )
 
 
 def serve(problem: Problem, options: Options, kernel: str | None = None, **settings: int) -> bool:
@@ -88,14 +90,15 @@ def _model_obstacle(problem: Problem, options: Options) -> str | None:
     """Why no kernel takes this prior, likelihood or stopping rule."""
     penalty, target, observation = problem.penalty, problem.target, problem.observation
     stops_early = target.tol is not None or target.max_steps is not None
-    if not penalty.scales:
-        return "they take a prior's scales, and not a cov or a precision"
+    if not penalty.scales and not penalty.has_matrix:
+        return "they take only the built-in priors"
     if isinstance(penalty.other, Grouping) and stops_early:
         return "for groups they take no tol or max_steps"
     keeps_support = options.platform.name == "cpu" and penalty.is_sparse and penalty.other is None
     largest = _LARGEST_NEWTON_DESIGN.get(options.platform.name, 0)
     if observation is not None and (
         stops_early
+        or penalty.has_matrix
         or target.init is not None
         or (observation.unknown is not None and penalty.is_sparse)
         or type(observation.likelihood) not in _LIKELIHOODS
@@ -229,13 +232,6 @@ def scores(arrays: host.Arrays, centred: bool, dtype: np.dtype) -> np.ndarray:
     return host.run(planned, types, results, batch, *arrays.values())[0]
 
 
-def _fit_shapes(X: Array, **more: tuple[int, ...]) -> Shapes:
-    """The results that every fit has, and `more` floats."""
-    floats = {"coef": X.shape[-1:], "intercept": (), "optimality": ()} | more
-    counts = dict.fromkeys(("status", "num_steps"), ShapeDtypeStruct((), np.int32))
-    return {name: ShapeDtypeStruct(shape, X.dtype) for name, shape in floats.items()} | counts
-
-
 def _fit_settings(problem: Problem) -> dict[str, int]:
     settings = {}
     if problem.path is not None:
@@ -251,12 +247,8 @@ def solve(
     problem: Problem, options: Options, previous: Solution | None, most_rungs: int | None = None
 ) -> Solution:
     """The kernels as a solver of the cascade: fit every dataset, or those that `previous` left."""
-    more: dict[str, tuple[int, ...]] = {}
-    if problem.target.tilt is not None:
-        more["residual"] = problem.X.shape[-2:-1]
-    if problem.observation is not None:
-        more["sigma_found"] = ()
-    shapes, settings = _fit_shapes(problem.X, **more), _fit_settings(problem)
+    shapes, settings = fit_shapes(problem, options)._asdict(), _fit_settings(problem)
+    shapes["sigma_found"] = shapes["noise"]
     found = run(_kernel_for(problem), problem, options, shapes, previous, most_rungs, **settings)
     return Solution(noise=found.pop("sigma_found", None), **found)
 
@@ -276,7 +268,7 @@ def can_run(kernel: str, problem: Problem, options: Options) -> bool:
 def has_basis(kernel: str, problem: Problem, options: Options) -> bool:
     """Whether a kernel that begins with `basis.h` serves this batch."""
     (n, p), is_wanted = problem.X.shape[-2:], options.method in ("auto", "kernel")
-    suits = bool(problem.penalty.scales) and p < min(n, _WIDEST_TRIANGLE) and n <= _MOST_COLUMNS
+    suits = bool(problem.penalty.scales) and p < min(n, _WIDEST_BASIS) and n <= _MOST_COLUMNS
     return is_wanted and suits and can_run(kernel, problem, options)
 
 
@@ -290,20 +282,3 @@ def operands(problem: Problem, **given: Array | float | None) -> Problem:
     }
     extra = jax.tree.map(lambda x: jnp.asarray(x, problem.X.dtype), given | numbers)
     return problem._replace(extra=extra)
-
-
-def triangulates(rows: Array, platform: Platform) -> bool:
-    """Whether `triangles` serves these rows."""
-    options = Options(Chunking(None, on_cpu=True), platform=platform)
-    suits = rows.size > 0 and rows.shape[-1] <= _WIDEST_TRIANGLE
-    return suits and not _obstacle("Triangle", rows, rows.shape[:-2], options)
-
-
-def triangles(rows: Array, inverted: bool, platform: Platform) -> list[Array]:
-    """The R of each matrix's `Q R`, with no negative pivot; and its inverse, if that is wanted."""
-    square = ShapeDtypeStruct(rows.shape[-1:] * 2, rows.dtype)
-    shapes = dict.fromkeys(("root", "inverse")[: 1 + inverted], square)
-    nothing: Any = None  # the kernel reads no prior and no y
-    problem: Problem[None] = Problem(rows, None, Penalty(nothing), Target(nothing, nothing))
-    options = Options(Chunking(None, on_cpu=True), platform=platform)
-    return list(run("Triangle", problem, options, shapes).values())

@@ -115,7 +115,9 @@ def _workspace_bytes(shape: Shape, team: int, one_design: bool) -> tuple[int, in
 def _tiled(job: Plan, solver: table.Solver, arithmetic: str) -> Rung | None:
     """A tiled rung, unless it cannot take the job."""
     (n, p), team = (job.shape.n, job.shape.p), tile_team(job.shape)
-    unusual = job.shape.resumes or any(_has(job.shape, x) for x in ("tilt", "init", "max_steps"))
+    unusual = job.shape.resumes or any(
+        _has(job.shape, x) for x in ("precision", "init", "max_steps")
+    )
     if unusual or not 0 < n < 2**30 or p << job.shape.doubles > _WIDEST_TILED:
         return None
     uses, one_design = (

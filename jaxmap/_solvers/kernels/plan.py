@@ -16,6 +16,8 @@ MOST_AXES = 8
 # Arrays by their names in `operands.def`. All have the same number of batch axes.
 Operands = Mapping[str, Array | ShapeDtypeStruct | np.ndarray]
 
+# What a factorisation depends on, beside the design.
+_PENALTY = ("noise", "gaussian_scale", "precision")
 # Up to this many columns, the lasso forms its whole Gram matrix. Beyond, it needs too few rows.
 _LARGEST_WHOLE_GRAM = 8
 # A CPU interleaves ridge fits of up to this many columns, one in each lane, if this many lie along
@@ -122,7 +124,7 @@ def _axes(operands: Operands, batch: tuple[int, ...]) -> list[tuple[int, list[in
         return math.prod(array.shape[axis + 1 :]) * array.dtype.itemsize
 
     def disturbance(axis: int) -> tuple[bool, ...]:
-        groups = [("X", "weights"), ("noise", "gaussian_scale")]
+        groups = [("X", "weights"), _PENALTY]
         return tuple(any(stride(name, axis) for name in group) for group in groups)
 
     axes: list[tuple[int, list[int]]] = []
@@ -165,13 +167,12 @@ def make_plan(
     solver = table.SOLVERS[step_kernel].name if likelihood else kernel
     axes, datasets = _axes(operands, batch), math.prod(batch)
     uses = run_length(axes, "X", "weights")
-    solves = run_length(axes, "X", "weights", "noise", "gaussian_scale")
+    solves = run_length(axes, "X", "weights", *_PENALTY)
     if likelihood:  # each dataset has its own weights at each step
         uses = solves = 1
 
     held = p > n or (n * p <= hardware.held_entries and n <= _LONGEST_SLAB)
     rows = _SHORTEST_SLAB * max(hardware.slab_entries // (p * _SHORTEST_SLAB), 1)
-    held &= solver != "Triangle" or n * p <= hardware.slab_entries
     slab = n if held else min(n, rows, _LONGEST_SLAB)
     if window:
         slab = min(window, n, max(hardware.tails, math.isqrt(min(window, n))))
@@ -183,9 +184,10 @@ def make_plan(
         whole_gram = slab < n or p <= _LARGEST_WHOLE_GRAM or (uses >= p and p <= n)
         gram_rows = p if whole_gram else min(p, max(n, spare // p))
     # Projecting costs a product of the Gram matrix's size, and saves two solves at each use.
-    projects = solver == "Primal" and slab == n and solves > 2 * n and "tilt" not in operands
-    plain_ridge = hardware is CPU and solver == "Primal" and "tilt" not in operands
-    strengths = uses // solves if plain_ridge and slab == n else 0
+    projects = solver == "Primal" and slab == n and solves > 2 * n
+    plain_ridge = hardware is CPU and solver == "Primal"
+    is_plain = plain_ridge and slab == n and not {"gain", "precision"} & set(operands)
+    strengths = uses // solves if is_plain else 0
     if strengths and operands["gaussian_scale"].shape[-1] > 1:
         strengths *= run_length(axes, "X", "weights", "gaussian_scale") == uses
     diagonalises = strengths >= _FEWEST_STRENGTHS

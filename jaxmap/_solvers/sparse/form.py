@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap._data.certify import quick_solution
 from jaxmap._data.design import Design, Response, in_range, respond
 from jaxmap._data.problem import Solution, Target
 from jaxmap._linalg.products import norm, roundoff, row_dot_error
 from jaxmap._model.accuracy import NEAR_ZERO, promised_gap
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import violations
-from jaxmap._solvers.certify import quick_solution
 
 # A pivot under this many roundings of the Gram matrix has too few digits to go on with.
 SMALLEST_PIVOT = 50

@@ -7,11 +7,11 @@ import optax
 from jax import Array
 
 from jaxmap._batching.control import fori_loop, select, while_loop
+from jaxmap._data.certify import optimality_of
 from jaxmap._data.standard_form import Shrinkage, Standard
-from jaxmap._linalg.factor import probe
+from jaxmap._linalg.cholesky import probe
 from jaxmap._linalg.products import dot, norm, row_dot
 from jaxmap._model.priors.separable import soft_threshold, violations
-from jaxmap._solvers.certify import optimality_of
 from jaxmap._solvers.fista import fista, fista_params
 
 # Power iteration approaches the Lipschitz constant from below; the margin covers what is left.

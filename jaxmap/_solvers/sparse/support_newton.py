@@ -1,6 +1,6 @@
 """The careful Laplace solver: a proximal loop, then exact solves on the support until it is right.
 
-With the signs fixed, the objective is a quadratic. Each round solves it by QR against a gradient
+With the signs fixed, the objective is a quadratic. Each round solves it against a gradient
 with extra digits, and moves toward that minimum until a coefficient reaches `loc` and leaves. At
 the minimum, the column that most violates its condition enters. The objective never rises.
 """
@@ -15,23 +15,24 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import while_loop
+from jaxmap._data.certify import solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
-from jaxmap._linalg import augmented
+from jaxmap._linalg.cholesky import probe
 from jaxmap._linalg.digits import rounded
-from jaxmap._linalg.factor import probe
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_gap
 from jaxmap._model.status import Status, status_of
-from jaxmap._solvers.certify import solution
 from jaxmap._solvers.sparse import proximal
+from jaxmap.core.factor import Factor, Rows, factorise, floats, is_wide
+from jaxmap.core.passes import Resolution
 
 # The proximal loop hands over at this optimality, or after this many steps: by then it has found
 # most of the support, and exact solves are the faster way to the rest.
 _HANDOVER = 3e-4
 _MOST_PROXIMAL_STEPS = 1000
-# Just enough ridge for QR to resolve dependent columns. The step along their null space is then
+# Just enough ridge to resolve dependent columns. The step along their null space is then
 # long, and ends where one of them leaves.
 _DAMPING_ROUNDINGS = 64
 # A step that moves the fit by under this many roundings has found nothing but rounding.
@@ -96,11 +97,22 @@ def _damped(standard: Standard, kinked: Array, free: Array) -> Array:
     bare = kinked & (root_ridge < _DAMPING_ROUNDINGS * u)
     damped = jnp.where(bare, _DAMPING_ROUNDINGS * u, root_ridge)
     n, q = standard.prior.columns.Z.shape
-    if not augmented.is_wide(n, q):
+    if not is_wide(n, q):
         return damped
     # The wide form keeps n + 1 columns. The others must be stiff enough to be integrated out.
     place = jnp.cumsum(free & bare, dtype=jnp.int32) + jnp.sum(free & ~kinked, dtype=jnp.int32)
     return jnp.where(bare & (place > n + 1), u**0.25, damped)
+
+
+def _newton(
+    standard: Standard, root_ridge: Array, free: Array, gradient: Array
+) -> tuple[Factor, Array, Array]:
+    """Return the factor of the free columns, and Newton's step in the residual and in x."""
+    rows = standard.prior.columns.weighted
+    resolution = Resolution(_DAMPING_ROUNDINGS / 4 * roundoff(rows))
+    factor = factorise(rows, jnp.where(free, 1 / root_ridge, 0), resolution)
+    sides = jnp.zeros_like(rows[:, 0]), jnp.where(free, gradient, 0)
+    return factor, *factor.roots.refined(Rows(rows), lambda x: root_ridge**2 * x, *sides)
 
 
 def _has_faint_slope(standard: Standard, length: Array) -> Array:
@@ -117,8 +129,7 @@ def _round(standard: Standard, length: Array, state: _ActiveSet) -> _ActiveSet:
     high, low = state.neg_gradient.high, state.neg_gradient.low
     gradient = jnp.where(free, (high - l1 * state.signs) + low, 0)
     damped = _damped(standard, kinked, free)
-    factor = augmented.factorise(design, damped, free)
-    residual_change, newton = factor.solve(jnp.zeros_like(state.residual), gradient)
+    factor, residual_change, newton = _newton(standard, damped, free, gradient)
     x, unblocked, gain = _line_search(standard, state, gradient, newton)
 
     decrement = jnp.abs(dot(gradient, newton))
@@ -198,8 +209,7 @@ def _pins_coefficients(standard: Standard, state: _ActiveSet, length: Array) -> 
         (offset != 0) | (signs * gradient > -_SETTLED_ROUNDINGS * u * (size + length))
     )
     near &= (offset != 0) | ~_repeats(prior.columns.Z, offset != 0) | _has_faint_ridge(prior)
-    factor = augmented.factorise(prior.columns.weighted, prior.root_ridge, near)
-    step = factor.solve(jnp.zeros_like(state.residual), jnp.where(near, gradient, 0))[1]
+    factor, _, step = _newton(standard, prior.root_ridge, near, gradient)
     error = norm(step) + u * jnp.sqrt(factor.inverse_norm) * (size + norm(state.residual))
     return ~factor.singular & is_within(
         error, ACCEPTED_ERROR / 3 * jnp.maximum(size, NEAR_ZERO * length)
@@ -278,5 +288,5 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     return [
         *standard_stages(problem, options),
         Stage(lambda prior, _: (prior, proximal.metric(prior)), None, p),
-        Stage(partial(_solve, options, has_ridge), problem.target, augmented.floats(n, p)),
+        Stage(partial(_solve, options, has_ridge), problem.target, floats(n, p)),
     ]

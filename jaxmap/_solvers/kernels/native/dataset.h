@@ -66,7 +66,7 @@ struct Dataset {
   OUTLINE void refuse(Known shape) const {
     const In zero = 0, nan = zero / zero;
     for (int j : parts<In>(shape.p)) store((*this)[kCoef] + j, Lanes<In>(nan), shape.p - j);
-    for (Index i = 0; has(shape, kResidual) && i < shape.n; ++i) write((*this)[kResidual] + i, nan);
+    if (has(shape, kGain)) write((*this)[kGain], nan);
     write((*this)[kIntercept], nan);
     report(kInvalidInput, 0, nan);
   }

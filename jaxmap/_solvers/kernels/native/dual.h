@@ -28,7 +28,7 @@ struct Dual : Gaussian<In, Real> {
   Matrix<Real> system;
   Inverse<Real> inverse;
   Row<Plain<Real>> unit, signs;  // of the system's rows
-  Row<Real> side, solution, misfit, correction, tilt, residual;
+  Row<Real> side, solution, misfit, correction, residual;
   double leverage = 0;  // takes an error in the solution to the columns' units
   bool too_flat = false;
   const double rounding;
@@ -43,14 +43,13 @@ struct Dual : Gaussian<In, Real> {
         prior_std(arena.row<Plain<Real>>(p)),
         whitened(arena.matrix<Real>(p, n)),
         system(arena.matrix<Real>(corner + n, corner + n)),
-        inverse(arena, corner + n),
+        inverse(arena, corner + n, has(shape, kGain) ? n : 0),
         unit(arena.row<Plain<Real>>(corner + n)),
         signs(arena.row<Plain<Real>>(corner + n)),
         side(arena.row<Real>(corner + n)),
         solution(arena.row<Real>(corner + n)),
         misfit(arena.row<Real>(corner + n)),
         correction(arena.row<Real>(corner + n)),
-        tilt(arena.row<Real>(p)),
         residual(arena.row<Real>(n)),
         rounding(product_error<Real>(p) + sweep_error<Real>(4 * n)) {}
 
@@ -59,7 +58,8 @@ struct Dual : Gaussian<In, Real> {
   OUTLINE Status solve(const One& one, int slot, int steps, const In*) {
     if (penalty.adopt(one.data)) factorise();
     if (!one.valid || !penalty.valid) return one.data.refuse(shape), kInvalidInput;
-    const double tilt_length = pose(one, responses.targets[slot]);
+    side.fill(size(), 0);
+    for (int i : parts<Real>(n)) side.set(i, responses.targets[slot](i) * unit(i));
     // One step of refinement removes the error of the explicit inverse, and measures it.
     combine(solution, Into::kReplace, side, inverse.matrix, size(), size());
     combine(misfit, Into::kReplace, solution, system, size(), size());
@@ -70,18 +70,18 @@ struct Dual : Gaussian<In, Real> {
     // Without F, the whitened offset grows an error in K only by the root of the trace of K⁻¹.
     const double drift = rounding * inverse.norm;
     const double growth = flats ? inverse.norm : square_root(inverse.norm * square_root(double(n)));
-    const double cancelled =
-        one.loc_length * norm<Real>(n, unit) / square_root(double(n)) + tilt_length;
+    const double cancelled = one.loc_length * norm<Real>(n, unit) / square_root(double(n));
     const double error =
         leverage * (rounding * growth * (norm<Real>(size(), solution) + cancelled) +
                     drift * product_loss(inverse.norm) * norm<Real>(size(), correction));
     recover_offset();
-    if (has(shape, kResidual)) responses.write_residual(one, residual);
     bool trusted = drift < kLargestDrift && !inverse.singular && !too_flat;
+    if (has(shape, kGain))
+      this->write_root(one, inverse, n, trusted && !flats && one.usable && penalty.usable,
+                       [&](int i) { return unit(i); });
     trusted &= error <= this->allowed_error(one);
     trusted &= !(flats && is_blurred() && responses.cancels(offset, one.size()));
     trusted &= responses.answer(one, offset);
-    if (has(shape, kTilt)) return this->verdict(one, trusted, steps + 1, 0);
     this->gradient_from_rows(one);
     return this->verdict(one, trusted, steps + 1, this->optimality(one));
   }
@@ -166,30 +166,10 @@ struct Dual : Gaussian<In, Real> {
     leverage = greater(leverage, own_unit * design.lengths[j]);
   }
 
-  // Fills `side`, and returns the length of the whitened tilt.
-  INLINE double pose(const One& one, Row<Real> target) {
-    side.fill(size(), 0);
-    double tilt_length = 0;
-    if (has(shape, kTilt)) {
-      for (int j : parts<Real>(p)) {
-        offset.set(j, responses.tilt(one, j));
-        tilt.set(j, offset(j) * prior_std(j));
-      }
-      combine(side, Into::kReplace, tilt, whitened, p, n);
-      for (int k = 0; k < flats; ++k) side.put(corner + k, offset[flat_columns[k]]);
-      tilt_length = norm<Real>(p, tilt);
-    }
-    for (int i : parts<Real>(size())) side.set(i, ((i < n ? target(i) : 0) - side(i)) * unit(i));
-    return tilt_length;
-  }
-
   INLINE void recover_offset() {
     for (int i : parts<Real>(n)) residual.set(i, solution(i) * unit(i));
     combine(offset, Into::kReplace, residual, design.rows, n, p);
-    for (int j : parts<Real>(p)) {
-      const Part<Real> own_tilt = has(shape, kTilt) ? tilt(j) : 0;
-      offset.set(j, (offset(j) * prior_std(j) + own_tilt) * prior_std(j));
-    }
+    for (int j : parts<Real>(p)) offset.set(j, offset(j) * prior_std(j) * prior_std(j));
     for (int k = 0; k < flats; ++k)
       offset.put(flat_columns[k], solution[corner + k] * unit[corner + k]);
   }

@@ -44,10 +44,7 @@ struct Gaussian : Shaped {
   // Finds `gradient` from the rows, which keeps more digits than the Gram matrix would. Returns
   // the residual's length.
   OUTLINE double gradient_from_rows(const One& one) {
-    for (int j : parts<Real>(p)) {
-      const Part<Real> tilt = has(shape, kTilt) ? responses.tilt(one, j) : 0;
-      gradient.set(j, tilt - offset(j) * penalty.ridge(j));
-    }
+    penalty.pull(gradient, offset);
     double squares = 0;
     responses.each_residual(one, offset, [&](Row<Real> residual) {
       combine(gradient, Into::kAdd, residual, design.rows, design.count, p);
@@ -68,6 +65,17 @@ struct Gaussian : Shaped {
     for (int j : parts<Real>(p))
       worst = maximum(worst, magnitude(rough(gradient(j))) * penalty.unit(j));
     return largest(worst) / (one.size() > 0 ? one.size() : 1);
+  }
+
+  // Writes what derivatives need: the swept directions, each entry times `scale(j)`.
+  template <class Scale>
+  INLINE void write_root(const One& one, const Inverse<Real>& inverse, int size, bool sound,
+                         Scale scale) const {
+    write(one.data[kGain], In(sound ? inverse.norm : Digits<Real>::kHuge));
+    for (Index k = 0; k < size; ++k)
+      for (int j : parts<Real>(size))
+        store(one.data[kDirections] + k * size + j, rough(inverse.directions[k](j)) * scale(j),
+              size - j);
   }
 
   INLINE Status verdict(const One& one, bool trusted, int steps, double optimality) const {

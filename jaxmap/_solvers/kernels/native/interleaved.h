@@ -15,6 +15,7 @@ struct InterleavedRung : Shaped {
   const int width;  // y is column p, and zeros fill the last tile
   const int slab;
   Each *rows, *roots, *gram, *inverse, *shift, *sums, *loc, *unit, *ridge, *side, *offset;
+  Each *couplings, *directions;  // as in `penalty.h` and `inverse.h`, if they are wanted
   Dataset<In> base;
   const Index* strides = nullptr;
   Index members[kCount];  // each lane's distance from `base` along the fastest axis
@@ -32,6 +33,8 @@ struct InterleavedRung : Shaped {
     };
     rows = zeros(slab * width), roots = zeros(slab);
     gram = zeros(width * width), inverse = zeros(width * width);
+    couplings = zeros(has(shape, kPrecision) ? width * width : 0);
+    directions = zeros(has(shape, kGain) ? rounded_up(p * p, kCount) : 0);
     Each** const vectors[] = {&shift, &sums, &loc, &unit, &ridge, &side, &offset};
     for (Each** vector : vectors) *vector = zeros(width);
   }
@@ -264,6 +267,11 @@ struct InterleavedRung : Shaped {
       for (int j = 0; j < p; ++j) change[j] = matrix[j < k ? j * width + k : k * width + j];
       const Each weight = -1 / change[k];
       squares = where(change[k] > smallest, squares, Digits<Real>::kHuge);
+      if (has(shape, kGain)) {
+        const Each gain = 1 / square_root(change[k]);
+        for (int j = 0; j < k; ++j) directions[k * p + j] = -change[j] * unit[j] * gain;
+        directions[k * p + k] = unit[k] * gain;
+      }
       change[k] = change[k] - 1;
       for (int i = 0; i < p; i += kTile) {
         Each shares[kTile];
@@ -298,10 +306,14 @@ struct InterleavedRung : Shaped {
     auto ordinary = (noise > 0) & is_finite(noise) & (in_range(energy) | (y_peak == 0));
     if (shape.fit_intercept) ordinary = ordinary & (in_range(total) | (total == 0));
     Each loc_squares = 0, loc_sizes = 0;
+    const bool coupled = has(shape, kPrecision);
+    if (coupled) fetch(kPrecision, 0, p, p, couplings, width);
     for (int j = 0; j < p; ++j) {
       const Each scale = parameter(kGaussianScale, j), root = noise / scale,
                  squares = gram[j * width + j];
       ridge[j] = where(scale == 0, 0, root * root);
+      if (coupled)
+        ridge[j] = couplings[j * width + j] * noise * noise, couplings[j * width + j] = 0;
       const Each diagonal = squares + ridge[j];
       ordinary = ordinary & (scale >= 0) & is_finite(squares) & ((scale == 0) | in_range(diagonal));
       unit[j] = where(scale == 0, 0, 1 / square_root(diagonal));
@@ -313,8 +325,13 @@ struct InterleavedRung : Shaped {
       inverse[i * width + i] = 1;
       for (int j = i + 1; j < p; ++j)
         inverse[i * width + j] = gram[i * width + j] * unit[i] * unit[j];
+      for (int j = i + 1; coupled && j < p; ++j) {
+        const Each more = couplings[i * width + j] * (noise * unit[i]) * (noise * unit[j]);
+        inverse[i * width + j] = inverse[i * width + j] + more;
+      }
     }
-    const Each norm = invert(rounding * Real(kSmallestPivot)), drift = rounding * norm;
+    const Each norm = invert(rounding * Real(kSmallestPivot));
+    const Each drift = (coupled ? rounding + entry(kPrecisionError, 0) : rounding) * norm;
 
     if (any(loc_sizes != 0))
       multiply(side, gram, loc);
@@ -334,6 +351,11 @@ struct InterleavedRung : Shaped {
     }
     intercept = shape.fit_intercept ? rounded_to<In>(intercept + sums[p]) : 0;
     multiply(side, gram, coef);
+    if (coupled) {
+      for (int j = 0; j < p; ++j) sums[j] = (coef[j] - loc[j]) * noise;
+      multiply(offset, couplings, sums);
+      for (int j = 0; j < p; ++j) side[j] = multiply_add(offset[j], noise, side[j]);
+    }
     Each worst = 0;
     for (int j = 0; j < p; ++j)
       worst =
@@ -354,6 +376,7 @@ struct InterleavedRung : Shaped {
       ordinary = ordinary & (norm < Real(kUnrefinedDouble * square_root(double(p))));
     const unsigned trusted = bits(ordinary & (allowed >= error)), invalid = bits(y_flaw != 0);
 
+    if (has(shape, kGain)) write_root(size, norm);
     for (int k = 0; k < size; ++k) {
       In* out = at(kCoef, members[k]);
       for (int j = 0; j < p; ++j) out[j] = coef[j].value[k];
@@ -364,6 +387,17 @@ struct InterleavedRung : Shaped {
       if (invalid >> k & 1) refuse(members[k]);
     }
     return ~(trusted | invalid) & ((1u << size) - 1);
+  }
+
+  OUTLINE void write_root(int size, Each norm) const {
+    for (int e = 0; e < p * p; e += kCount) {
+      Each block[kCount];
+      UNROLL
+      for (int k = 0; k < kCount; ++k) block[k] = directions[e + k];
+      transpose(block);
+      for (int k = 0; k < size; ++k) store(at(kDirections, members[k]) + e, block[k], p * p - e);
+    }
+    for (int k = 0; k < size; ++k) *at(kGain, members[k]) = norm.value[k];
   }
 
   OUTLINE void refuse(Index member) const {

@@ -31,15 +31,19 @@ struct Inverse {
 
   Matrix<Real> matrix;  // A before `sweep`, and its inverse after
   Matrix<Real> changes, shares;
+  const int kept;           // how many directions are wanted
+  Matrix<Real> directions;  // the rows of a lower triangle whose Gram matrix is the inverse
   Row<Plain<Real>> pivots;  // their sizes, or 0 in the rows that are left out
   // The Frobenius norm, which is how much independent errors in a right-hand side grow.
   double norm = 0;
   bool singular = false;  // whether a wanted row was left out
 
-  INLINE Inverse(Arena& arena, int size)
+  INLINE Inverse(Arena& arena, int size, int kept = 0)
       : matrix(arena.matrix<Real>(size, size)),
         changes(arena.matrix<Real>(lesser(size, kDepth), size)),
         shares(arena.matrix<Real>(lesser(size, kDepth), size)),
+        kept(kept),
+        directions(arena.matrix<Real>(kept, kept)),
         pivots(arena.row<Plain<Real>>(size)) {}
 
   // Rows where `signs` is 0 are left out, and are 0 in the inverse. The others' pivots must have
@@ -51,12 +55,14 @@ struct Inverse {
     pivots.fill(size, 0);
     int depth = 0;
     for (int k = 0; k < size; ++k) {
+      if (k < kept) directions[k].fill(kept, 0);
       if (signs[k] != 0) {
         const Real pivot = current_row(k, depth, size);
         const Plain<Real> height = signs[k] > 0 ? rough(pivot) : -rough(pivot);
         if (height > smallest) {
           const Part<Real> weight = Real(-1) / pivot;
           for (int j : parts<Real>(size)) shares[depth].set(j, changes[depth](j) * weight);
+          if (k < kept) keep_direction(k, changes[depth], height);
           weakest = lesser(weakest, height), pivots.put(k, height), ++depth;
         } else {
           singular = true;
@@ -82,6 +88,16 @@ struct Inverse {
   }
 
  private:
+  // Before its sweep, row k has the regression of column k on those before it.
+  INLINE void keep_direction(int k, Row<Real> row, Plain<Real> pivot) const {
+    const Rough gain = 1 / square_root(pivot);
+    for (int j : parts<Real>(kept)) {
+      const Rough columns = indices<Real>(j), own = where(columns == Plain<Real>(k), gain, 0);
+      const Rough earlier = where(pivots(j) == 0, 0, rough(row(j)) * gain);
+      directions[k].set(j, own - earlier);
+    }
+  }
+
   // Leaves v for pivot k in `changes[depth]`, and returns the pivot.
   INLINE Real current_row(int k, int depth, int size) const {
     Real pivot = matrix[k][k];

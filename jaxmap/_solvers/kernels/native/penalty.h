@@ -1,4 +1,4 @@
-// The noise and the prior's scales, in the units of the design.
+// The noise and the prior's scales or precision, in the units of the design.
 #pragma once
 #include "design.h"
 
@@ -14,9 +14,12 @@ struct Penalty : Shaped {
   // Makes the diagonal of ZᵀZ + ridge 1. It is 0 for a coefficient that stays at `loc`, because it
   // is pinned or because neither the data nor a Gaussian factor say anything of it.
   Row<Plain<Real>> unit;
+  Matrix<Real> couplings;  // minus σ² times a precision, off its diagonal, which is in `ridge`
   Plain<Real> noise = 1;
+  double matrix_error = 0;
   bool valid = true, usable = true;
-  const In *known_noise = nullptr, *known_gaussian = nullptr, *known_laplace = nullptr;
+  const In *known_noise = nullptr, *known_gaussian = nullptr, *known_laplace = nullptr,
+           *known_precision = nullptr;
   Index known_serial = -1;
 
   INLINE Penalty(const Design<In, Real>& design, Arena& arena)
@@ -24,14 +27,16 @@ struct Penalty : Shaped {
         design(design),
         ridge(arena.row<Plain<Real>>(shape.p)),
         slope(arena.row<Plain<Real>>(shape.p)),
-        unit(arena.row<Plain<Real>>(shape.p)) {}
+        unit(arena.row<Plain<Real>>(shape.p)),
+        couplings(arena.matrix<Real>(has(shape, kPrecision) ? shape.p : 0, shape.p)) {}
 
   // Returns whether this dataset's design or penalty differs from the last one's.
   INLINE bool adopt(const Dataset<In>& data) {
     if (known_serial == design.serial && known_noise == data[kNoise] &&
-        known_gaussian == data[kGaussianScale] && known_laplace == data[kLaplaceScale])
+        known_gaussian == data[kGaussianScale] && known_laplace == data[kLaplaceScale] &&
+        known_precision == data[kPrecision])
       return false;
-    known_serial = design.serial, known_noise = data[kNoise];
+    known_serial = design.serial, known_noise = data[kNoise], known_precision = data[kPrecision];
     known_gaussian = data[kGaussianScale], known_laplace = data[kLaplaceScale];
     noise = *known_noise * design.root_gain;
     valid = *known_noise > 0 && is_finite(*known_noise), usable = true;
@@ -57,10 +62,32 @@ struct Penalty : Shaped {
       if (has(shape, kTotal)) unit.set(j, where(held & !pinned, -1, unit(j)));
     }
     if (has(shape, kTotal)) free_idle_columns();
+    if (has(shape, kPrecision)) adopt_matrix(data);
     return true;
   }
 
+  // Puts minus the gradient of the Gaussian factor's term into `gradient`.
+  INLINE void pull(Row<Real> gradient, Row<Real> offset) const {
+    for (int j : parts<Real>(p)) gradient.set(j, Part<Real>(0) - offset(j) * ridge(j));
+    if (has(shape, kPrecision)) combine(gradient, Into::kAdd, offset, couplings, p, p);
+  }
+
  private:
+  OUTLINE void adopt_matrix(const Dataset<In>& data) {
+    matrix_error = *data[kPrecisionError] + 2 * Digits<Plain<Real>>::kRoundoff;
+    for (Index i = 0; i < p; ++i) {
+      const In* const row = data[kPrecision] + i * p;
+      const Plain<Real> own = kIsTwofold<Real> ? noise * design.gain[i] : noise;
+      for (int j : parts<Real>(p)) {
+        const Rough entries = load<Real>(row + j, p - j) * own * (design.gain_at(j) * noise);
+        couplings[i].set(j, where(indices<Real>(j) == Plain<Real>(i), 0, Rough(0) - entries));
+      }
+      const Plain<Real> height = row[i] * own * own, diagonal = rough(design.squares[i]) + height;
+      usable &= row[i] == 0 || any(in_range(Rough(diagonal)));
+      ridge.put(i, height), unit.put(i, diagonal > 0 ? 1 / square_root(diagonal) : 0);
+    }
+  }
+
   // A column of zeros can still make up a sum, so it moves as the shortest of the others does.
   OUTLINE void free_idle_columns() const {
     Rough longest = 0;

@@ -15,7 +15,6 @@ struct Primal : Gaussian<In, Real> {
       Base::shape;
   using typename Base::One, typename Base::Rough;
   static constexpr int kMostRefinements = 3;
-  static constexpr double kResidualError = 3e-3;
 
   Inverse<Real> inverse;
   Row<Real> side, step;
@@ -28,7 +27,7 @@ struct Primal : Gaussian<In, Real> {
 
   INLINE Primal(Known shape, Arena& arena)
       : Base(shape, arena),
-        inverse(arena, p),
+        inverse(arena, p, has(shape, kGain) ? p : 0),
         side(arena.row<Real>(p)),
         step(arena.row<Real>(p)),
         projection(arena.matrix<Real>(shape.projects ? shape.n : 0, p)),
@@ -45,8 +44,6 @@ struct Primal : Gaussian<In, Real> {
     if (is_hopeless()) return one.data.report(kUnfinished, steps, 0), kUnfinished;
     if (!one.valid || !penalty.valid) return one.data.refuse(shape), kInvalidInput;
     const Row<Real> correlations = responses.correlations[slot];
-    if (has(shape, kTilt))
-      for (int j : parts<Real>(p)) correlations.set(j, correlations(j) + responses.tilt(one, j));
     double length;  // of the offset, in A's units
     if (shape.projects) {
       for (int j : parts<Real>(p)) offset.set(j, correlations(j));
@@ -77,12 +74,11 @@ struct Primal : Gaussian<In, Real> {
       allowed = this->allowed_error(one);
       if (unseen > allowed) break;
     }
-    if (has(shape, kResidual)) {
-      // A derivative is made of weighted residuals, and a heavy row's is a small difference.
-      const double moved = error / square_root(greater(inverse.norm, 1.0)) + rounding * one.size();
-      if (write_residuals(one, moved) > kResidualError && sizeof(In) == 4 && !kIsTwofold<Real>)
-        allowed = -1;
-    }
+    if (has(shape, kPrecision)) error += penalty.matrix_error * inverse.norm * length;
+    if (has(shape, kGain))
+      this->write_root(one, inverse, p, sound && one.usable && penalty.usable, [&](int j) {
+        return penalty.unit(j) * design.gain_at(j) * Rough(design.root_gain);
+      });
     if (blurred && responses.cancels(offset, one.size())) allowed = -1;
     const bool finite = responses.answer(one, offset);
     return this->verdict(one, sound && finite && error <= allowed, steps,
@@ -96,7 +92,8 @@ struct Primal : Gaussian<In, Real> {
     for (int j : parts<Real>(p)) {
       const Rough unit = penalty.unit(j), ridge = penalty.ridge(j), columns = indices<Real>(j);
       for (int i = 0; i < p; ++i) {
-        const Part<Real> entry = design.gram[i](j) + where(columns == Plain<Real>(i), ridge, 0);
+        Part<Real> entry = design.gram[i](j) + where(columns == Plain<Real>(i), ridge, 0);
+        if (has(shape, kPrecision)) entry = entry - penalty.couplings[i](j);
         inverse.matrix[i].set(j, entry * unit * Rough(penalty.unit[i]));
       }
     }
@@ -148,25 +145,11 @@ struct Primal : Gaussian<In, Real> {
       if (!has(shape, kTol)) return bound;
       this->gradient_from_rows(one);
     } else {
-      combine(gradient, Into::kReplace, offset, design.gram, p, p);
-      for (int j : parts<Real>(p))
-        gradient.set(j, correlations(j) - gradient(j) - offset(j) * penalty.ridge(j));
+      penalty.pull(gradient, offset);
+      combine(step, Into::kReplace, offset, design.gram, p, p);
+      for (int j : parts<Real>(p)) gradient.set(j, gradient(j) + (correlations(j) - step(j)));
     }
     return Base::optimality(one);
-  }
-
-  // Returns their relative error, if √W r may be off by `moved`.
-  OUTLINE double write_residuals(const One& one, double moved) {
-    Rough squares = 0, heaviest = 0;
-    responses.each_residual(one, offset, [&](Row<Real> residual) {
-      responses.write_residual(one, residual);
-      for (int i : parts<Real>(design.count)) {
-        const Rough weighted = rough(residual(i)) * design.roots(i);
-        squares = multiply_add(weighted, weighted, squares);
-        heaviest = maximum(heaviest, design.roots(i));
-      }
-    });
-    return moved * largest(heaviest) / square_root(double(sum(squares)));
   }
 };
 

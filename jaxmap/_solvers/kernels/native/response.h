@@ -100,16 +100,6 @@ struct Responses : Shaped {
     }
   }
 
-  // What the linear term of a derivative's equations adds to Zᵀ target.
-  INLINE Part<Real> tilt(const One& one, int j) const {
-    Part<Real> value = load<Real>(one.data[kTilt] + j, p - j);
-    if (shape.fit_intercept) {
-      const Rough level = *one.data[kInterceptTilt];
-      value = value - design.shift(j) * level - design.rest(j) * level;
-    }
-    return value * (design.gain_at(j) * design.root_gain) * Rough(design.root_gain * one.gain);
-  }
-
   // What the promise measures an error against: the coefficients, each scaled by its column's
   // length. Their offset from `loc` may be far larger.
   INLINE double answer_size(const One& one, Row<Real> offset) const {
@@ -126,7 +116,7 @@ struct Responses : Shaped {
   // Whether the answer to a fit cancels, so that columns which only rounding parts would spoil it.
   INLINE bool cancels(Row<Real> offset, double size) const {
     auto term = [&](int j) { return rough(offset(j)) * design.lengths(j); };
-    return !has(shape, kTilt) && norm<Real>(p, term) > kCancelling * size;
+    return norm<Real>(p, term) > kCancelling * size;
   }
 
   // Writes the coefficients and the intercept, and changes `offset` to match what was written.
@@ -145,20 +135,9 @@ struct Responses : Shaped {
       if (shape.fit_intercept) levels = levels + (design.shift(j) + design.rest(j)) * coef;
     }
     Real intercept = 0;
-    if (shape.fit_intercept) intercept = one.shift - sum(levels) + one.rest + tilted_level(one);
+    if (shape.fit_intercept) intercept = one.shift - sum(levels) + one.rest;
     write(one.data[kIntercept], In(rough(intercept)));
     return finite && is_finite(In(rough(intercept)));
-  }
-
-  // Writes W r for the design's current slab, from √W r in Z's units.
-  INLINE void write_residual(const One& one, Row<Real> misfit) const {
-    const Part<Real> level = tilted_level(one) * one.gain;
-    const Plain<Real> unit = 1 / design.root_gain;
-    for (int i : parts<Real>(design.count)) {
-      const Rough root = design.roots(i), value = rough(misfit(i) - level * root);
-      store(one.data[kResidual] + design.roots_first + i, value * (root * unit) * (unit / one.gain),
-            design.count - i);
-    }
   }
 
  private:
@@ -170,11 +149,6 @@ struct Responses : Shaped {
   INLINE Part<Real> weighed(Part<Real> value, int i, Plain<Real> gain) const {
     if constexpr (kScaled) value = value * Rough(gain);
     return where(design.roots(i) == 0, 0, value * design.roots(i));
-  }
-
-  INLINE Real tilted_level(const One& one) const {
-    if (!has(shape, kTilt) || !shape.fit_intercept || design.anchor < 0) return 0;
-    return Real(*one.data[kInterceptTilt] * design.root_gain * design.root_gain) / design.total;
   }
 
   INLINE void begin(One& one) {

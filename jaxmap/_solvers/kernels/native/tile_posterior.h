@@ -25,12 +25,7 @@ struct TiledPosterior : TiledRidge<T> {
     Held<T> pivots = [](int) { return 1; };
     this->factorise([&](int k, const Held<T>& row, T pivot) {
       pivots = [&](int j) { return j + lane() == k ? Each(pivot) : pivots(j); };
-      // So far the row has the regression of column k on those before it.
-      const T gain = noise / square_root(pivot);
-      put_in_two(kTriangleInverse, kTriangleInverseLow, k, [&](int j) {
-        const int own = j + lane();
-        return own > k ? 0 : (own == k ? 1 : -row(j)) * unit(j) * gain;
-      });
+      put_in_two(kTriangleInverse, kTriangleInverseLow, k, this->direction(k, row, pivot, noise));
     });
     measure(pivots);
     bool trusted = this->drift <= T(kPromisedError<T>) && is_finite(Each(log_normaliser)).flags;

@@ -16,7 +16,10 @@ struct TiledRidge : Posed<T> {
   T norm, drift, optimality;
 
   INLINE void solve() {
-    factorise([](int, const Held<T>&, T) {});
+    factorise([&](int k, const Held<T>& row, T pivot) {
+      if (has(Known(), kGain)) this->data.put_row(kDirections, k, direction(k, row, pivot, 1));
+    });
+    if (has(Known(), kGain)) this->data.put(kGain, 0, norm);
     const bool trusted = substitute();
     this->report(coef, this->intercept_of(coef), trusted, 1, optimality);
   }
@@ -30,6 +33,16 @@ struct TiledRidge : Posed<T> {
   INLINE void factorise(Use use) {
     tableau.load(unit);
     norm = tableau.invert(T(kSmallestPivot) * rounding(), use), drift = rounding() * norm;
+  }
+
+  // Row k of a root of the inverse. Before its sweep, the tableau's row has the regression of
+  // column k on those before it.
+  INLINE Held<T> direction(int k, const Held<T>& row, T pivot, T size) const {
+    const T gain = size / square_root(pivot);
+    return [&](int j) {
+      const int own = j + lane();
+      return own > k ? 0 : (own == k ? 1 : -row(j)) * unit(j) * gain;
+    };
   }
 
   // Returns whether the coefficients are within the promise.

@@ -1,7 +1,7 @@
-"""Derivatives of a fit under a likelihood, and its Gaussian approximation.
+"""How the mode moves under a likelihood, and the Gaussian approximation there.
 
-A Newton step from the answer stays there, and does not care where exactly it starts. So the answer
-has the derivatives of the weighted fit, whatever the prior. An unknown σ adds one more equation.
+The mode has the derivatives of the weighted fit that stands for the likelihood, whatever the prior.
+An unknown σ adds one more equation.
 """
 
 from functools import partial
@@ -41,13 +41,6 @@ def _point(answer: Solution) -> Point:
     return Point(coef, intercept, jnp.where(valid, answer.noise, 1))
 
 
-def _step(fit: Task, options: Options, data: Dataset, weights: Array, point: Point) -> Point:
-    """The point where a Newton step ends."""
-    data = data.at(point.noise)
-    problem = data.working(data.linear(*point[:2]), weights, point.coef)
-    return _point(cascade.differentiable(fit, options, problem)._replace(noise=data.rows.noise))
-
-
 def _weights(data: Dataset, point: Point) -> Array:
     return data.at(point.noise).weights(data.linear(*point[:2]))
 
@@ -61,12 +54,21 @@ def _moved(
 ) -> Point:
     point, pilot = _point(given[0]), given[1]
     weights = _weights(standing, point)
+
+    def working_at(data: Dataset, noise: Array) -> Problem:
+        return data.at(noise).working(data.linear(*point[:2]), weights)
+
+    def step(data: Dataset, noise: Array) -> Point:
+        assert fit.smooth is not None
+        problems = working_at(data, noise), working_at(standing, point.noise)
+        return Point(**fit.smooth(*problems, given[0], options), noise=data.at(noise).rows.noise)
+
     if standing.observation.unknown is None:
-        return _step(fit, options, moving, weights, point)
+        return step(moving, point.noise)
 
     def at_noise(data: Dataset, noise: Array) -> Point:
         """The end of a step at this σ, with the σ that its residuals give."""
-        found = _step(fit, options, data, weights, point._replace(noise=noise))
+        found = step(data, noise)
         noise = data.robust_noise(linear := data.linear(*found[:2]))
         if pilot is not None:
             # The answer's own σ shows whether it stands on the floor.
@@ -121,7 +123,12 @@ def _approximate(
 ) -> Approximation:
     # The step restores the digits that the answer lost when it was rounded.
     point = _point(answer)
-    linear = data.linear(*_step(fit, options, data, _weights(data, point), point)[:2])
+    problem = data.at(point.noise).working(
+        data.linear(*point[:2]), _weights(data, point), point.coef
+    )
+    linear = data.linear(
+        *_point(cascade.differentiable(fit, options, problem)._replace(noise=point.noise))[:2]
+    )
     rows, predictor = data.at(point.noise).rows, linear + data.offset
     count = data.present.sum(dtype=linear.dtype)
     freedom = jnp.maximum(count - _fitted(data, count) - int(options.fit_intercept), 0)

@@ -1,5 +1,12 @@
-"""The Gaussian closed form `A⁻¹ XᵀWy`, from the Gram matrix, with a bound on its own error."""
+"""The MAP estimate under a Gaussian prior, with a bound on its own error:
 
+    w = loc + jnp.linalg.solve(XᵀWX + σ²Σ⁻¹, XᵀW(y - X loc))
+
+That is what `method="solve"` runs. Otherwise Cholesky's method solves, and one factor serves every
+y. A fit that the bound cannot vouch for is refined from its residual, or else left unfinished.
+"""
+
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -8,15 +15,16 @@ from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import when, while_loop
+from jaxmap._data.certify import allowed_error, quick_solution
 from jaxmap._data.design import Design, design_stages, in_range, respond
 from jaxmap._data.problem import Options, Problem, Solution, Target
-from jaxmap._linalg.factor import Factor
+from jaxmap._linalg import lapack
+from jaxmap._linalg.cholesky import Cholesky
 from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._model.accuracy import NEAR_ZERO, is_within
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._solvers.certify import allowed_error, quick_solution
 
-# Each refinement step multiplies the error by `rounding · ‖A⁻¹‖`. Beyond this, QR is quicker.
+# Each refinement step multiplies the error by `rounding · ‖A⁻¹‖`. Beyond this, passes are quicker.
 _SLOWEST_CONTRACTION = 0.05
 _REFINEMENT_STEPS = 3
 # Float64 has digits to spare under the promise, but its users expect to get them: it is
@@ -30,7 +38,7 @@ class _System(NamedTuple):
     design: Design
     ridge: Array  # σ² times the prior's precision: a diagonal or a matrix
     unit: Array  # 0 for a pinned coefficient
-    factor: Factor
+    factor: Cholesky
     inverse_norm: Array
     prior_rounding: Array  # the relative error of a matrix `ridge`, which refinement cannot see
     solve_error: Array  # relative
@@ -42,13 +50,20 @@ def penalise(ridge: Array, offset: Array) -> Array:
     return ridge * offset if ridge.ndim == 1 else dot(offset, ridge)
 
 
-def _factorise(by_lu: bool, design: Design, penalty: Penalty) -> _System:
+def solver(options: Options, factor: Cholesky) -> Callable[[Array], Array]:
+    """The function that multiplies by `A⁻¹`."""
+    if options.method == "solve":
+        return partial(lapack.looping_on_cpu(jnp.linalg.solve), factor.matrix)
+    return factor.solve
+
+
+def _factorise(design: Design, penalty: Penalty) -> _System:
     assert design.gram is not None
     p = len(design.squares)
     pinned, ridge = penalty.pinned(p), penalty.ridge(p)
     diagonal = design.squares + (ridge if ridge.ndim == 1 else jnp.diag(ridge))
     unit = jnp.where(pinned, 0, lax.rsqrt(diagonal))
-    factor = Factor.of_gram(design.gram + (ridge if ridge.ndim == 2 else 0), unit, by_lu)
+    factor = Cholesky.of(design.gram + (ridge if ridge.ndim == 2 else 0), unit)
     inverse_norm = factor.inverse_norm()
     prior_rounding = jnp.asarray(0 if ridge.ndim == 1 else roundoff(ridge), ridge.dtype)
     if penalty.cov is not None and penalty.spectrum is not None:
@@ -66,9 +81,9 @@ class _Refinement(NamedTuple):
     steps: Array
 
 
-def _solve(system: _System, target: Target) -> Solution:
+def _solve(options: Options, system: _System, target: Target) -> Solution:
     design, ridge, unit, factor, inverse_norm, *_ = system
-    response = respond(design, target)
+    response, solve = respond(design, target), solver(options, factor)
     loc, contracts = response.loc, system.solve_error < _SLOWEST_CONTRACTION
 
     def accurate(state: _Refinement) -> Array:
@@ -77,8 +92,8 @@ def _solve(system: _System, target: Target) -> Solution:
     def refine(state: _Refinement) -> _Refinement:
         offset = unit * state.scaled
         residual = response.y - design.predict(loc + offset)
-        neg_gradient = design.correlate(residual) + response.tilt - penalise(ridge, offset)
-        step = factor.solve(unit * neg_gradient)
+        neg_gradient = design.correlate(residual) - penalise(ridge, offset)
+        step = solve(unit * neg_gradient)
         # The gradient's own rounding passes for signal, so the step does not show it.
         unseen = roundoff(unit) * jnp.sqrt(jnp.sum(design.weigh(residual) * residual))
         unseen += system.prior_rounding * norm(state.scaled)
@@ -91,14 +106,17 @@ def _solve(system: _System, target: Target) -> Solution:
         return refinable & system.valid & (spare | ~accurate(state))
 
     side = unit * response.correlations_at_loc()
-    scaled = factor.solve(side)
+    scaled = solve(side)
     size = jnp.maximum(norm(scaled) + norm(loc * design.lengths), NEAR_ZERO * response.length)
-    assert factor.matrix is not None
     violations = side - dot(scaled, factor.matrix)
     first = _Refinement(scaled, system.solve_error * size, violations, jnp.int32(1))
     state = when(inexact(first), partial(while_loop, inexact, refine), first)
     coef, trusted = loc + unit * state.scaled, contracts & accurate(state)
-    return quick_solution(response, coef, state.violations, trusted, system.valid, state.steps)
+    found = quick_solution(response, coef, state.violations, trusted, system.valid, state.steps)
+    if not options.keeps_root:
+        return found
+    gain = jnp.where(contracts, inverse_norm, jnp.inf)
+    return found._replace(directions=factor.directions * unit[None], gain=gain)
 
 
 def stages(problem: Problem, options: Options) -> list[Stage]:
@@ -106,6 +124,6 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     n, p = problem.X.shape[-2:]
     return [
         *design_stages(problem, options),
-        Stage(partial(_factorise, options.method == "solve"), problem.penalty, 2 * p * p),
-        Stage(_solve, problem.target, n + 2 * p),
+        Stage(_factorise, problem.penalty, 2 * p * p),
+        Stage(partial(_solve, options), problem.target, n + 2 * p),
     ]

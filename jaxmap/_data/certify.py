@@ -7,7 +7,7 @@ from jaxmap._data.design import Response
 from jaxmap._data.problem import Solution
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import norm
-from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_error
+from jaxmap._model.accuracy import NEAR_ZERO, is_within, promised_error
 from jaxmap._model.status import UNFINISHED, blanked, is_valid, status_of
 
 
@@ -44,18 +44,10 @@ def quick_solution(
     steps: Array | int = 1,
 ) -> Solution:
     """The answer of a solver that works from a `Design`, and hands on what it cannot trust."""
-    design, target, residual = response.design, response.target, None
     optimality, valid = optimality_of(violations, response.size), valid & response.valid
-    trusted &= response.in_range & jnp.isfinite(coef).all() & target.accepts(optimality)
-    if target.tilt is not None:
-        # A derivative is made of weighted residuals, and a heavy row's is a small difference.
-        residual = design.weigh(response.residual(blanked(coef, valid)))
-        moved = 4 * design.rounding * (response.length + norm(coef * design.lengths))
-        heaviest = jnp.sqrt(design.row_weights.max())
-        trusted &= is_within(moved * heaviest, ACCEPTED_ERROR / 3 * norm(residual))
+    trusted &= response.in_range & jnp.isfinite(coef).all() & response.target.accepts(optimality)
     status = status_of(trusted, valid, UNFINISHED)
-    found = solution(coef, response.intercept(coef), status, steps, optimality)
-    return found._replace(residual=residual)
+    return solution(coef, response.intercept(coef), status, steps, optimality)
 
 
 def whitened_solution(

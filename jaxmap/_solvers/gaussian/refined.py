@@ -1,8 +1,8 @@
-"""The careful Gaussian solver: QR, then refinement against equations evaluated with extra digits.
+"""The careful Gaussian solver: the factor in passes, then refinement with extra digits.
 
 The unknowns are the weighted residual u, the coefficients x and, for a covariance, `α = Σ⁻¹d`:
 
-    u + √ω Z x = √ω y,      Zᵀ√ω u + tilt = P d  (or α),      Σ α = d.
+    u + √ω Z x = √ω y,      Zᵀ√ω u = P d  (or α),      Σ α = d.
 
 The user's matrix is only ever multiplied. Its root serves the factorisation, whose error the
 refinement removes, so the last correction measures what error is left. α is kept in the range of
@@ -19,16 +19,19 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import select, while_loop
+from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
-from jaxmap._linalg import augmented
 from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.pairs import Pair, accurate_dot, split
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
-from jaxmap._model.accuracy import BLUR_ROUNDINGS, CANCELLING
-from jaxmap._model.status import blanked, status_of
-from jaxmap._solvers.certify import optimality_of, solution
+from jaxmap._model.status import status_of
+from jaxmap.core import factor as factors
+from jaxmap.core.factor import Factor, Rows
+from jaxmap.core.passes import Resolution
 
+# Rounding moves a unit column by a few of these, so no shorter direction can be resolved.
+_RESOLVED_ROUNDINGS = 16
 _MOST_STEPS = 20
 # A correction of this many roundings is the last worth making.
 _SETTLED_ROUNDINGS = 4
@@ -40,6 +43,11 @@ _EXEMPT_STEPS = 4
 _ACCEPTED_ERROR = 1e-3
 # Under this share of ‖y‖, an answer counts as near zero.
 _NEAR_ZERO = 0.01
+
+
+def resolution_for(options: Options, like: Array) -> Resolution:
+    """The finest resolution that these floats allow."""
+    return Resolution(_RESOLVED_ROUNDINGS * roundoff(like), by_qr=options.method == "qr")
 
 
 class Point(NamedTuple):
@@ -54,33 +62,39 @@ class Factorised(NamedTuple):
     """The equations' matrix, ready for solves."""
 
     prior: Shrinkage
-    factor: augmented.Augmented
+    rows: Rows  # in the units of the factor, with any of a precision's
+    factor: Factor
+    root_ridge: Array
     basis: Array | None  # for a covariance, d = basis · v with v standard normal
+
+    def solve(self, f: Array, g: Array) -> tuple[Array, Array]:
+        f, stiffness = jnp.pad(f, (0, len(self.rows.X) - len(f))), self.root_ridge**2
+        u, v = self.factor.roots.refined(self.rows, lambda v: stiffness * v, f, g)
+        return u[: len(self.prior.columns.Z)], v
 
     def correct(self, misfit: Point) -> Point:
         """The correction that removes this misfit, as far as the factor is exact."""
         f, g, h = misfit
-        n, q = self.prior.columns.Z.shape
         if self.basis is None or h is None or self.prior.inverse_root is None:
-            extra_rows = 0 if self.prior.matrix_root is None else self.prior.matrix_root.shape[1]
-            u, x = self.factor.solve(jnp.pad(f, (0, extra_rows)), g)
-            return Point(u[:n], x, None)
-        weighted, jump = self.prior.columns.weighted, jnp.pad(h, (0, q - len(h)))
-        u, v = self.factor.solve(f - dot(weighted, jump), dot(g, self.basis))
+            return Point(*self.solve(f, g), None)
+        jump = jnp.pad(h, (0, len(g) - len(h)))
+        u, v = self.solve(f - dot(self.prior.columns.weighted, jump), dot(g, self.basis))
         return Point(u, jump + dot(self.basis, v), dot(self.prior.inverse_root, v[: len(h)]))
 
 
-def _factorise(prior: Shrinkage, _: None) -> Factorised:
-    design, root_ridge, free, basis = prior.columns.weighted, prior.root_ridge, prior.movable, None
+def _factorise(options: Options, prior: Shrinkage, _: None) -> Factorised:
+    rows, root_ridge, free, basis = prior.columns.weighted, prior.root_ridge, prior.movable, None
     if prior.matrix_root is not None and prior.cov is None:
-        design = jnp.concatenate([design, prior.matrix_root.T])
+        rows = jnp.concatenate([rows, prior.matrix_root.T])
     elif prior.matrix_root is not None:
         is_feature = jnp.arange(len(free)) < len(prior.matrix_root)
         basis = jnp.pad(prior.matrix_root, (0, len(free) - len(prior.matrix_root)))
         basis += jnp.diag(~is_feature).astype(basis.dtype)
-        design, root_ridge = dot(design, basis), is_feature.astype(basis.dtype)
+        rows, root_ridge = dot(rows, basis), is_feature.astype(basis.dtype)
         free |= is_feature
-    return Factorised(prior, augmented.factorise(design, root_ridge, free), basis)
+    scale = jnp.where(free, 1 / root_ridge, 0)
+    factor = factors.factorise(rows, scale, resolution_for(options, rows))
+    return Factorised(prior, Rows(rows), factor, root_ridge, basis)
 
 
 def _matrix_times(prior: Shrinkage, vector: Array) -> Pair:
@@ -98,7 +112,6 @@ def _misfit(standard: Standard, point: Point) -> Point:
     root_omega = jnp.sqrt(prior.columns.omega)
     f = root_omega * standard.residual(point.x) - point.u
     coarse, fine = prior.columns.correlate(point.u / root_omega)
-    coarse += standard.tilt
     if prior.cov is not None and point.alpha is not None:
         p = len(point.alpha)
         implied = _matrix_times(prior, point.alpha)
@@ -113,15 +126,12 @@ def _misfit(standard: Standard, point: Point) -> Point:
 def _follows_rounding(system: Factorised, standard: Standard, x: Array) -> Array:
     """Whether x cancels, along columns that only the rounding of X to float32 parts."""
     columns, offset = system.prior.columns, x - standard.centre
-    blur = lengths = norm(columns.weighted, 0)
+    lengths, levels = norm(columns.weighted, 0), jnp.zeros_like(x)
     if columns.shift is not None:
         levels = jnp.append(columns.shift, 0) * columns.unit * norm(jnp.sqrt(columns.weights))
-        blur = jnp.hypot(lengths, levels)
-    # Such an x lies along the weakest direction, so one step of inverse iteration measures that.
-    blur *= BLUR_ROUNDINGS * roundoff(jnp.float32)
-    image = system.correct(Point(0 * columns.omega, blur * blur * offset, None)).x
-    cancels = norm(lengths * offset) > CANCELLING * standard.size
-    return cancels & (norm(blur * image) > norm(blur * offset))
+    blur = factors.blur_of(lengths, levels, roundoff(jnp.float32))
+    follows = factors.follows_rounding(system.factor.roots, system.rows, blur, offset)
+    return factors.cancels(lengths, offset, standard.size) & follows
 
 
 class _Refinement(NamedTuple):
@@ -139,14 +149,14 @@ def _solve(options: Options, system: Factorised, target: Target) -> Solution:
     u = roundoff(start)
     is_feature = jnp.arange(len(start)) < len(standard.loc)
 
-    def size(x: Array) -> Array:
+    def size_of(x: Array) -> Array:
         features = norm(jnp.where(columns.seen & is_feature, x, 0))
         return jnp.maximum(features, _NEAR_ZERO * norm(standard.y.high)) + u * u
 
     def refine(state: _Refinement) -> _Refinement:
         step = system.correct(_misfit(standard, state.point))
         point = jax.tree.map(jnp.add, state.point, step)
-        change = norm(jnp.where(columns.seen, step.x, 0)) / size(point.x)
+        change = norm(jnp.where(columns.seen, step.x, 0)) / size_of(point.x)
         stalled = (state.steps >= _EXEMPT_STEPS) & ~(change < _STALLED * state.change)
         best = select(change < state.best[0], (change, point.x), state.best)
         return _Refinement(point, change, best, stalled, state.steps + 1)
@@ -170,9 +180,9 @@ def _solve(options: Options, system: Factorised, target: Target) -> Solution:
 
     # The extra digits run out too, and what they miss is the same at every step.
     extra_digits = min(1, math.sqrt(len(residual)) * 2.0 ** -(jnp.finfo(x.dtype).nmant // 2))
-    unseen = u * extra_digits * factor.inverse_norm * norm(state.point.u) / size(x)
+    unseen = u * extra_digits * factor.inverse_norm * norm(state.point.u) / size_of(x)
     solved = ~factor.singular & (state.change + unseen <= _ACCEPTED_ERROR)
-    if options.from_floats and x.dtype == "f8" and prior.cov is None and target.tilt is None:
+    if options.from_floats and x.dtype == "f8" and prior.cov is None:
         solved &= ~_follows_rounding(system, standard, x)
     coef, intercept = standard.to_user(x)
     solved = (solved | ~columns.row_scale.any()) & jnp.isfinite(coef.astype(options.dtype)).all()
@@ -181,7 +191,7 @@ def _solve(options: Options, system: Factorised, target: Target) -> Solution:
     offset = x - standard.centre
     if system.basis is not None and state.point.alpha is not None:
         neg_gradient = gradient - jnp.pad(state.point.alpha, (0, len(x) - len(standard.loc)))
-        violations = factor.unit * dot(neg_gradient, system.basis)
+        violations = dot(neg_gradient, system.basis) / jnp.hypot(norm(system.rows.X, 0), 1)
     else:
         prior_gradient = (
             prior.root_ridge**2 * offset
@@ -192,14 +202,10 @@ def _solve(options: Options, system: Factorised, target: Target) -> Solution:
     optimality = optimality_of(violations, standard.size)
     status = status_of(solved & target.accepts(optimality), standard.valid)
     found = solution(coef, intercept, status, state.steps, optimality)
-    if target.tilt is None:
+    if not options.keeps_root:
         return found
-    weight = blanked(standard.y_scale * columns.weight_root**2, standard.valid)
-    if (alpha := state.point.alpha) is not None:
-        alpha += _misfit(standard, state.point).x[: len(coef)]  # the part outside the range
-        alpha *= weight / columns.unit[: len(coef)]
-    residual = state.point.u * jnp.sqrt(columns.omega) * columns.row_scale * weight
-    return found._replace(residual=residual, alpha=alpha)
+    size = len(coef) if prior.matrix_root is not None else min(len(coef), len(residual))
+    return found._replace(directions=jnp.zeros((size, size), x.dtype), gain=unknown)
 
 
 def stages(problem: Problem, options: Options) -> list[Stage]:
@@ -207,6 +213,6 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     n, p = problem.X.shape[-2:]
     return [
         *standard_stages(problem, options),
-        Stage(_factorise, None, augmented.floats(n, p)),
+        Stage(partial(_factorise, options), None, factors.floats(n, p)),
         Stage(partial(_solve, options), problem.target, 4 * (n + p)),
     ]

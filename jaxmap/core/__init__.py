@@ -1,0 +1,1 @@
+"""The mathematics of one dataset, as the product runs it. Each file opens with its formula."""
