@@ -26,7 +26,6 @@ from jaxmap._model.results import Fit
 from jaxmap._model.significance import PermutationTest, Significance
 from jaxmap._model.status import ConvergenceWarning, FitError, Status
 from jaxmap._model.tuning_results import Path, Tuned
-from jaxmap._solvers.fista import fista, fista_params
 from jaxmap._storage import exporting as _exporting  # noqa: F401 (it registers the pytrees)
 from jaxmap._storage.files import load, save
 from jaxmap._storage.state import restore as _restore  # noqa: F401 (pickles call it)
@@ -36,6 +35,7 @@ from jaxmap._streaming.sources import fit_batches, fit_stream
 from jaxmap._streaming.statistics import posterior_stream, tune_stream
 from jaxmap._streaming.stream import FitStream
 from jaxmap._streaming.summary import RowSummary, summarize
+from jaxmap.core.proximal import fista, fista_params
 
 __all__ = [
     "Bernoulli",

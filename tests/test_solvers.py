@@ -6,10 +6,10 @@ from calls import first_turn
 from cases import broadcast_case
 from reference import assert_right
 
+from jaxmap._solvers import active_set
 from jaxmap._solvers.cascade import staged
 from jaxmap._solvers.gaussian import dual, refined, spectral
-from jaxmap._solvers.sparse import pivoting, support_newton
-from jaxmap.core import closed_form
+from jaxmap.core import closed_form, lasso
 
 OWN = {"X": (5,), "y": (5,)}
 MEANT_FOR = {
@@ -19,9 +19,9 @@ MEANT_FOR = {
     "dual": (staged(dual.stages), "gaussian", OWN, 5, 40),
     "spectral": (staged(spectral.stages), "gaussian", {"noise_scale": (9,)}, 40, 6),
     "refined": (staged(refined.stages, wide=True), "cov", OWN, 40, 6),
-    "pivoting": (pivoting.solve, "elastic", OWN, 40, 6),
-    "pivoting, wide": (pivoting.solve, "laplace", OWN, 20, 90),
-    "support Newton": (staged(support_newton.stages), "laplace", OWN, 40, 6),
+    "proximal loop": (staged(lasso.stages), "elastic", OWN, 40, 6),
+    "proximal loop, wide": (staged(lasso.stages), "laplace", OWN, 20, 90),
+    "active set": (staged(active_set.stages), "laplace", OWN, 40, 6),
 }
 
 
@@ -34,8 +34,8 @@ def test_a_solver_needs_no_other(name):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_pivoting_follows_a_path_alone(order):
+def test_the_proximal_loop_follows_a_path_alone(order):
     case = broadcast_case("laplace", {})
     factors = np.geomspace(0.1, 30, 7, dtype=np.float32)[::order]
     along = case.but(scale=factors[:, None] * np.float32(case.scale))
-    assert_right(along, first_turn(case, np.float32, factors, pivoting.solve))
+    assert_right(along, first_turn(case, np.float32, factors, staged(lasso.stages)))

@@ -14,7 +14,7 @@ from jaxmap._batching.control import any_in_chunk
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import finite_rows, present_rows, shifted, typical_row
 from jaxmap._linalg.elementwise import square_root
-from jaxmap._linalg.products import apply, norm, row_dot, row_dot_error
+from jaxmap._linalg.products import apply, norm, row_dot, row_dot_error, times_vector
 
 # The products of each row with itself are kept, to serve many masks, up to this many floats.
 _MOST_ROW_PRODUCTS = 2**22
@@ -79,7 +79,11 @@ class Design(NamedTuple):
 
     def multiply(self, coef: Array) -> Array:
         """The Gram matrix times a vector."""
-        return self.correlate(self.predict(coef)) if self.gram is None else row_dot(coef, self.gram)
+        return (
+            self.correlate(self.predict(coef))
+            if self.gram is None
+            else times_vector(self.gram, coef)
+        )
 
 
 def _measured(

@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import alike, fori_loop, select, when, while_loop
+from jaxmap._batching.control import alike, when
 from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
@@ -26,8 +25,8 @@ from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, status_of
 from jaxmap._solvers import least_squares
 from jaxmap._solvers.barrier import central_point
-from jaxmap._solvers.fista import fista, fista_params
 from jaxmap._solvers.least_squares import LeastSquares, Prepared
+from jaxmap.core.proximal import Review, descend
 
 # A Newton step costs about as much as this many proximal ones.
 _STEPS_PER_ROUND = 16
@@ -99,15 +98,6 @@ class ProximalMap(NamedTuple):
         return w + self.unit * lax.custom_linear_solve(partial(dot, jacobian), misfit, *solves)
 
 
-class _Iterate(NamedTuple):
-    params: Array
-    optimiser: optax.OptState
-    steps: Array
-    error: Array
-    optimality: Array
-    settled: Array
-
-
 def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
     (penalty, target), p = arguments, len(prepared[2])
     valid = least_squares.is_usable(prepared[0], *arguments)
@@ -116,26 +106,8 @@ def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
     loc, y_length = data.response.loc, norm(data.y) / data.penalty.noise
     size, shares = y_length + norm(loc / mapping.unit), mapping.step_size / mapping.unit**2
     limit = _MOST_STEPS if target.max_steps is None else target.max_steps
-    optimiser = fista(mapping.prior.prox, mapping.step_size)
 
-    def step(_: int, state: _Iterate) -> _Iterate:
-        updates, inner = optimiser.update(
-            mapping.gradient(state.params), state.optimiser, state.params
-        )
-        params, steps = optax.apply_updates(state.params, updates), state.steps + 1
-        moved = state._replace(params=params, optimiser=inner, steps=steps)
-        return select(state.steps < limit, moved, state)
-
-    def afresh(state: _Iterate, groups: Grouping) -> _Iterate:
-        point = central_point(data, groups)
-        return state._replace(params=point, optimiser=optimiser.init(point))
-
-    def one_round(state: _Iterate) -> _Iterate:
-        if isinstance(penalty.other, Grouping):
-            is_hard = (state.steps == _HARD_STEPS) & ~state.settled
-            state = when(is_hard, partial(afresh, groups=penalty.other), state)
-        state = fori_loop(_STEPS_PER_ROUND, step, state)
-        w = fista_params(state.optimiser)
+    def review(w: Array, steps: Array) -> Review:
         misfit = mapping.misfit(w)
         inverse = lapack.solve(mapping.jacobian(w), jnp.eye(p, dtype=w.dtype))
         newton, scaled = dot(inverse, misfit), w / mapping.unit
@@ -145,22 +117,28 @@ def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
         settled = (norm(newton) <= unseen) & jnp.isfinite(unseen) | (norm(misfit) <= norm(rounding))
         settled |= (target.tol is not None) & target.accepts(optimality)
         error = (norm(newton) + unseen) / jnp.maximum(norm(scaled), NEAR_ZERO * y_length)
-        state = state._replace(error=error, optimality=optimality, settled=settled)
-        leap = mapping.apply(w + mapping.unit * newton)
-        better = ~settled & (state.steps < limit) & (norm(mapping.misfit(leap)) < norm(misfit))
-        return select(better, state._replace(params=leap, optimiser=optimiser.init(leap)), state)
+        leap, goes_on = mapping.apply(w + mapping.unit * newton), ~settled & (steps < limit)
+        better = goes_on & (norm(mapping.misfit(leap)) < norm(misfit))
+        if isinstance(groups := penalty.other, Grouping):
+            is_hard = goes_on & (steps == _HARD_STEPS)
+            leap, better = (
+                when(is_hard, lambda _: central_point(data, groups), leap),
+                better | is_hard,
+            )
+        return Review(jnp.where(better, leap, w), better, settled, (settled, error, optimality))
 
-    start, unknown = data.start, jnp.full_like(size, jnp.inf)
-    first = _Iterate(start, optimiser.init(start), jnp.int32(0), unknown, unknown, ~valid)
-    state = while_loop(lambda state: ~state.settled & (state.steps < limit), one_round, first)
-    coef = fista_params(state.optimiser)
+    unknown, prox = jnp.full_like(size, jnp.inf), mapping.prior.prox
+    first = Review(mapping.apply(data.start), ~valid, ~valid, (~valid, unknown, unknown))
+    (coef, _, _, (settled, error, optimality)), steps = descend(
+        mapping.gradient, prox, mapping.step_size, review, first, _STEPS_PER_ROUND, limit
+    )
     allowed = least_squares.allowed_error(coef, ACCEPTED_ERROR / 10)
-    accurate = (state.error <= allowed) | (state.optimality == 0) & (size == 0)
-    trusted = state.settled & (accurate if target.tol is None else target.accepts(state.optimality))
+    accurate = (error <= allowed) | (optimality == 0) & (size == 0)
+    trusted = settled & (accurate if target.tol is None else target.accepts(optimality))
     trusted &= data.in_range(data.gram) & data.in_range(mapping.hessian)
-    failure = jnp.where(state.settled, Status.ILL_CONDITIONED.value, Status.MAX_STEPS.value)
+    failure = jnp.where(settled, Status.ILL_CONDITIONED.value, Status.MAX_STEPS.value)
     status = status_of(trusted, valid, failure)
-    return solution(coef, data.response.intercept(coef), status, state.steps, state.optimality)
+    return solution(coef, data.response.intercept(coef), status, steps, optimality)
 
 
 def stages(problem: Problem, options: Options) -> list[Stage]:

@@ -5,15 +5,14 @@ from functools import partial
 from jaxmap._batching.stages import count
 from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._model.priors.bounded import Box
-from jaxmap._solvers import bounded, fixed_point
+from jaxmap._solvers import active_set, bounded, fixed_point
 from jaxmap._solvers.cascade import Solver, Task, fit_shapes, staged
 from jaxmap._solvers.gaussian import dual, refined, spectral
 from jaxmap._solvers.kernels import call as kernels
 from jaxmap._solvers.kernels import matrix_priors
 from jaxmap._solvers.kernels.plan import may_outgrow
 from jaxmap._solvers.reweighting import newton
-from jaxmap._solvers.sparse import pivoting, support_newton
-from jaxmap.core import closed_form
+from jaxmap.core import closed_form, lasso
 
 # A kernel gives each design to one thread. With fewer designs than this, and a Gram matrix that
 # takes more multiplications than this, XLA's threaded products are the faster way.
@@ -28,7 +27,7 @@ def _finish_lasso(problem: Problem, options: Options, previous: Solution | None)
     if previous is not None:
         target = problem.target._replace(init=previous.coef, steps_taken=previous.num_steps)
         problem = problem._replace(target=target)
-    return staged(support_newton.stages, wide=True)(problem, options, previous)
+    return staged(active_set.stages, wide=True)(problem, options, previous)
 
 
 def _jax_solvers(problem: Problem, options: Options) -> list[Solver]:
@@ -38,7 +37,7 @@ def _jax_solvers(problem: Problem, options: Options) -> list[Solver]:
     if penalty.other is not None:
         return [staged(fixed_point.stages, wide=True)]
     if penalty.is_sparse:
-        return [_finish_lasso] if options.method == "fista" else [pivoting.solve, _finish_lasso]
+        return [staged(lasso.stages), _finish_lasso]
     last, is_wide = staged(refined.stages, wide=True), p > n and penalty.precision is None
     if options.method == "qr" or (is_wide and penalty.cov is not None):
         return [last]

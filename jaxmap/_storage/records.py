@@ -35,9 +35,9 @@ from jaxmap._posterior.estimate import ResidualSums
 from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.nuisance import Nuisance
-from jaxmap._solvers.fista import FistaState
 from jaxmap._streaming.ragged import Padded
 from jaxmap._streaming.summary import RowSummary
+from jaxmap.core.proximal import FistaState
 
 VERSION = 3
 

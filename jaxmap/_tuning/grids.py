@@ -27,10 +27,10 @@ from jaxmap._model.priors.penalty import Penalty
 from jaxmap._solvers import cascade
 from jaxmap._solvers.reweighting import working
 from jaxmap._solvers.routes import SOLVE
-from jaxmap._solvers.sparse.form import Hessian, pose, scale_columns
 from jaxmap._tuning import directions
 from jaxmap._tuning.directions import Directions
 from jaxmap._tuning.singular import rounding
+from jaxmap.core.lasso import Hessian, pose, scale_columns
 
 # Neighbouring penalties then differ by 15% (Laplace) or about 50% (Gaussian), over which a
 # held-out error barely moves.

@@ -1,6 +1,12 @@
-"""FISTA, the accelerated proximal gradient method, as an optax transformation."""
+"""The proximal loop, which minimises a smooth f plus a g that is known by its prox:
+
+    x = prox(z - step · ∇f(z), step),    z = x + momentum · (x - the x before)
+
+`fista` is that step as an optax transformation. `descend` is the one loop that drives it.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +14,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.typing import ArrayLike
+
+from jaxmap._batching.control import fori_loop, select, when, while_loop
 
 
 class FistaState(NamedTuple):
@@ -85,3 +93,45 @@ def fista_params(state: Any) -> Any:
     if len(found) != 1:
         raise ValueError(f"Expected the state of one fista optimiser, but found {len(found)}.")
     return found[0].iterate
+
+
+class Review(NamedTuple):
+    """What a solver makes of the loop's point, as by an exact solve on its support."""
+
+    point: Array  # the answer so far
+    restarts: Array  # whether the loop is to go on from there, with no momentum
+    is_done: Array
+    notes: Any  # the solver's own
+
+
+def descend(
+    gradient: Callable[[Array], Array],
+    prox: Callable[[Array, Any], Array],
+    step_size: Array,
+    review: Callable[[Array, Array], Review],
+    first: Review,
+    steps_per_round: int,
+    limit: Array | int,
+) -> tuple[Review, Array]:
+    """Take rounds of steps from the first point, and return the last review and the steps taken.
+
+    `review(point, steps)` comes before each round, since on an accelerator a test waits for the host.
+    """
+    optimiser = fista(prox, step_size)
+
+    def step(_: int, loop: tuple) -> tuple:
+        params, state, steps = loop
+        updates, state = optimiser.update(gradient(params), state, params)
+        moved = optax.apply_updates(params, updates), state, steps + 1
+        return moved if isinstance(limit, int) else select(steps < limit, moved, loop)
+
+    def one_round(last: tuple[Review, tuple]) -> tuple[Review, tuple]:
+        _, state, steps = loop = last[1]
+        found = review(fista_params(state), steps)
+        loop = select(found.restarts, (found.point, optimiser.init(found.point), steps), loop)
+        found = found._replace(is_done=found.is_done | (steps >= limit))
+        return found, when(~found.is_done, partial(fori_loop, steps_per_round, step), loop)
+
+    start = first.point, optimiser.init(first.point), jnp.int32(0)
+    found, (*_, steps) = while_loop(lambda last: ~last[0].is_done, one_round, (first, start))
+    return found, steps

@@ -1,4 +1,4 @@
-"""The careful Laplace solver: a proximal loop, then exact solves on the support until it is right.
+"""The active set that finishes what the proximal loop leaves of a Laplace fit, with extra digits.
 
 With the signs fixed, the objective is a quadratic. Each round solves it against a gradient
 with extra digits, and moves toward that minimum until a coefficient reaches `loc` and leaves. At
@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.control import while_loop
-from jaxmap._data.certify import solution
+from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
 from jaxmap._linalg.cholesky import probe
@@ -23,15 +23,11 @@ from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_gap
+from jaxmap._model.priors.separable import violations
 from jaxmap._model.status import Status, status_of
-from jaxmap._solvers.sparse import proximal
 from jaxmap.core.factor import Factor, Rows, factorise, floats, is_wide
 from jaxmap.core.passes import Resolution
 
-# The proximal loop hands over at this optimality, or after this many steps: by then it has found
-# most of the support, and exact solves are the faster way to the rest.
-_HANDOVER = 3e-4
-_MOST_PROXIMAL_STEPS = 1000
 # Just enough ridge to resolve dependent columns. The step along their null space is then
 # long, and ends where one of them leaves.
 _DAMPING_ROUNDINGS = 64
@@ -226,26 +222,22 @@ def _start(standard: Standard, baseline: Array, init: Array | None) -> Array:
     return jnp.where(usable & ~(prior.one_sided & (x < baseline)), x, baseline)
 
 
-def _solve(
-    options: Options, has_ridge: bool, prepared: tuple[Shrinkage, proximal.Metric], target: Target
-) -> Solution:
-    prior, metric = prepared
+def _solve(options: Options, has_ridge: bool, prior: Shrinkage, target: Target) -> Solution:
     standard = standardise(prior, target)
     baseline, residual = standard.baseline()
     length = standard.length(residual)
     n, q = prior.columns.Z.shape
     taken = jnp.int32(0) if target.steps_taken is None else target.steps_taken
     # Room for every column to leave, and for a full support to be exchanged many times over.
-    budget = jnp.int32(_MOST_PROXIMAL_STEPS + 100 + q + 20 * min(n, q))
+    budget = jnp.int32(100 + q + 20 * min(n, q))
     if target.max_steps is not None:
         budget = target.max_steps - taken
-    tol = _HANDOVER if target.tol is None else jnp.maximum(target.tol, _HANDOVER)
-    start = _start(standard, baseline, target.init)
-    limit = jnp.minimum(budget - budget // 4, _MOST_PROXIMAL_STEPS)
-    x, steps = proximal.descend(standard, metric, start, tol, limit)
+    x, steps = _start(standard, baseline, target.init), jnp.int32(0)
 
     def optimality(state: _ActiveSet) -> Array:
-        return proximal.optimality(standard, state.x - standard.centre, state.neg_gradient.value)
+        offset, pull = state.x - standard.centre, state.neg_gradient.value
+        failing = violations(offset, pull, standard.l1, prior.one_sided)
+        return optimality_of(standard.column_units * failing, standard.size)
 
     def within_tol(state: _ActiveSet) -> Array:
         return jnp.bool_(False) if target.tol is None else optimality(state) <= target.tol
@@ -287,6 +279,5 @@ def stages(problem: Problem, options: Options) -> list[Stage]:
     (n, p), has_ridge = problem.X.shape[-2:], problem.penalty.gaussian_scale is not None
     return [
         *standard_stages(problem, options),
-        Stage(lambda prior, _: (prior, proximal.metric(prior)), None, p),
         Stage(partial(_solve, options, has_ridge), problem.target, floats(n, p)),
     ]
