@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 import jaxmap as jm
-from jaxmap._batching.chunks import chunking_for
+from jaxmap._batching.sharding import chunking_for
 from jaxmap._data.problem import Options
 from jaxmap._posterior import queries, tasks
 from jaxmap._solvers.kernels import tails

@@ -158,3 +158,56 @@ def test_statistics_of_a_sharded_batch():
     for found, expected in zip(read(jax.device_put(y, sharding)), read(y), strict=True):
         assert found.sharding.is_equivalent_to(sharding, found.ndim)
         np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+MAPPED = {
+    "fit": lambda X, y: jm.fit(X, y, jm.Gaussian(scale=np.inf)).coef,
+    "JAX route": lambda X, y: jm.fit(X, y, jm.Laplace(), method="jax", fit_intercept=True).coef,
+    "gradient": jax.grad(lambda X, y: jm.fit(X, y, jm.Gaussian()).coef.sum(), 1),
+    "posterior": lambda X, y: jm.posterior(X, y, jm.Gaussian()).predictive(X)[1],
+}
+
+
+@pytest.mark.parametrize(("name", "devices"), [*((name, 4) for name in MAPPED), ("fit", 1)])
+def test_vmap_over_an_explicit_mesh(name, devices):
+    mesh = jax.make_mesh(
+        (devices,), ("batch",), (AxisType.Explicit,), devices=jax.devices()[:devices]
+    )
+    sharding, (X, y, _) = NamedSharding(mesh, P("batch")), make_data()
+    mapped, spread = jax.vmap(MAPPED[name], (None, 0)), jax.device_put(y, sharding)
+    compiled = jax.jit(mapped).lower(X[0], spread).compile()
+    assert collectives(compiled) == []
+    # Outside `jit`, JAX's own `grad` needs the mesh to be set.
+    for found in (compiled(X[0], spread), *([] if name == "gradient" else [mapped(X[0], spread)])):
+        assert found.sharding.is_equivalent_to(sharding, found.ndim)
+        np.testing.assert_allclose(found, mapped(X[0], y), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "method"), [(AxisType.Explicit, "auto"), (AxisType.Auto, "jax")]
+)
+@pytest.mark.parametrize("prior", [jm.Gaussian(scale=np.inf), jm.Gaussian(precision=np.eye(5))])
+def test_sharded_rows_are_summed_and_never_gathered(axis_type, method, prior):
+    rng, n = np.random.default_rng(0), 5200
+    X, y, weights = (rng.random(shape, np.float32) for shape in ((n, 5), n, n))
+    X[:, 1] = X[:, 0] + 1e-3 * X[:, 1]  # which needs the careful solver
+
+    def coef_and_gradient(X, y, weights):
+        def fit(X):
+            return jm.fit(
+                X, y, prior, sample_weight=weights, fit_intercept=True, method=method
+            ).coef
+
+        return fit(X), jax.grad(lambda X: fit(X).sum())(X)
+
+    mesh = jax.make_mesh((4,), ("rows",), (axis_type,))
+    data = jax.device_put((X, y, weights), NamedSharding(mesh, P("rows")))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(coef_and_gradient).lower(*data).compile()
+        found = compiled(*data)
+    assert "all-reduce" in collectives(compiled)
+    assert not re.search(
+        rf"\[[\d,]*({n}|{n // 4})[\d,]*\]\S* {COLLECTIVE.pattern[1:]}", compiled.as_text()
+    )
+    for got, wanted in zip(found, coef_and_gradient(X, y, weights), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-3 * np.abs(wanted).max())

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from jaxmap._api.causes import Dataset, cause, dataset_at
-from jaxmap._batching.chunks import Chunking, chunking_for
+from jaxmap._batching.chunks import Chunking
+from jaxmap._batching.sharding import chunking_for
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.problem import Options, Problem, build_problem
 from jaxmap._data.random_effect import RandomEffect

@@ -9,6 +9,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._api.call import Call, Goal
+from jaxmap._batching.sharding import across_rows, row_spread
+from jaxmap._batching.stages import absorbing_vmap
 from jaxmap._data.problem import Problem, Solution
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._eager.program import program
@@ -120,7 +122,20 @@ class Fitting(Goal):
 
     def answer(self, call: Call) -> Fit:
         call = with_correlation(call)[0]
-        return fitted(call, call.model.noise.scale)
+        if not (axes := _rows_to_sum(call)):
+            return fitted(call, call.model.noise.scale)
+        chunking = call.options.chunking._replace(row_axes=axes)
+        method = "jax" if call.options.method == "auto" else call.options.method
+        call = replace(call, options=call.options._replace(chunking=chunking, method=method))
+        return across_rows(lambda x: fitted(x, x.model.noise.scale), axes, call.data.X)(call)
+
+
+def _rows_to_sum(call: Call) -> tuple[str, ...]:
+    """The mesh axes of X's rows, if the fit can add up each device's p × p matrix."""
+    model, axes = call.model, row_spread(call.data.X)
+    is_ridge = type(model.prior) is Gaussian and not (model.likelihood or model.noise.correlation)
+    is_tall = axes and call.data.X.shape[-2] >= call.data.X.shape[-1]
+    return axes if is_ridge and is_tall and call.options.method != "kernel" else ()
 
 
 def fitted(call: Call, noise: Any) -> Fit:
@@ -150,7 +165,8 @@ def _may_be_untouched(prior: Prior, found: Solution) -> bool:
 
 @program()
 def _flagged(call: Call, found: Solution) -> Array:
-    return untouched.flagged(call.options, call.problem(), found)
+    tree = lax.stop_gradient((call.problem(), found))
+    return absorbing_vmap(lambda x: untouched.flagged(call.options, *x))(tree)
 
 
 @program()

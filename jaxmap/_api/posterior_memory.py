@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._batching.chunks import chunking_for
+from jaxmap._batching.sharding import chunking_for
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._model.model import Model
 from jaxmap._posterior.design import KeptDesign, Rows, as_triangles, is_bulky, matrix_of

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxmap._batching.sharding import leading_spread
-
 # A CPU chunk should be large enough to share among threads, yet stay in the cache.
 # An accelerator's should fill the card, yet keep every operand well under the 2 GiB at which
 # library calls fail.
@@ -45,11 +43,7 @@ class Chunking(NamedTuple):
     chunk_size: int | None
     on_cpu: bool
     mesh_axes: tuple[str, ...] | None = None  # those of the leading batch axis, where known
-
-
-def chunking_for(arguments: Any, chunk_size: int | None) -> Chunking:
-    """The chunking for a call with these arguments."""
-    return Chunking(chunk_size, jax.default_backend() == "cpu", leading_spread(arguments))
+    row_axes: tuple[str, ...] = ()  # those of the rows, if XLA is to partition over them
 
 
 class Level(NamedTuple):

@@ -56,7 +56,8 @@ def _bind(function: Callable, leaves: Sequence, results: Sequence) -> list[Any]:
 
 
 @_deferred.def_abstract_eval
-def _types(first: Any, *_: Any, function: Callable, results: tuple) -> list[Any]:
+def _types(*types: Any, function: Callable, results: tuple) -> list[Any]:
+    first = next((x for x in types if not x.sharding.mesh.empty), types[0])
     sharding = first.sharding.update(spec=jax.P())
     return [
         first.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
@@ -133,6 +134,18 @@ def _transpose(cotangents: Sequence, *arguments: Any, function: Callable, result
 def _vmap(axis: Any, leaves: Sequence, axes: tuple, *, function: Callable, results: tuple) -> tuple:
     if all(place is None for place in axes):
         return _bind(function, leaves, results), [None] * len(results)
+
+    if names := axis.explicit_mesh_axis:  # each device maps over its own part
+
+        def locally(*leaves: Any) -> list[Any]:
+            return jax.vmap(lambda *one: _bind(function, one, results), tuple(axes))(*leaves)
+
+        mesh = next(m for x in leaves if not (m := jax.typeof(x).sharding.mesh).empty)
+        specs = tuple(jax.P() if k is None else jax.P(*[None] * k, names) for k in axes)
+        options = {"out_specs": jax.P(names), "axis_names": set(names), "check_vma": False}
+        return jax.shard_map(locally, mesh=mesh, in_specs=specs, **options)(*leaves), [0] * len(
+            results
+        )
 
     def mapped(platform: Platform, *leaves: Any) -> list[Any]:
         return jax.vmap(partial(function, platform), tuple(axes))(*leaves)

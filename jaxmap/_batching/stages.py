@@ -66,7 +66,7 @@ def map_stages(
     """
     tree = ([stage.arguments for stage in stages], redo)
     locally = partial(_run_locally, stages, rank, chunking)
-    return on_each_device(locally, tree, batch_shape(tree, rank), chunking.mesh_axes)
+    return on_each_device(locally, tree, batch_shape(tree, rank), chunking)
 
 
 def _run_locally(stages: Sequence[Stage], rank: int, chunking: Chunking, tree: tuple) -> Any:

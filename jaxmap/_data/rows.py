@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.products import row_dot
+from jaxmap._linalg.products import partitions, row_dot
 
 
 def by_row(factors: Array, values: Array) -> Array:
@@ -21,7 +21,12 @@ def typical_row(values: Array, weights: Array | None) -> Array:
     if weights is None:
         return values[0] + jnp.mean(values - values[:1], 0)
     weights = lax.stop_gradient(weights)
-    anchor = values[jnp.argmax(weights)]
+    if partitions(values) > 1:  # an index would gather all the rows
+        anchor = jnp.where(
+            by_row(weights, jnp.ones_like(values)) < weights.max(), -jnp.inf, values
+        ).max(0)
+    else:
+        anchor = values[jnp.argmax(weights)]
     share = weights / jnp.where(weights.any(), weights.sum(), 1)
     share = share.reshape(-1, *(1,) * (values.ndim - 1))
     mean = anchor + jnp.sum(jnp.where(share > 0, share * (values - anchor[None]), 0), 0)

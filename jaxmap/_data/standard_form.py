@@ -207,8 +207,8 @@ def standardise(prior: Shrinkage, target: Target) -> Standard:
         shift = typical_row(y, columns.weights)
     y, lost = (part * columns.row_scale for part in Pair.sum_of(y, -shift))
     centre = jnp.pad(loc, (0, q - p)) / columns.unit
-    terms = [y, jnp.where(columns.seen, centre, 0)]
-    scale = power_of_two(length(lax.stop_gradient(jnp.concatenate(terms)), 0))
+    terms = lax.stop_gradient((y, jnp.where(columns.seen, centre, 0)))
+    scale = power_of_two(jnp.hypot(*(length(x, 0) for x in terms)))
     y_pair = Pair(y / scale, lost / scale)
     return Standard(prior, y_pair, shift, scale, loc, centre / scale, valid)
 

@@ -114,11 +114,20 @@ def is_eager() -> bool:
     return is_default and is_top_level()
 
 
+def _mesh_to_enter(leaves: Sequence[Any]) -> jax.sharding.AbstractMesh | None:
+    """The explicit mesh of any tracer, which `vmap` needs as a context if the user set none."""
+    meshes = (jax.typeof(x).sharding.mesh for x in leaves if isinstance(x, jax.core.Tracer))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    return mesh if jax.sharding.get_abstract_mesh().empty else None
+
+
 def program(static: int = 0) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Decorate a function of positional pytrees, of which the first `static` are constants."""
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         jitted = jax.jit(function, static_argnums=range(static))
+        # An unused argument may be the only one that names the mesh's devices.
+        in_mesh = jax.jit(function, static_argnums=range(static), keep_unused=True)
         known: Callable[..., list[_Interpreted]] = functools.lru_cache(_SIGNATURES)(lambda *_: [])
         register_backend_cache(known, "jaxmap's programs")  # for `jax.clear_caches`
 
@@ -126,7 +135,10 @@ def program(static: int = 0) -> Callable[[Callable[P, T]], Callable[P, T]]:
         def call(*arguments: Any) -> T:
             leaves, structure = jax.tree.flatten(arguments[static:])
             if not is_eager() or not all(types := tuple(map(_type_on_host, leaves))):
-                return jitted(*arguments)
+                if (mesh := _mesh_to_enter(leaves)) is None:
+                    return jitted(*arguments)
+                with jax.sharding.use_abstract_mesh(mesh):
+                    return in_mesh(*arguments)
             found = known(arguments[:static], structure, types, jax.config.jax_enable_x64)
             if not found:
                 found.append(_Interpreted(jitted.trace(*arguments)))

@@ -1,5 +1,7 @@
 """Matrix products that keep their digits: on any device, and over long sums."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -22,13 +24,27 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def partitions(rows: Array) -> int:
+    """Over how many devices XLA may have spread these rows."""
+    mesh = jax.typeof(rows).sharding.mesh
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
 def row_dot(a: Array, b: Array) -> Array:
     """`a.T @ b`, for vectors or matrices with any number of rows."""
     n = a.shape[0]
     if n <= _LONGEST_PLAIN_SUM:
         return jnp.tensordot(a, b, (0, 0), precision=lax.Precision.HIGHEST)
-    whole = n - n % _BLOCK_ROWS
-    left, right = (x[:whole].reshape(-1, _BLOCK_ROWS, *x.shape[1:]) for x in (a, b))
+    if (devices := partitions(a)) > 1 and n % devices == 0:  # no block may cross devices
+        return jax.vmap(_in_blocks)(*(x.reshape(devices, -1, *x.shape[1:]) for x in (a, b))).sum(0)
+    return _in_blocks(a, b)
+
+
+def _in_blocks(a: Array, b: Array) -> Array:
+    whole = len(a) - len(a) % _BLOCK_ROWS
+    left, right = (
+        x[:whole].reshape(whole // _BLOCK_ROWS, _BLOCK_ROWS, *x.shape[1:]) for x in (a, b)
+    )
     partial = lax.dot_general(left, right, (((1,), (1,)), ((0,), (0,))), lax.Precision.HIGHEST)
     # Fused with the sum, the product is several times slower on a CPU.
     return lax.optimization_barrier(partial).sum(0) + row_dot(a[whole:], b[whole:])

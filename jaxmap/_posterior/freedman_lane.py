@@ -200,7 +200,5 @@ def tally(
         return locally((*tree[:2], jax.tree.map(lambda x: x[(0,) * rank], tree[2])))
 
     tree = basis, own, jax.tree.map(lambda x: x[(None,) * rank], draws)
-    reached, largest = on_each_device(
-        with_source, tree, batch_shape(own, rank), options.chunking.mesh_axes
-    )
+    reached, largest = on_each_device(with_source, tree, batch_shape(own, rank), options.chunking)
     return reached, largest.max(range(rank))

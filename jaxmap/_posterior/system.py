@@ -122,8 +122,7 @@ def _factorised(
     )
     if isinstance(prior, Precision):
         blur, proper = jnp.where(prior.root.any(1), 0, blur), prior.rank == len(scale)
-        stacked = jnp.concatenate([rows, prior.root.T])
-        factor = tall_factor(stacked, scale, resolution, blur, prior.remainder)
+        factor = tall_factor(rows, scale, resolution, blur, prior.root.T, prior.remainder)
     else:
         factor = (factorise if isinstance(prior, Scales) else tall_factor)(
             rows, scale, resolution, blur

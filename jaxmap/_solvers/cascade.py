@@ -108,7 +108,7 @@ def on_lowering(function: Callable, options: Options, tree: Any, rank: int, shap
     batch = batch_shape(tree, rank)
     if not math.prod(batch):
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), batched(tree))
-    return on_each_device(locally, tree, batch, options.chunking.mesh_axes)
+    return on_each_device(locally, tree, batch, options.chunking)
 
 
 def map_widely(pipeline: Callable, options: Options, tree: Any, rank: int, shapes: Any) -> Any:

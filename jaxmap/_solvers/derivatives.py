@@ -129,7 +129,7 @@ def _by_products(design: Design, given: tuple[Penalty, _Sides]) -> _Solved:
     if side.alpha is not None:
         found = found._replace(alpha=stiff * prior.solve(stiff * (found.x + side.alpha)))
     # With nothing to solve for, as in an invalid dataset, the answer is 0 whatever the root.
-    idle = ~jnp.concatenate([x.ravel() for x in jax.tree.leaves(given[1][1:])]).any()
+    idle = ~jnp.stack([x.any() for x in jax.tree.leaves(given[1][1:])]).any()
     found = jax.tree.map(lambda x: jnp.where(idle, 0, x), found)
     accurate = idle | (gain <= _LARGEST_GAIN[g.dtype.itemsize])
     return _Solved(found, status_of(accurate, otherwise=UNFINISHED))
@@ -173,18 +173,21 @@ def _careful(options: Options, by_kernel: bool, design: Design, system: _System)
     elif spectrum is None and pivot is None:
         roots = factorise(design.rows, scale, resolution).roots
     else:
-        rows, basis = design.rows, jnp.diag((scale != 0).astype(noise.dtype))
+        basis, prior_rows = jnp.diag((scale != 0).astype(noise.dtype)), jnp.diag(stiffness)
         if spectrum is not None:
             stiffness = noise * (
                 spectrum.whole_root if penalty.cov is None else spectrum.whole_axes
             )
+            prior_rows = stiffness.T
+        if pivot is not None:
+            basis -= jnp.outer(pivot.astype(basis.dtype), jnp.diag(basis))
+        prior_rows = dot(prior_rows, basis)
         if spectrum is not None and penalty.cov is not None and not penalty.scales:
-            basis, scale = spectrum.whole_root / noise, jnp.ones_like(scale)
-        else:
-            rows = jnp.concatenate([rows, jnp.diag(stiffness) if spectrum is None else stiffness.T])
-            basis -= 0 if pivot is None else jnp.outer(pivot.astype(basis.dtype), jnp.diag(basis))
-            scale = jnp.full_like(scale, jnp.inf)
-        roots = Roots(dot(basis, tall_factor(dot(rows, basis), scale, resolution).roots.tall))
+            basis, prior_rows = spectrum.whole_root / noise, jnp.eye(p, dtype=noise.dtype)
+        flat = jnp.full_like(scale, jnp.inf)
+        root = tall_factor(dot(design.rows, basis), flat, resolution, 0, prior_rows).roots.tall
+        assert root is not None
+        roots = Roots(dot(basis, root))
     assert roots is not None
     return _Careful(design, penalty, roots, stiffness)
 

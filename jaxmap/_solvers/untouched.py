@@ -5,7 +5,7 @@ equals `loc` exactly, so ordinary data are not read again.
 """
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxmap._batching.chunks import Stage
 from jaxmap._batching.stages import map_stages
@@ -16,13 +16,12 @@ from jaxmap._model.status import Status, status_of
 
 def flagged(options: Options, problem: Problem, found: Solution) -> Array:
     """The statuses, flagged for an empty column, or a constant one beside an intercept."""
-    problem, coef = lax.stop_gradient((problem, found.coef))
     penalty, (n, p) = problem.penalty, problem.X.shape[-2:]
     if penalty.precision is None:
         flat = jnp.isposinf(penalty.scales[0])
     else:
         flat = jnp.diagonal(penalty.precision, axis1=-2, axis2=-1) == 0
-    unmoved = flat & (coef == problem.target.loc)
+    unmoved = flat & (found.coef == problem.target.loc)
     suspect = unmoved.any(-1) & (found.status == Status.CONVERGED.value)
 
     def varying(X: Array, weights: Array | None) -> Array:

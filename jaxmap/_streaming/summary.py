@@ -16,7 +16,8 @@ from jaxmap._api.call import Call, Goal
 from jaxmap._api.fit import Fitting
 from jaxmap._api.posterior import Conditioning
 from jaxmap._api.posterior_result import Posterior
-from jaxmap._batching.chunks import Chunking, Stage, chunking_for
+from jaxmap._batching.chunks import Chunking, Stage
+from jaxmap._batching.sharding import chunking_for
 from jaxmap._batching.stages import batch_shape, map_stages
 from jaxmap._data import summary
 from jaxmap._data.equivalent_rows import equivalent_rows

@@ -17,7 +17,7 @@ from jaxmap._batching.control import alike, fori_loop
 from jaxmap._linalg.elementwise import length, ratio, reciprocal, square_root
 from jaxmap._linalg.products import norm, row_dot, times_vector
 from jaxmap._model.accuracy import BLUR_ROUNDINGS, CANCELLING
-from jaxmap.core.passes import Inverse, Resolution, by_passes
+from jaxmap.core.passes import Inverse, Resolution, Stiffness, by_passes
 
 
 class Rows(NamedTuple):
@@ -124,22 +124,25 @@ def tall_factor(
     scale: Array,
     resolution: Resolution,
     blur: Array | float = 0.0,
+    prior_rows: Array | None = None,
     remainder: Array | None = None,
 ) -> Factor:
-    """Factorise with every column kept, and any small `remainder` added to A.
+    """Factorise with every column kept, and any `Stiffness` of a matrix prior added to A.
 
     Flat columns count as dependent if moving each by this `blur`, a share of its length, could
     make them so.
     """
     rows, scale = lax.stop_gradient((rows, scale))
     flat, lengths = jnp.isposinf(scale), length(rows, 0)
+    lengths = lengths if prior_rows is None else jnp.hypot(lengths, length(prior_rows, 0))
     untouched = flat & (lengths == 0)
     # In these units no square overflows.
     unit = jnp.where((scale == 0) | untouched, 0, 1 / jnp.hypot(lengths, reciprocal(scale)))
     ridge = jnp.where(unit == 0, 1, unit * reciprocal(scale))
     floor = jnp.maximum(resolution.least, jnp.where(flat & ~untouched, blur, 0)).astype(unit.dtype)
     remainder = remainder if remainder is None else remainder * unit[:, None] * unit[None]
-    inverse = by_passes(rows * unit[None], ridge, floor, resolution, remainder)
+    prior = Stiffness(ridge, None if prior_rows is None else prior_rows * unit[None], remainder)
+    inverse = by_passes(rows * unit[None], prior, floor, resolution)
     # A flat prior has density 1, and an untouched coefficient is not integrated at all.
     heights = jnp.where(flat & ~untouched, unit * (2 * jnp.pi) ** 0.5, ridge)
     log_volume = jnp.log(heights).sum() - inverse.log_determinant / 2
@@ -161,6 +164,7 @@ def factorise(
     surplus = jnp.isposinf(scale).at[kept].set(False)
     rest = jnp.where(surplus, 0, scale).at[kept].set(0)
     outer = tall_factor((rows * rest[None]).T, jnp.ones(n, rows.dtype), resolution)
+    assert outer.roots.tall is not None
     blur = blur[kept] if isinstance(blur, Array) else blur
     inner = tall_factor(row_dot(outer.roots.tall, rows[:, kept]), scale[kept], resolution, blur)
     assert inner.roots.tall is not None

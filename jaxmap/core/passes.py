@@ -1,6 +1,6 @@
-"""A root of an inverse, `S Sᵀ = A⁻¹` for `A = ZᵀZ + diag(ridge²)`, by Cholesky's method in passes.
+"""A root of an inverse, `S Sᵀ = A⁻¹` for `A = ZᵀZ + RᵀR`, by Cholesky's method in passes.
 
-    S = I;   repeat   B = (Z S)ᵀ(Z S) + (ridge S)ᵀ(ridge S),   S = S · (B's inverse root)
+    S = I;   repeat   B = (Z S)ᵀ(Z S) + (R S)ᵀ(R S),   S = S · (B's inverse root)
 
 One pass squares the condition number. Each later one sees the rows as the last has whitened them,
 so together they keep the digits of QR (this is Cholesky QR), and only products touch Z.
@@ -53,21 +53,37 @@ class Resolution(NamedTuple):
     by_qr: bool = False  # start from Householder's QR, so that `ZᵀZ` is never formed
 
 
-def by_passes(
-    rows: Array, ridge: Array, floor: Array, resolution: Resolution, remainder: Array | None = None
-) -> Inverse:
-    """Invert A, plus any small `remainder`, for columns of length about 1. It has no derivative.
+class Stiffness(NamedTuple):
+    """The prior's part of A: `diag(ridge²) + rowsᵀ rows + remainder`, with a tiny remainder."""
+
+    ridge: Array
+    rows: Array | None = None
+    remainder: Array | None = None
+
+    def between(self, S: Array | None) -> Array:
+        """`Sᵀ (this matrix) S`, where None stands for the identity."""
+        if S is None:
+            gram = jnp.diag(self.ridge * self.ridge)
+        else:
+            gram = row_dot(self.ridge[:, None] * S, self.ridge[:, None] * S)
+        if self.rows is not None:
+            gram += row_dot(*[self.rows if S is None else dot(self.rows, S)] * 2)
+        if self.remainder is not None:
+            gram += self.remainder if S is None else dot(S.T, dot(self.remainder, S))
+        return gram
+
+
+def by_passes(rows: Array, prior: Stiffness, floor: Array, resolution: Resolution) -> Inverse:
+    """Invert A, whose diagonal is about 1. This has no derivative.
 
     A direction s is weak if `‖A^½ s‖` is under `‖floor · s‖`.
     """
-    rows, ridge, floor, remainder = lax.stop_gradient((rows, ridge, floor, remainder))
-    rounding, p = _RESOLVED_PIVOT * row_dot_error(rows), len(ridge)
+    rows, prior, floor = lax.stop_gradient((rows, prior, floor))
+    rounding, p = _RESOLVED_PIVOT * row_dot_error(rows), len(floor)
     harmless = max(_HARMLESS_GROWTH, resolution.spare / rounding)
 
     def whitened(S: Array) -> Array:
-        Z, stiff = dot(rows, S), ridge[:, None] * S
-        gram = row_dot(Z, Z) + row_dot(stiff, stiff)
-        return gram if remainder is None else gram + dot(S.T, dot(remainder, S))
+        return row_dot(*[dot(rows, S)] * 2) + prior.between(S)
 
     def one_pass(state: tuple) -> tuple:
         S, gram, _, _, passes = state
@@ -82,12 +98,12 @@ def by_passes(
         return S, when(again, lambda _: whitened(S), gram), ~(kept & is_final), again, passes + 1
 
     if resolution.by_qr:
-        lower = lapack.damped_root(rows, jnp.hypot(ridge, roundoff(rows) ** 0.5))
+        stacked = rows if prior.rows is None else jnp.concatenate([rows, prior.rows])
+        lower = lapack.damped_root(stacked, jnp.hypot(prior.ridge, roundoff(rows) ** 0.5))
         start = lapack.solve_lower(lower, jnp.eye(p, dtype=rows.dtype)).T
         gram = whitened(start)
     else:
-        start, gram = jnp.eye(p, dtype=rows.dtype), row_dot(rows, rows) + jnp.diag(ridge * ridge)
-        gram = gram if remainder is None else gram + remainder
+        start, gram = jnp.eye(p, dtype=rows.dtype), row_dot(rows, rows) + prior.between(None)
     first = start, gram, jnp.zeros(p, bool), jnp.bool_(True), jnp.int32(0)
     S, _, weak, *_ = while_loop(lambda x: x[3] & (x[4] < _MOST_PASSES), one_pass, first)
     return Inverse(S / jnp.where(weak, norm(floor[:, None] * S, 0), 1)[None], weak)

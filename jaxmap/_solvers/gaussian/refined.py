@@ -62,15 +62,18 @@ class Factorised(NamedTuple):
     """The equations' matrix, ready for solves."""
 
     prior: Shrinkage
-    rows: Rows  # in the units of the factor, with any of a precision's
+    rows: Rows  # in the units of the factor
     factor: Factor
     root_ridge: Array
     basis: Array | None  # for a covariance, d = basis · v with v standard normal
 
     def solve(self, f: Array, g: Array) -> tuple[Array, Array]:
-        f, stiffness = jnp.pad(f, (0, len(self.rows.X) - len(f))), self.root_ridge**2
-        u, v = self.factor.roots.refined(self.rows, lambda v: stiffness * v, f, g)
-        return u[: len(self.prior.columns.Z)], v
+        def stiffness(v: Array) -> Array:
+            if self.prior.matrix_root is None or self.basis is not None:
+                return self.root_ridge**2 * v
+            return dot(self.prior.matrix_root, dot(v, self.prior.matrix_root))
+
+        return self.factor.roots.refined(self.rows, stiffness, f, g)
 
     def correct(self, misfit: Point) -> Point:
         """The correction that removes this misfit, as far as the factor is exact."""
@@ -84,8 +87,9 @@ class Factorised(NamedTuple):
 
 def _factorise(options: Options, prior: Shrinkage, _: None) -> Factorised:
     rows, root_ridge, free, basis = prior.columns.weighted, prior.root_ridge, prior.movable, None
+    factorise = factors.factorise
     if prior.matrix_root is not None and prior.cov is None:
-        rows = jnp.concatenate([rows, prior.matrix_root.T])
+        factorise = partial(factors.tall_factor, prior_rows=prior.matrix_root.T)
     elif prior.matrix_root is not None:
         is_feature = jnp.arange(len(free)) < len(prior.matrix_root)
         basis = jnp.pad(prior.matrix_root, (0, len(free) - len(prior.matrix_root)))
@@ -93,7 +97,7 @@ def _factorise(options: Options, prior: Shrinkage, _: None) -> Factorised:
         rows, root_ridge = dot(rows, basis), is_feature.astype(basis.dtype)
         free |= is_feature
     scale = jnp.where(free, 1 / root_ridge, 0)
-    factor = factors.factorise(rows, scale, resolution_for(options, rows))
+    factor = factorise(rows, scale, resolution_for(options, rows))
     return Factorised(prior, Rows(rows), factor, root_ridge, basis)
 
 
