@@ -61,7 +61,7 @@ def uncounted_calls(monkeypatch):
 
     Otherwise a test that compares two calls bit for bit would depend on the tests before it.
     """
-    monkeypatch.setattr(program, "_share_of_compiling", lambda calls: 1 / 2)
+    monkeypatch.setattr(program, "_BEGINS", np.inf)
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

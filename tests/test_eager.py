@@ -3,6 +3,9 @@
 import itertools
 import os
 import signal
+import subprocess
+import sys
+import threading
 import time
 import tracemalloc
 from unittest.mock import Mock
@@ -16,6 +19,7 @@ from jax.extend.random import threefry2x32_p
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmap as jm
+from jaxmap._eager import program as programs
 from jaxmap._eager.program import program
 from jaxmap._solvers import pieces
 from jaxmap._solvers.kernels import host
@@ -102,12 +106,56 @@ def test_the_interpreter_agrees_with_xla(name, compilations):
         assert_allclose(found, expected, 1e-5, 1e-5, strict=True)
 
 
-@pytest.mark.parametrize(("length", "calls"), [(9, range(10, 50)), (10**7, range(2))])
+def test_a_large_program_is_compiled_at_once(compilations):
+    program()(lambda x: jnp.exp(x) * x + x)(jax.device_put(np.ones(10**7, "f4")))
+    assert len(compilations) == 1
+
+
 @pytest.mark.parametrize("uncounted_calls", [None])
-def test_a_program_is_compiled_only_once_that_would_repay(length, calls, compilations):
-    chain, ones = program()(lambda x: jnp.exp(x) * x + x), jax.device_put(np.ones(length, "f4"))
-    counts = [(chain(ones), len(compilations))[1] for _ in range(calls.stop)]
-    assert counts.index(1) in calls and counts[-1] == 1
+def test_no_call_of_a_loop_compiles(monkeypatch):
+    """The program is compiled on another thread, and takes over at a call that never varies."""
+    threads, interpret = [], Mock(wraps=programs._for_xla)
+    monkeypatch.setattr(programs, "_for_xla", interpret)
+
+    def note(event, *_, **__):
+        threads.extend([threading.current_thread()] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    counts = []
+    for shift in (1.0, 2.0):
+        chain = program()(lambda x, shift=shift: jnp.exp(x) * x + shift)
+        for _ in range(400):
+            assert_allclose(chain(np.ones(9, "f4")), np.e + shift, 1e-6)
+        counts.append(interpret.call_count)
+    jax.monitoring.unregister_event_duration_listener(note)
+    assert 10 < counts[0] < 400 and counts[1] == 2 * counts[0]
+    assert len(threads) == 2 and threading.current_thread() not in threads
+
+
+UNKNOWN = {
+    "a wider product": lambda x: jnp.dot(x, x, preferred_element_type=jnp.float32),
+    "a wider sum": lambda x: lax.dot(x.view(np.int8), x.view(np.int8), preferred_element_type="i4"),
+    "a reference": lambda x: jax.new_ref(x)[...] + 1,
+    "complex numbers": lambda x: jnp.linalg.cholesky(jnp.array([[2, 1j], [-1j, 2]]) * x[0]),
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_what_the_interpreter_does_not_fully_know_is_compiled(name):
+    x = np.full(40, 100, np.float16)
+    assert_array_equal(program()(UNKNOWN[name])(x), jax.jit(UNKNOWN[name])(x), strict=True)
+
+
+def test_calls_work_with_the_next_scan():
+    script = """if True:
+        import jaxmap as jm, numpy as np
+        X, y = np.random.default_rng(0).normal(size=(2, 3, 30, 4))
+        for prior in (jm.Gaussian(), jm.Laplace()):
+            fits = [jm.fit(X, y[..., 0], prior, method=x).coef for x in ("auto", "jax")]
+            np.testing.assert_allclose(*fits, atol=1e-9)
+        jm.posterior(X, y[..., 0], jm.Gaussian()).update(X, y[..., 1]).raise_for_status()
+    """
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"JAX_SCAN3": "1"}, check=True)
 
 
 JOBS = {
@@ -227,7 +275,7 @@ def test_pieces_give_the_answers_of_a_whole_batch(job, monkeypatch):
 @pytest.mark.parametrize("uncounted_calls", [None])
 def test_another_large_batch_reuses_the_program_of_its_pieces(compilations):
     X, y = rng.standard_normal((2000, 2), "f4"), rng.standard_normal((4000, 2000), "f4")
-    for _ in range(3):
+    for _ in range(5):
         jm.fit(X, y, FLAT, autocorrelation=np.linspace(0, 0.5, 4000))
     assert compilations
     compilations.clear()

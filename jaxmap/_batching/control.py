@@ -67,9 +67,12 @@ def while_loop(test: Callable[[T], Any], step: Callable[[T], T], first: T) -> T:
 
 
 def fori_loop(count: int | Array, step: Callable[[Any, T], T], first: T) -> T:
-    """`lax.fori_loop` from 0, likewise."""
-    start = 0 if isinstance(count, int) else jnp.zeros_like(count)
-    return lax.fori_loop(start, count, lambda k, state: alike(step(k, state), state), alike(first))
+    """Take this many steps, likewise. It is a `while_loop`, and so has no reverse derivative."""
+
+    def counted(state: tuple[Array, T]) -> tuple[Array, T]:
+        return state[0] + 1, step(*state)
+
+    return while_loop(lambda state: state[0] < count, counted, (jnp.int32(0), first))[1]
 
 
 @custom_vmap

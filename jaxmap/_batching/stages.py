@@ -142,15 +142,13 @@ def _loop(function: Callable[[Any], Any], tree: Any, level: Level) -> Any:
 
     def step(index: Array, result: Any) -> Any:
         start = jnp.minimum(index * level.chunk, level.size - level.chunk)
-        return jax.tree.map(
-            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
-            result,
-            jax.checkpoint(lambda start: solve_chunk(chunk_at(start)))(start),
-        )
+        found = jax.checkpoint(lambda start: solve_chunk(chunk_at(start)))(start)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return alike(jax.tree.map(put, result, found), result)
 
     shapes = solve_chunk.eval_shape(chunk_at(0))
     blank = jax.tree.map(lambda x: jnp.zeros((level.size, *x.shape[1:]), x.dtype), shapes)
-    return fori_loop(math.ceil(level.size / level.chunk), step, alike(blank, tree))
+    return lax.fori_loop(0, math.ceil(level.size / level.chunk), step, alike(blank, tree))
 
 
 def _loop_over_pending(

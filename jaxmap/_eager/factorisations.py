@@ -20,25 +20,24 @@ def _of_finite(function: Operation) -> Operation:
     return factorise
 
 
-def _eigh(_: Any, lower: bool, subset_by_index: Any, **__: Any) -> Operation | None:
-    eigh = _of_finite(lambda matrices: np.linalg.eigh(matrices, "L" if lower else "U")[::-1])
-    return None if subset_by_index else eigh
+def _eigh(_: Any, lower: bool, sort_eigenvalues: bool) -> Operation:
+    return _of_finite(lambda matrices: np.linalg.eigh(matrices, "L" if lower else "U")[::-1])
 
 
-def _qr(_: Any, full_matrices: bool, pivoting: bool, **__: Any) -> Operation | None:
+def _qr(_: Any, full_matrices: bool, pivoting: bool) -> Operation | None:
     qr = _of_finite(
         lambda matrices: np.linalg.qr(matrices, "complete" if full_matrices else "reduced")
     )
     return None if pivoting else qr
 
 
-def _svd(_: Any, full_matrices: bool, compute_uv: bool, **options: Any) -> Operation | None:
+def _svd(_: Any, full_matrices: bool, compute_uv: bool) -> Operation | None:
     def svd(matrix: Any) -> tuple:
         left, values, right = scipy.linalg.svd(matrix, full_matrices, lapack_driver="gesvd")
         return values, left, right
 
     each = np.vectorize(svd, signature="(m,n)->(k),(m,a),(b,n)")
-    return _of_finite(each) if compute_uv and not options["subset_by_index"] else None
+    return _of_finite(each) if compute_uv else None
 
 
 def _cholesky(matrices: Any) -> Any:
@@ -51,7 +50,7 @@ def _cholesky(matrices: Any) -> Any:
 
 
 def _triangular_solve(
-    _: Any, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool, **__: Any
+    _: Any, left_side: bool, lower: bool, transpose_a: bool, conjugate_a: bool, unit_diagonal: bool
 ) -> Operation:
     flips = transpose_a == left_side
 

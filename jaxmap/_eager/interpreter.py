@@ -1,13 +1,14 @@
 """Turn a jaxpr into a list of NumPy calls, and run that within a budget.
 
 Nested calls are inlined, constants are folded, and what no result needs is dropped, as XLA would.
-Branches and loop bodies are planned when they first run. A primitive with no NumPy rule is left to
-JAX, which compiles it alone.
+Branches and loop bodies are planned when they first run. What has no rule, or has a parameter that
+its rule does not name, is compiled: alone if it is a plain operation, and else with its program.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, Primitive
 
-from jaxmap._eager.operations import RULES, VIEWS, Operation
+from jaxmap._eager.operations import RULES, VIEWS, Operation, rule_for
 
 # Work is counted in entries of arrays, which take about a nanosecond each. This is that of a call.
 _CALL = 2500
@@ -30,6 +31,20 @@ CALLS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("jit", "remat2"), lambda equation: equation.params["jaxpr"]),
     **dict.fromkeys(("closed_call", "custom_jvp_call"), lambda eqn: eqn.params["call_jaxpr"]),
     "custom_vmap_call": lambda equation: equation.params["call"],
+}
+# Every parameter that those, and the other primitives that are no plain operation, are known to have.
+_PARAMETERS = {
+    "jit": "jaxpr name inline keep_unused donated_invars ctx_mesh compiler_options_kvs "
+    "in_shardings out_shardings in_layouts out_layouts",
+    "remat2": "jaxpr prevent_cse differentiated policy",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
+    "custom_vmap_call": "call rule in_tree out_tree",
+    "custom_linear_solve": "const_lengths jaxprs",
+    "platform_index": "platforms",
+    "cond": "branches branches_platforms",
+    "while": "cond_nconsts cond_jaxpr body_nconsts body_jaxpr",
+    "scan": "reverse length jaxpr unroll num_consts num_carry ft_in ft_out",
 }
 _IDENTITIES = ("stop_gradient", "optimization_barrier", "sharding_constraint", "pvary")
 
@@ -47,8 +62,8 @@ def host_call(function: Operation, arguments: Sequence[Any], results: Sequence[A
     return _host_call.bind(*arguments, function=function, types=types)
 
 
-class OverBudgetError(Exception):
-    """Compiling would cost less than interpreting."""
+class MustCompileError(Exception):
+    """Compiling would cost less than interpreting, or the program holds something unknown."""
 
 
 class Budget:
@@ -69,10 +84,15 @@ class Budget:
     def foresee(self, work: float) -> None:
         """Give up now, if this much more would be too much."""
         if self.spent + work > self.credit:
-            raise OverBudgetError
+            raise MustCompileError
 
 
 BUDGET: ContextVar[Budget] = ContextVar("budget")
+
+
+def opened(closed: Any) -> Any:
+    """The jaxpr itself, which before jax 0.12 stood inside a closed one."""
+    return closed if hasattr(closed, "invars") else closed.jaxpr
 
 
 class _Step(NamedTuple):
@@ -85,7 +105,7 @@ class Plan:
     """A closed jaxpr as a function of NumPy arrays. A result that is not `used` is None."""
 
     def __init__(self, closed: Any, used: Sequence[bool] | None = None) -> None:
-        self._inputs = len(closed.jaxpr.invars)
+        self._inputs = len(opened(closed).invars)
         self._values: list[Any] = [None] * self._inputs  # only the constants are known
         self._pending: list[_Step] = []
         self._uncast: dict[int, int] = {}  # what each converted value was converted from
@@ -123,7 +143,9 @@ class Plan:
         return len(self._values) - 1
 
     def _inline(self, closed: Any, inputs: Sequence[int]) -> list[int]:
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        jaxpr, constants = opened(closed), getattr(closed, "consts", ())
+        if getattr(jaxpr, "is_high", False):  # it is not yet in the primitives that XLA runs
+            raise MustCompileError
         places = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, constant in zip(jaxpr.constvars, constants, strict=True):
             places[variable] = self._add(constant, variable.aval.dtype)
@@ -140,6 +162,8 @@ class Plan:
     def _outputs_of(self, equation: Any, inputs: list[int]) -> list[int]:
         name, params = equation.primitive.name, equation.params
         known, types = [self._values[k] for k in inputs], [x.aval for x in equation.outvars]
+        if name in _PARAMETERS and not params.keys() <= set(_PARAMETERS[name].split()):
+            raise MustCompileError
         if name in CALLS:
             return self._inline(CALLS[name](equation), inputs)
         if name == "custom_linear_solve":
@@ -196,7 +220,7 @@ def _strides(array: np.ndarray) -> list[int]:
 def _size(equation: Any) -> int:
     """About how many steps XLA would compile for it, since that takes every branch."""
     branches = equation.params.get("branches", ())
-    inner = [one.primitive.name for branch in branches for one in branch.jaxpr.eqns]
+    inner = [one.primitive.name for branch in branches for one in opened(branch).eqns]
     return 1 + len(inner) + _SOLVER_STEPS * inner.count("jaxmap_deferred")
 
 
@@ -216,9 +240,13 @@ def _operation(equation: Any, used: list[bool]) -> Operation:
     primitive, params = equation.primitive, equation.params
     if primitive.name in _CONTROL:
         return _CONTROL[primitive.name](equation, used)
-    rule = RULES.get(primitive.name)
-    if operation := rule and rule(equation.outvars[0].aval, **params):
+    types = [x.aval for x in (*equation.outvars, *equation.invars)]
+    if equation.effects or not all(isinstance(getattr(x, "dtype", None), np.dtype) for x in types):
+        raise MustCompileError
+    if operation := rule_for(primitive.name, types[0], types[len(equation.outvars) :], params):
         return operation
+    if not all(isinstance(x, str | int | float | np.dtype | Enum) for x in jax.tree.leaves(params)):
+        raise MustCompileError
 
     def in_jax(*arguments: Any) -> Any:
         with jax.enable_x64(True):

@@ -1,9 +1,10 @@
-"""JAX's primitives in NumPy. Each rule takes a result's type and the primitive's parameters."""
+"""JAX's primitives in NumPy. A rule takes a result's type, and each parameter that it knows."""
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,7 @@ _ELEMENTWISE: dict[str, Operation] = {
 }
 
 
-def _broadcast(out: Any, broadcast_dimensions: Sequence[int], **_: Any) -> Operation:
+def _broadcast(out: Any, broadcast_dimensions: Sequence[int]) -> Operation:
     index = tuple(slice(None) if k in broadcast_dimensions else None for k in range(out.ndim))
 
     def broadcast(x: Any) -> Any:
@@ -97,7 +98,7 @@ def _broadcast(out: Any, broadcast_dimensions: Sequence[int], **_: Any) -> Opera
     return broadcast
 
 
-def _reduction(ufunc: np.ufunc, out: Any, axes: tuple[int, ...], **_: Any) -> Operation:
+def _reduction(ufunc: np.ufunc, out: Any, axes: tuple[int, ...]) -> Operation:
     limits = {np.maximum: -np.inf, np.minimum: np.inf}
     start: Any = {"initial": limits[ufunc]} if ufunc in limits and out.dtype.kind == "f" else {}
 
@@ -118,7 +119,7 @@ def _cumulative(ufunc: np.ufunc, out: Any, axis: int, reverse: bool) -> Operatio
     return lambda x: ufunc.accumulate(x[flip], axis, out.dtype)[flip]
 
 
-def _dot(out: Any, dimension_numbers: Any, **_: Any) -> Operation:
+def _dot(out: Any, dimension_numbers: Any) -> Operation:
     summed, batch = dimension_numbers
 
     def as_matrices(x: Any, side: int) -> Any:
@@ -179,7 +180,7 @@ def _places(shape: Any, indices: Any, sizes: Any, numbers: tuple) -> tuple[tuple
 
 
 def _gather(
-    out: Any, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any, **_: Any
+    out: Any, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any
 ) -> Operation:
     def gather(x: Any, indices: Any) -> Any:
         places, inside = _places(x.shape, indices, slice_sizes, dimension_numbers)
@@ -191,7 +192,7 @@ def _gather(
     return gather
 
 
-def _scatter(put: Any, out: Any, dimension_numbers: Any, mode: Any, **_: Any) -> Operation:
+def _scatter(put: Any, out: Any, dimension_numbers: Any, mode: Any) -> Operation:
     window, dropped, _, batched, _ = dimension_numbers
     kept = [k for k in range(out.ndim) if k not in (*dropped, *batched)]
 
@@ -207,7 +208,7 @@ def _scatter(put: Any, out: Any, dimension_numbers: Any, mode: Any, **_: Any) ->
     return scatter
 
 
-def _sort(_: Any, dimension: int, num_keys: int, **__: Any) -> Operation:
+def _sort(_: Any, dimension: int, num_keys: int) -> Operation:
     def sort(*arrays: Any) -> list[Any]:
         order = np.lexsort(arrays[:num_keys][::-1], dimension)
         return [np.take_along_axis(x, order, dimension) for x in arrays]
@@ -215,7 +216,7 @@ def _sort(_: Any, dimension: int, num_keys: int, **__: Any) -> Operation:
     return sort
 
 
-def _top_k(_: Any, k: int, axis: int, **__: Any) -> Operation:
+def _top_k(_: Any, k: int, axis: int) -> Operation:
     def top_k(x: Any) -> list[Any]:
         # Equal entries keep their order, as in XLA.
         order = np.flip(np.argsort(np.flip(x, axis), axis, "stable"), axis).take(range(k), axis)
@@ -263,10 +264,12 @@ VIEWS: dict[str, Callable[..., Operation | None]] = {
     "squeeze": lambda out, dimensions: lambda x: x.squeeze(tuple(dimensions)),
     "transpose": lambda out, permutation: lambda x: x.transpose(permutation),
     "rev": lambda out, dimensions: lambda x: np.flip(x, dimensions),
-    "reshape": lambda out, dimensions, **_: None if dimensions else lambda x: x.reshape(out.shape),
-    "bitcast_convert_type": lambda out, **_: lambda x: x.view(out.dtype).reshape(out.shape),
-    "dynamic_slice": lambda out, **_: lambda x, *starts: x[_window(x.shape, starts, out.shape)],
-    "iota": lambda out, dimension, **_: partial(
+    "reshape": lambda out, dimensions: None if dimensions else lambda x: x.reshape(out.shape),
+    "bitcast_convert_type": lambda out: lambda x: x.view(out.dtype).reshape(out.shape),
+    "dynamic_slice": lambda out, slice_sizes: (
+        lambda x, *starts: x[_window(x.shape, starts, out.shape)]
+    ),
+    "iota": lambda out, dimension: partial(
         _broadcast(out, [dimension]), np.arange(out.shape[dimension]).astype(out.dtype)
     ),
 }
@@ -274,14 +277,14 @@ _REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.m
 RULES: dict[str, Callable[..., Operation | None]] = {
     **VIEWS,
     **FACTORISATIONS,
-    **{name: lambda out, f=f, **_: f for name, f in _ELEMENTWISE.items()},
+    **{name: lambda out, f=f: f for name, f in _ELEMENTWISE.items()},
     **{f"reduce_{name}": partial(_reduction, f) for name, f in _REDUCTIONS.items()},
     **{f"cum{name}": partial(_cumulative, f) for name, f in _REDUCTIONS.items()},
     "reduce_and": partial(_reduction, np.bitwise_and),
     "reduce_or": partial(_reduction, np.bitwise_or),
-    "argmax": lambda out, axes, **_: lambda x: x.argmax(*axes).astype(out.dtype),
-    "argmin": lambda out, axes, **_: lambda x: x.argmin(*axes).astype(out.dtype),
-    "convert_element_type": lambda out, **_: lambda x: x.astype(out.dtype),
+    "argmax": lambda out, axes: lambda x: x.argmax(*axes).astype(out.dtype),
+    "argmin": lambda out, axes: lambda x: x.argmin(*axes).astype(out.dtype),
+    "convert_element_type": lambda out: lambda x: x.astype(out.dtype),
     "integer_pow": lambda out, y: lambda x: x**y,
     "round": lambda out, rounding_method: np.rint if rounding_method else None,
     "concatenate": lambda out, dimension: lambda *parts: np.concatenate(parts, dimension),
@@ -297,3 +300,30 @@ RULES: dict[str, Callable[..., Operation | None]] = {
     "sort": _sort,
     "top_k": _top_k,
 }
+
+# Parameters that only repeat the result's type, or say how XLA might reach the same values.
+_HINTS = {
+    *("shape", "dtype", "new_dtype", "index_dtype", "weak_type", "new_sizes", "precision"),
+    *("unique_indices", "indices_are_sorted", "is_stable", "update_jaxpr", "update_consts"),
+}
+# Parameters that change nothing while they are None.
+_OPTIONS = {
+    *("accuracy", "algorithm", "out_dtype", "preferred_element_type", "subset_by_index"),
+    *("sharding", "out_sharding", "use_magma"),
+}
+
+
+@cache
+def _parameters(name: str) -> set[str]:
+    own = inspect.signature(RULES[name]).parameters.values()
+    return {x.name for x in list(own)[1:] if x.default is x.empty}
+
+
+def rule_for(name: str, out: Any, inputs: Sequence[Any], params: dict) -> Operation | None:
+    """A primitive in NumPy, or None unless its rule knows all its parameters and types."""
+    if name not in RULES or any(x.dtype.kind not in "biuf" for x in (out, *inputs)):
+        return None
+    if name == "dot_general" and all(x.dtype == out.dtype for x in inputs):
+        params = params | {"preferred_element_type": None}
+    own = {k: x for k, x in params.items() if k not in _HINTS and not (k in _OPTIONS and x is None)}
+    return RULES[name](out, **own) if own.keys() == _parameters(name) else None

@@ -1,14 +1,17 @@
 """`jax.jit`, except that a call with values on a CPU is interpreted while that is the quicker way.
 
-Compiling takes some milliseconds for each step of a program, whatever the data's size. Most
-calls take far less to run, since their heavy work is in the kernels. The choice counts entries and
-calls, and never seconds, so a script gives the same digits each time it is run.
+Compiling takes some milliseconds for each step of a program, whatever the data's size. Most calls
+take far less to run, since their heavy work is in the kernels. A program that is called often is
+compiled beside its calls, so that none of them waits. Every choice counts entries and calls, and
+never seconds, so a script gives the same digits each time it is run.
 """
 
 import functools
 import math
 import os
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -19,21 +22,24 @@ from jax.extend.core import get_opaque_trace_state
 from jaxmap._eager.interpreter import (
     BUDGET,
     Budget,
-    OverBudgetError,
+    MustCompileError,
     Plan,
     aligned_empty,
     is_aligned,
+    opened,
     read_only,
 )
+from jaxmap._eager.workers import settle
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 # What compiling would cost, in the interpreter's units of work; and what a call costs beside its
-# steps. Two calls may spend half of that each. Later ones may spend less, since more will come.
+# steps.
 _PER_PROGRAM, _PER_STEP, _PER_CALL = 5e7, 2e6, 3e5
-# Calls are taken to go on for up to this many times as long again.
-_HORIZON = 8
+# A call that would spend over the first share of that is compiled at once. When all the calls so far
+# have spent the second share, compiling begins; and at the third, the compiled program takes over.
+_ONE_CALL, _BEGINS, _TAKES_OVER = 0.5, 0.125, 1.0
 # What XLA would spend to copy an entry of a host array.
 _PER_HOST_ENTRY = 4
 _SIGNATURES = 256
@@ -42,33 +48,51 @@ _COPIED_INLINE = 100_000
 _NO_TRANSFORMATION = get_opaque_trace_state()
 
 
-def _share_of_compiling(calls: int) -> float:
-    """How much of the cost of compiling a signature's latest call may spend in the interpreter."""
-    return 1 / 2 if calls <= 2 else 1 / calls / min(calls, _HORIZON)
-
-
 class _Interpreted:
-    """A function at one signature, until a call of it runs over its budget."""
+    """A function at one signature, until its compiled program takes over."""
 
     def __init__(self, traced: Any) -> None:
-        self._plan, self._structure = (
-            functools.cache(functools.partial(Plan, traced.jaxpr)),
-            traced.out_tree,
-        )
-        self._dtypes = [x.aval.dtype for x in traced.jaxpr.jaxpr.invars]
-        self.calls, self.repays_compiling = 0, False
+        self._traced, self._plan = traced, functools.cache(functools.partial(Plan, traced.jaxpr))
+        self._dtypes = [x.aval.dtype for x in opened(traced.jaxpr).invars]
+        self._calls, self._spent = 0, 0.0  # as a share of the cost of compiling
+        self._compiling: Future | None = None
+        self.must_compile = False
 
-    def __call__(self, leaves: Sequence[Any]) -> Any:
-        self.calls += 1
+    def __call__(self, arguments: tuple, leaves: Sequence[Any]) -> Any:
+        # Only a loop is worth compiling for, so two calls begin nothing.
+        if self._calls > 1 and self._spent > _BEGINS and not _is_forked():
+            if self._compiling is not None and self._spent > _TAKES_OVER:
+                return self._compiling.result()(*arguments)
+            self._compiling = self._compiling or _compiled_aside(self._traced)
         copied = sum(x.size for x in leaves if isinstance(x, np.ndarray)) * _PER_HOST_ENTRY
-        share = math.inf if _is_forked() else _share_of_compiling(self.calls)
-        token = BUDGET.set(Budget(_PER_PROGRAM * share + copied - _PER_CALL, _PER_STEP * share))
+        share = math.inf if _is_forked() else _ONE_CALL
+        token = BUDGET.set(budget := Budget(_PER_PROGRAM * share + copied, _PER_STEP * share))
         try:
             with np.errstate(all="ignore"):
                 found = self._plan()(*map(read_only, map(np.asarray, leaves, self._dtypes)))
         finally:
             BUDGET.reset(token)
-        return self._structure.unflatten(jax.device_put([_for_xla(np.asarray(x)) for x in found]))
+        self._calls += 1
+        self._spent += (budget.spent + _PER_CALL - copied) / (budget.credit - copied) * _ONE_CALL
+        if self._compiling is None:
+            self._spent = min(self._spent, 2 * _BEGINS)
+        results = jax.device_put([_for_xla(np.asarray(x)) for x in found])
+        return self._traced.out_tree.unflatten(results)
+
+
+def _compiled_aside(traced: Any) -> Future:
+    """Compile on a thread that the process waits for, since XLA cannot be stopped halfway."""
+    outcome, x64 = Future[Any](), jax.config.jax_enable_x64
+
+    def compiled() -> Any:
+        with jax.enable_x64(x64):
+            return traced.lower().compile()
+
+    if threading.main_thread().is_alive():
+        threading.Thread(target=settle, name="jaxmap", args=(compiled, outcome)).start()
+    else:  # Python starts no more threads
+        settle(compiled, outcome)
+    return outcome
 
 
 def _for_xla(result: np.ndarray) -> np.ndarray:
@@ -142,12 +166,11 @@ def program(static: int = 0) -> Callable[[Callable[P, T]], Callable[P, T]]:
             found = known(arguments[:static], structure, types, jax.config.jax_enable_x64)
             if not found:
                 found.append(_Interpreted(jitted.trace(*arguments)))
-            if _is_forked() or not found[0].repays_compiling:
+            if _is_forked() or not found[0].must_compile:
                 try:
-                    return found[0](leaves)
-                # A jaxpr's parameters change between versions of JAX, whose own rules follow them.
-                except (OverBudgetError, KeyError, TypeError, AttributeError):
-                    found[0].repays_compiling = True
+                    return found[0](arguments[static:], leaves)
+                except MustCompileError:
+                    found[0].must_compile = True
             return jitted(*arguments)
 
         return call  # type: ignore[return-value]

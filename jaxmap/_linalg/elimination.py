@@ -42,7 +42,7 @@ def _in_lanes(matrices: Array, noises: Array) -> tuple[Array, Array]:
     def eliminate(k: Array, state: tuple) -> tuple:
         work, (column, multipliers) = state
         work -= column[:, None] * multipliers[None]
-        return work, pivot_on(k.astype(jnp.int32) + 1, work)
+        return work, pivot_on(k + 1, work)
 
     work = jnp.moveaxis(matrices.reshape(-1, p, p), 0, -1)
     work, _ = fori_loop(p, eliminate, (work, pivot_on(jnp.int32(0), work)))
@@ -66,7 +66,7 @@ def _in_blocks(matrix: Array, noise: Array) -> tuple[Array, Array]:
     matrix, noise = (jnp.pad(x, (0, blocks * width - p)) for x in (matrix, noise))
 
     def eliminate(block: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        (work, kept), start = state, block.astype(jnp.int32) * width
+        (work, kept), start = state, block * width
         place = lax.iota(jnp.int32, len(work))[:, None] - start
         panel = lax.dynamic_slice_in_dim(work, start, width, 1)
         own = (place == lax.iota(jnp.int32, width)[None]).astype(work.dtype)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._batching.chunks import Stage, nominal_size
-from jaxmap._batching.control import alike, select
+from jaxmap._batching.control import fori_loop, select
 from jaxmap._batching.stages import count
 from jaxmap._data.problem import Options
 from jaxmap._data.rows import Block, block_of
@@ -108,10 +108,10 @@ def _rotate_in(upper: Pair, rows: Array) -> Pair:
     Each row of the triangle is turned in its plane with the one combination of the new rows that
     reaches its pivot. The change is found apart from the row, so it counts however small it is.
     """
-    columns = jnp.arange(len(upper.high))
+    columns = lax.iota(jnp.int32, len(upper.high))
 
-    def eliminate(rows: Array, step: tuple[Array, Pair]) -> tuple[Array, Pair]:
-        k, row = step
+    def eliminate(k: Array, state: tuple[Array, Pair]) -> tuple[Array, Pair]:
+        rows, row = state[0], state[1][k]
         pivot, reach = row.high[k], length(rows[:, k], 0)
         direction = ratio(rows[:, k], reach)
         combined = jnp.sum(direction[:, None] * rows, 0)
@@ -120,9 +120,10 @@ def _rotate_in(upper: Pair, rows: Array) -> Pair:
         versine = sine * ratio(reach, radius + pivot)  # 1 - cosine, without its cancellation
         rows -= direction[:, None] * (sine * row.high + versine * combined)[None]
         turned = row.plus(sine * combined - versine * row.high)
-        return jnp.where(columns[None] > k, rows, 0), turned
+        upper = jax.tree.map(lambda whole, part: whole.at[k].set(part), state[1], turned)
+        return jnp.where(columns[None] > k, rows, 0), upper
 
-    return lax.scan(eliminate, alike(rows, upper), (columns, upper))[1]
+    return fori_loop(len(columns), eliminate, (rows, upper))[1]
 
 
 def _merge(old: Scatter, block: Block, fit_intercept: bool) -> Scatter:

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from jax import ShapeDtypeStruct
 
+from jaxmap._eager import workers
 from jaxmap._eager.interpreter import aligned_empty
 from jaxmap._eager.progress import progress_bar
-from jaxmap._solvers.kernels import library, workers
+from jaxmap._solvers.kernels import library
 from jaxmap._solvers.kernels.plan import Plan
 from jaxmap._solvers.kernels.table import OPERANDS
 

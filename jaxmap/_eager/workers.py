@@ -10,24 +10,24 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cache
 from queue import SimpleQueue
+from typing import Any
 
 THREADS = len(getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0))
 
 _Jobs = SimpleQueue[tuple[Callable[[], None], Future[None]]]
 
 
-def _run(job: Callable[[], None], outcome: Future[None]) -> None:
+def settle(job: Callable[[], Any], outcome: Future) -> None:
+    """Run a function, and give the future its result or its error."""
     try:
-        job()
+        outcome.set_result(job())
     except BaseException as error:
         outcome.set_exception(error)
-    else:
-        outcome.set_result(None)
 
 
 def _serve(jobs: _Jobs) -> None:
     while True:
-        _run(*jobs.get())  # no name keeps a finished job's arrays alive
+        settle(*jobs.get())  # no name keeps a finished job's arrays alive
 
 
 @cache
