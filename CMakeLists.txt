@@ -19,7 +19,7 @@ if(JAXMAP_SANITIZE)
   add_compile_options(-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
-set(native ${PROJECT_SOURCE_DIR}/jaxmap/_solvers/kernels/native)
+set(native ${PROJECT_SOURCE_DIR}/jaxmap/_kernels/native)
 
 if(NOT JAXLIB_INCLUDE)
   find_package(Python REQUIRED COMPONENTS Interpreter)

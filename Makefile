@@ -5,7 +5,7 @@ WORKERS ?= 2
 PACKAGE ?= --editable .
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-NATIVE := $(wildcard jaxmap/_solvers/kernels/native/*)
+NATIVE := $(wildcard jaxmap/_kernels/native/*)
 
 .PHONY: test demo benchmark lint docs notebooks sanitize races gpu-plan gpu-check
 
@@ -39,7 +39,7 @@ sanitize: $(VENV)/installed-test
 	cmake -S . -B build/sanitized -DJAXMAP_SANITIZE=ON $(CMAKE_ARGS) \
 	    -DPython_EXECUTABLE=$(abspath $(BIN))/python
 	cmake --build build/sanitized --parallel $(WORKERS)
-	$(SANITIZED) -c "from jaxmap._solvers.kernels import library; library.built()"
+	$(SANITIZED) -c "from jaxmap._kernels import library; library.built()"
 	$(SANITIZED) -m pytest --capture=sys --timeout=900 tests/test_kernels.py \
 	    tests/test_model_kernels.py \
 	    tests/test_basis_kernels.py::test_dispersions tests/test_basis_kernels.py::test_scores \

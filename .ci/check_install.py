@@ -11,7 +11,7 @@ import jaxmap as jm
 
 assert "site-packages" in jm.__file__
 assert (files(jm) / "py.typed").is_file()
-assert (files(jm) / "_solvers/kernels/native/gpu.cu").is_file()  # NVRTC reads it at run time
+assert (files(jm) / "_kernels/native/gpu.cu").is_file()  # NVRTC reads it at run time
 
 X, y = np.eye(2, dtype=np.float32), np.array([4.0, 0.5], np.float32)
 np.testing.assert_allclose(jm.fit(X, y, jm.Gaussian()).coef, [2.0, 0.25], rtol=1e-4)

@@ -20,8 +20,8 @@ import jax
 import numpy as np
 
 import jaxmap as jm
-from jaxmap._solvers.kernels import cuda, launches
-from jaxmap._solvers.kernels.plan import Plan, run_length
+from jaxmap._kernels import cuda, launches
+from jaxmap._kernels.plan import Plan, run_length
 
 CAPABILITY = 90
 # Of each of an H100's multiprocessors. A block also takes 1 KiB of shared memory for the system.

@@ -6,12 +6,12 @@ from unittest.mock import patch
 
 import jax
 
-from jaxmap._batching.platform import Platform
+from jaxmap._runtime.platform import Platform
 
 
 def always_compiling() -> AbstractContextManager:
     """Hand every call to XLA, as `jit` and accelerators do, and none to the interpreter."""
-    return patch("jaxmap._eager.program.is_eager", lambda: False)
+    return patch("jaxmap._runtime.program.is_eager", lambda: False)
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def posing_as(backend: str) -> Iterator[None]:
     try:
         with (
             patch("jax.default_backend", lambda: backend),
-            patch("jaxmap._batching.platform.Platform", lambda *_: platform),
+            patch("jaxmap._runtime.platform.Platform", lambda *_: platform),
         ):
             yield
     finally:

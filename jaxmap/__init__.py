@@ -1,16 +1,7 @@
 """Batched, differentiable maximum a posteriori linear regression in JAX."""
 
-from jaxmap._api.fit import fit
-from jaxmap._api.objective import check_gradient, neg_log_posterior, neg_log_posterior_grad
-from jaxmap._api.path import path
-from jaxmap._api.permutation_test import permutation_test
-from jaxmap._api.pooling import pool_dispersion, pool_noise
-from jaxmap._api.posterior import posterior
-from jaxmap._api.posterior_result import Posterior
-from jaxmap._api.ratio_test import ratio_test
-from jaxmap._api.sandwich import Sandwich
-from jaxmap._api.tune import tune
 from jaxmap._data.random_effect import RandomEffect
+from jaxmap._fit import fit
 from jaxmap._model.arrays import PrecisionWarning
 from jaxmap._model.likelihoods.bernoulli import Bernoulli
 from jaxmap._model.likelihoods.huber import Huber
@@ -26,6 +17,13 @@ from jaxmap._model.results import Fit
 from jaxmap._model.significance import PermutationTest, Significance
 from jaxmap._model.status import ConvergenceWarning, FitError, Status
 from jaxmap._model.tuning_results import Path, Tuned
+from jaxmap._objective import check_gradient, neg_log_posterior, neg_log_posterior_grad
+from jaxmap._posterior.posterior import posterior
+from jaxmap._posterior.result import Posterior
+from jaxmap._statistics.permutation_test import permutation_test
+from jaxmap._statistics.pooling import pool_dispersion, pool_noise
+from jaxmap._statistics.ratio_test import ratio_test
+from jaxmap._statistics.sandwich import Sandwich
 from jaxmap._storage import exporting as _exporting  # noqa: F401 (it registers the pytrees)
 from jaxmap._storage.files import load, save
 from jaxmap._storage.state import restore as _restore  # noqa: F401 (pickles call it)
@@ -35,6 +33,8 @@ from jaxmap._streaming.sources import fit_batches, fit_stream
 from jaxmap._streaming.statistics import posterior_stream, tune_stream
 from jaxmap._streaming.stream import FitStream
 from jaxmap._streaming.summary import RowSummary, summarize
+from jaxmap._tuning.path import path
+from jaxmap._tuning.tune import tune
 from jaxmap.core.proximal import fista, fista_params
 
 __all__ = [

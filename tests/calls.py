@@ -10,9 +10,9 @@ from cases import BATCH, conditioned_case, random_case, stack
 from reference import assert_right, assert_right_where_promised
 
 import jaxmap as jm
-from jaxmap._api.call import Call
-from jaxmap._api.fit import Fitting
+from jaxmap._fit import Fitting
 from jaxmap._solvers import cascade
+from jaxmap._solvers.call import Call
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.grids import spread_out
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from benchmarks.platforms import always_compiling, posing_as
-from jaxmap._eager import program
-from jaxmap._solvers.kernels import call, library
+from jaxmap._kernels import call, library
+from jaxmap._runtime import program
 
 # Compiling is nearly all of the suite's time, so by default LLVM does not optimise. Set XLA_FLAGS,
 # even to nothing, to test the optimised code.

@@ -9,7 +9,7 @@ from sklearn.metrics import r2_score, root_mean_squared_error
 
 import jaxmap as jm
 import jaxmap.xarray
-from jaxmap._solvers.kernels import call, library
+from jaxmap._kernels import call, library
 
 pytestmark = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
 rng = np.random.default_rng(0)

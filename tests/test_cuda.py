@@ -22,8 +22,8 @@ from test_rolling import assert_windows_right
 from test_tiles import FITS, POSTERIORS, assert_first_posterior_right, assert_first_rung_right
 
 import jaxmap as jm
+from jaxmap._kernels import cuda, launches, library, table
 from jaxmap._solvers import routes
-from jaxmap._solvers.kernels import cuda, launches, library, table
 
 EMULATOR = Path(__file__).with_name("emulator")
 PROCESS = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -215,7 +215,7 @@ def test_a_failed_trial_gives_one_warning_and_the_jax_route(fault, card, monkeyp
     if fault == "no NVRTC":
         monkeypatch.setattr(cuda, "compiled", Mock(side_effect=ImportError("No module 'cuda'")))
     elif fault:
-        monkeypatch.setattr("jaxmap._solvers.kernels.call._known_answer", lambda: ([1.0], [2.0]))
+        monkeypatch.setattr("jaxmap._kernels.call._known_answer", lambda: ([1.0], [2.0]))
     cases = [random_case(kind, n=n, p=p) for kind, n, p in SOLVER_SHAPES[:2]]
     for case in cases:
         assert_right(case, fit_case(case, np.float32))

@@ -19,10 +19,10 @@ from jax.extend.random import threefry2x32_p
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmap as jm
-from jaxmap._eager import program as programs
-from jaxmap._eager.program import program
+from jaxmap._kernels import host
+from jaxmap._runtime import program as programs
+from jaxmap._runtime.program import program
 from jaxmap._solvers import pieces
-from jaxmap._solvers.kernels import host
 
 rng = np.random.default_rng(0)
 FLAT, LEVEL = jm.Gaussian(scale=np.inf), {"fit_intercept": True}

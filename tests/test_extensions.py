@@ -13,12 +13,12 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import jaxmap as jm
-from jaxmap._api.covariance_types import CovarianceType
 from jaxmap._data.autocorrelation import Whitening
 from jaxmap._model.fields import POSITIVE, ROWS, array
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.model import Correlation
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
+from jaxmap._statistics.covariance_types import CovarianceType
 
 
 @pytree

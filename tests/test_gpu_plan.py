@@ -9,8 +9,8 @@ import pytest
 import jaxmap as jm
 from benchmarks import gpu_plan
 from benchmarks.gpu_plan import CALLS, LASSO, RIDGE, Call, planned
+from jaxmap._kernels import cuda, launches, library
 from jaxmap._linalg import batched_svd, lapack
-from jaxmap._solvers.kernels import cuda, launches, library
 
 needs_kernels = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
 

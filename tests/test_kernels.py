@@ -12,8 +12,8 @@ from differences import direction, readout, slope
 from reference import assert_right, assert_right_where_promised, coefficient_error, objective_excess
 
 import jaxmap as jm
+from jaxmap._kernels import call, library
 from jaxmap._model.status import UNFINISHED
-from jaxmap._solvers.kernels import call, library
 
 pytestmark = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="this is about a CPU's rungs")

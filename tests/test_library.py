@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxmap as jm
-from jaxmap._solvers.kernels import library
+from jaxmap._kernels import library
 
 needs_kernels = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
 LARGE, TINY = 4096, 3

@@ -9,9 +9,9 @@ from test_posterior_reference import posterior_of
 from test_rolling import assert_windows_right
 
 import jaxmap as jm
+from jaxmap._kernels import call, library
 from jaxmap._posterior import tasks
 from jaxmap._solvers import routes
-from jaxmap._solvers.kernels import call, library
 from jaxmap._solvers.reweighting import newton
 
 pytestmark = pytest.mark.skipif(not library.library(), reason="the kernels are not built")

@@ -10,8 +10,8 @@ from cases import broadcast_case, random_batch, random_case
 from reference import assert_honest, assert_right
 
 import jaxmap as jm
+from jaxmap._kernels import library
 from jaxmap._model.status import UNFINISHED
-from jaxmap._solvers.kernels import library
 
 needs_kernels = pytest.mark.skipif(not library.library(), reason="the kernels are not built")
 ARRAYS = random_batch("laplace").astype(np.float32).arrays
@@ -125,7 +125,7 @@ def test_what_xla_leaves_of_a_shared_wide_design_is_finished():
 
 
 def test_an_elastic_net_whose_support_outgrows_the_kernel_is_finished(monkeypatch):
-    monkeypatch.setattr("jaxmap._solvers.kernels.plan._SPARE_ENTRIES", 0)
+    monkeypatch.setattr("jaxmap._kernels.plan._SPARE_ENTRIES", 0)
     case = random_case("elastic", n=5, p=61).but(scale=np.full(61, 1e3))
     fit = fit_case(case, np.float32)
     assert np.count_nonzero(fit.coef != np.float32(case.loc)) > 50

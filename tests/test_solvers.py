@@ -6,9 +6,8 @@ from calls import first_turn
 from cases import broadcast_case
 from reference import assert_right
 
-from jaxmap._solvers import active_set
+from jaxmap._solvers import active_set, dual, refined, spectral
 from jaxmap._solvers.cascade import staged
-from jaxmap._solvers.gaussian import dual, refined, spectral
 from jaxmap.core import closed_form, lasso
 
 OWN = {"X": (5,), "y": (5,)}

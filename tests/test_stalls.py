@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxmap as jm
 from benchmarks.promise.__main__ import LAYOUTS, outcome, verdicts
 from benchmarks.promise.problems import Setting
-from jaxmap._api import permutation_test
 from jaxmap._solvers import pieces
 from jaxmap._solvers.reweighting import newton
+from jaxmap._statistics import permutation_test
 
 ROBUST = {"likelihood": jm.Huber(), "fit_intercept": True}
 

@@ -10,7 +10,7 @@ import jax
 from benchmarks.fits import fit, fit_job
 from benchmarks.harness import Job, ours
 from benchmarks.workloads import WORKLOADS, Workload
-from jaxmap._solvers.kernels import launches
+from jaxmap._kernels import launches
 
 TEAMS = (4, 8, 16, 32)
 SWEPT = ("gauss-tiny", "gauss-small", "gauss-masked", "gauss-32", "lasso-small")

@@ -18,7 +18,7 @@ from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.fields import Rule, array
 from jaxmap._model.model import Correlation, Precisions
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 # An estimate of ρ stays this far inside ±1.
 _LARGEST_ESTIMATE = 0.99

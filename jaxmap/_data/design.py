@@ -9,12 +9,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import any_in_chunk
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import finite_rows, present_rows, shifted, typical_row
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._linalg.products import apply, norm, row_dot, row_dot_error, times_vector
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import any_in_chunk
 
 # The products of each row with itself are kept, to serve many masks, up to this many floats.
 _MOST_ROW_PRODUCTS = 2**22

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._data.summary import Sums
-from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import length, square_root
 from jaxmap._linalg.pairs import Pair, outer
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within
 from jaxmap._model.results import Fit
 from jaxmap._model.status import is_valid
+from jaxmap._runtime.program import program
 
 # A pivot under this share of its possible error is raised to that, which the bound then notices.
 _SMALLEST_PIVOT = 1 / 16

@@ -1,22 +1,23 @@
 """A batch of regressions as solvers see it, grouped by how widely each part is usually shared."""
 
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.typing import DTypeLike
 
-from jaxmap._batching.chunks import Chunking, Stage
-from jaxmap._batching.platform import Platform
-from jaxmap._batching.stages import map_stages
-from jaxmap._linalg.digits import widest
+from jaxmap._linalg.pairs import widest
 from jaxmap._linalg.products import roundoff
 from jaxmap._linalg.semidefinite import spectrum, symmetrised
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Correlation, Data, Model
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Chunking, Stage
+from jaxmap._runtime.platform import Platform
+from jaxmap._runtime.stages import map_stages
 
 
 class LeftOut(NamedTuple):
@@ -176,3 +177,38 @@ def build_problem(data: Data, model: Model) -> Problem:
     return Problem(
         X, weights, penalty, target, observation=observation, correlation=model.noise.correlation
     )
+
+
+# A function of the whole batch and of the answers so far, which finishes the datasets that it can.
+Solver = Callable[[Problem, Options, Any], Any]
+WHOLE_BATCH_SOLVERS: set[Any] = set()
+
+
+def takes_whole_batch(solver: E) -> E:
+    """Mark a solver that calls a kernel, which has no need of pieces."""
+    WHOLE_BATCH_SOLVERS.add(solver)
+    return solver
+
+
+class Stopgap(NamedTuple):
+    """A solver that only puts off compiling the next, so that `jit` skips it."""
+
+    solver: Solver
+
+    def __call__(self, problem: Problem, options: Options, previous: Any) -> Any:
+        return self.solver(problem, options, previous)
+
+
+def blank(dtype: Any, *shape: int) -> Any:
+    """Stands for an array in a description of shapes."""
+    return ShapeDtypeStruct(shape, dtype)
+
+
+def fit_shapes(problem: Problem, options: Options) -> Solution:
+    """The shapes of one dataset's fit."""
+    (n, p), dtype, counts = problem.X.shape[-2:], problem.X.dtype, blank(jnp.int32)
+    shapes = Solution(blank(dtype, p), blank(dtype), counts, counts, blank(dtype))
+    if not options.keeps_root:
+        return shapes._replace(noise=problem.observation and blank(dtype))
+    size = p if problem.penalty.has_matrix else min(n, p)
+    return shapes._replace(directions=blank(dtype, size, size), gain=blank(dtype))

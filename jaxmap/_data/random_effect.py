@@ -18,7 +18,7 @@ from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.fields import FINITE, ROWS, array
 from jaxmap._model.model import Correlation, Precisions
 from jaxmap._model.row_groups import NO_LABEL, group_places, row_groups
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 # K's entries may each be off by float32's rounding, which moves an eigenvalue by √n times this.
 _ENTRY_ERROR = 2.0**-21

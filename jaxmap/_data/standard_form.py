@@ -14,13 +14,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import present_rows, typical_row
 from jaxmap._linalg.elementwise import length, reciprocal
 from jaxmap._linalg.pairs import Pair, accurate_dot, split
 from jaxmap._linalg.products import norm, power_of_two
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Stage
 
 
 class Columns(NamedTuple):

@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.elementwise import square_root
-from jaxmap._linalg.pairs import Pair, half_digits, outer
+from jaxmap._linalg.pairs import Pair, half_digits, outer, rounded
 from jaxmap._linalg.products import power_of_two, roundoff
 
 # The grids in `_slice` are set for sums of at most this many terms.

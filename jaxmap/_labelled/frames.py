@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxmap._batching.memory import require_memory
 from jaxmap._data.autocorrelation import Autocorrelation
+from jaxmap._data.problem import blank
 from jaxmap._labelled import spans
 from jaxmap._labelled.categories import Columns
 from jaxmap._labelled.columns import (
@@ -43,7 +43,7 @@ from jaxmap._model.priors.base import Prior
 from jaxmap._model.row_groups import NO_LABEL, groups_rows
 from jaxmap._model.status import Status, warn_of_unexpected
 from jaxmap._model.time_steps import ABSENT, with_absent_rows
-from jaxmap._solvers.cascade import blank
+from jaxmap._runtime.chunks import require_memory
 from jaxmap._streaming.windows import Windows, check_decay
 
 _BLANKS = {STATUS: Status.INVALID_INPUT}  # for rows that are in no group

@@ -11,12 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap._api.call import Call
-from jaxmap._api.fit import Fitting, fit
-from jaxmap._api.posterior import Conditioning, posterior
-from jaxmap._api.posterior_result import Posterior
-from jaxmap._api.tune import Tuning, tune
-from jaxmap._eager.program import program
+from jaxmap._fit import Fitting, fit
 from jaxmap._labelled import variables
 from jaxmap._labelled.categories import Category, lacking
 from jaxmap._labelled.gaps import weigh_gaps
@@ -41,9 +36,14 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.row_groups import NO_LABEL, groups_rows
 from jaxmap._model.significance import on_one_side, side_of
 from jaxmap._model.status import Status
+from jaxmap._posterior.posterior import Conditioning, posterior
+from jaxmap._posterior.result import Posterior
+from jaxmap._runtime.program import program
+from jaxmap._solvers.call import Call
 from jaxmap._streaming.rolling import fit_windows
 from jaxmap._streaming.window_tests import window_tests
 from jaxmap._streaming.windows import Windows, fewest_rows, needs_rows
+from jaxmap._tuning.tune import Tuning, tune
 
 _ENTRIES: dict[str, Any] = {
     "fit": (fit, Fitting),

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxmap._api.call import Call
+from jaxmap._kernels import call as kernels
+from jaxmap._kernels.host import part_of, pieces_of
+from jaxmap._kernels.library import library
 from jaxmap._model.fields import arguments_of
 from jaxmap._model.shapes import aligned_shapes
-from jaxmap._solvers.kernels import call as kernels
-from jaxmap._solvers.kernels.host import part_of, pieces_of
-from jaxmap._solvers.kernels.library import library
+from jaxmap._solvers.call import Call
 
 _ENTRIES_AT_ONCE = 2**15
 _OPERANDS = {"X": "X", "y": "y", "sample_weight": "weights", "offset": "offset"}

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from jaxmap._api.call import Call
 from jaxmap._data.unsettled import Unsettled, centred_rows, unsettled
 from jaxmap._labelled.variables import Variable
 from jaxmap._model.fields import arguments_of
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned_shapes
+from jaxmap._solvers.call import Call
 
 _ENTRIES_AT_ONCE = 2**22
 

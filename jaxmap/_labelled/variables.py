@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._api.posterior_result import Posterior
-from jaxmap._eager.program import program
 from jaxmap._model.fields import GROUPS, arguments_of
 from jaxmap._model.results import Fit
 from jaxmap._model.tuning_results import Tuned
+from jaxmap._posterior.result import Posterior
+from jaxmap._runtime.program import program
 
 FEATURE, OTHER_FEATURE, GROUP, CONTRAST = "feature", "other feature", "group", "contrast"
 TESTS = ("statistic", "p_value", "log_p_value")

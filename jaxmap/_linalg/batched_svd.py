@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmap._batching.control import any_in_chunk, fori_loop, while_loop
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
+from jaxmap._runtime.control import any_in_chunk, fori_loop, while_loop
 
 # The library batches squares up to this size, and is the quicker for fewer than this many.
 _LARGEST_BATCHED, _FEWEST_MATRICES = 32, 8

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.control import alike, fori_loop
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elimination import LARGEST_BLOCK, eliminate
 from jaxmap._linalg.products import dot, norm
+from jaxmap._runtime.control import alike, fori_loop
 
 # Each step multiplies the weakest direction's share by the condition number, so three find it
 # from any start that rounding has touched.

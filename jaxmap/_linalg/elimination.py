@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxmap._batching.control import alike, fori_loop
 from jaxmap._linalg.products import dot, row_dot
+from jaxmap._runtime.control import alike, fori_loop
 
 # A larger matrix is eliminated in blocks, so that most of the work is in products.
 LARGEST_BLOCK = 32

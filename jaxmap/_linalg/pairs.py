@@ -1,18 +1,22 @@
-"""Numbers held as the sum of two floats, which have nearly twice the digits on any device.
+"""More digits than the caller's floats have: float64 where a platform has it, and pairs of floats.
 
-Every product whose rounding would matter is exact, so it does no harm if the compiler fuses a
-multiplication with an addition.
+In a pair, every product whose rounding would matter is exact, so it does no harm if the compiler
+fuses a multiplication with an addition.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxmap._linalg.products import norm, power_of_two, row_dot
-from jaxmap._pytree import pytree
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.platform import Platform
+from jaxmap._runtime.pytree import pytree
 
 
 def half_digits(like: Array) -> int:
@@ -118,3 +122,36 @@ def accurate_dot(vector: Array, matrix: Pair, *, transpose: bool = False) -> Pai
     parts = split(vector, power_of_two(norm(vector)))
     coarse, fine = (m.T if transpose else m for m in matrix)
     return Pair(row_dot(parts.high, coarse), row_dot(parts.low, coarse) + row_dot(vector, fine))
+
+
+def rounded(x: Array, dtype: DTypeLike) -> Array:
+    """Round `x` to the digits of `dtype`. XLA might drop a cast there and back."""
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)
+
+
+def widest(tree: Any, platform: Platform) -> Any:
+    """Cast every float to the widest type that the platform has."""
+    widen = platform.has_float64
+    return jax.tree.map(lambda x: x.astype("f8") if widen and x.dtype == "f4" else x, tree)
+
+
+def narrowed(tree: Any, dtype: DTypeLike) -> Any:
+    """Cast every float to this type. A `Pair` keeps twice its digits."""
+
+    def narrow(x: Any) -> Any:
+        if isinstance(x, Pair) and x.high.dtype != dtype:
+            high = rounded(x.value, dtype)
+            x = Pair(high, (x.high - high) + x.low)
+        return jax.tree.map(lambda x: x.astype(dtype) if x.dtype == "f8" else x, x)
+
+    return jax.tree.map(narrow, tree, is_leaf=lambda x: isinstance(x, Pair))
+
+
+def widened(stages: Sequence[Stage], platform: Platform, dtype: DTypeLike) -> list[Stage]:
+    """The same pipeline, widening each chunk as it comes, with a result of type `dtype`."""
+
+    def wide(run: Callable) -> Callable:
+        return lambda state, arguments: run(state, widest(arguments, platform))
+
+    last = Stage(lambda result, _: narrowed(result, dtype), None, 0)
+    return [*(Stage(wide(run), given, 2 * floats) for run, given, floats in stages), last]

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.control import keeping_its_rule, when
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import reciprocal
 from jaxmap._linalg.products import dot, roundoff
+from jaxmap._runtime.control import keeping_its_rule, when
 
 # Rounding a singular matrix gives it eigenvalues up to this many roundings of its largest.
 _ROUNDINGS = 4

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from jaxmap._eager.program import program
 from jaxmap._model.caller import warn_caller
 from jaxmap._model.fields import FEATURES, ROWS, Argument
 from jaxmap._model.labels import agreed_labels, labels_of
+from jaxmap._runtime.program import program
 
 # A column is lost when rounding moves a value by more than this share of the column's range.
 _LOST_SHARE = 0.01

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap._eager.program import is_top_level, program
 from jaxmap._linalg.pairs import Pair
 from jaxmap._model.arrays import gathered, is_concrete
+from jaxmap._runtime.program import is_top_level, program
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 
 @pytree

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._model.arrays import (
     as_array,
@@ -27,7 +26,8 @@ from jaxmap._model.labels import Axis, agreed_labels, labelled, labels_of
 from jaxmap._model.likelihoods.base import INVERSE_LINKS
 from jaxmap._model.model import Data
 from jaxmap._model.status import Failures, FitError, Status, blanked, is_valid
-from jaxmap._pytree import pytree
+from jaxmap._runtime.program import program
+from jaxmap._runtime.pytree import pytree
 
 _WIDTH = 88  # fits a notebook cell
 

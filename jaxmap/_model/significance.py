@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap._eager.program import program
 from jaxmap._model.doubles import Computed, entry_point
-from jaxmap._pytree import pytree
+from jaxmap._runtime.program import program
+from jaxmap._runtime.pytree import pytree
 
 _exp = program()(jnp.exp)
 

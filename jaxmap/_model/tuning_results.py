@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._eager.program import program
 from jaxmap._model.arrays import broadcast_batches, gathered, is_concrete, new_offset, new_rows
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.labels import Axis, features_of, labelled
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.results import Fit, Result, predicted
 from jaxmap._model.status import Status
-from jaxmap._pytree import pytree
+from jaxmap._runtime.program import program
+from jaxmap._runtime.pytree import pytree
 
 
 def _has_values(leaf: object) -> bool:

@@ -10,10 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage, nominal_size
-from jaxmap._batching.control import fori_loop, select
-from jaxmap._batching.stages import count
-from jaxmap._data.problem import Options
+from jaxmap._data.problem import Options, blank
 from jaxmap._data.rows import Block, block_of
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.lapack import triangle
@@ -21,7 +18,10 @@ from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import row_dot
 from jaxmap._linalg.tangents import tangent_of
 from jaxmap._model.model import Correlation
-from jaxmap._solvers.cascade import blank, map_widely
+from jaxmap._runtime.chunks import Stage, nominal_size
+from jaxmap._runtime.control import fori_loop, select
+from jaxmap._runtime.stages import count
+from jaxmap._solvers.cascade import map_widely
 
 
 class Rows(NamedTuple):

@@ -13,22 +13,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.control import alike, fori_loop
 from jaxmap._data.problem import Options, Target
 from jaxmap._data.rows import Block, centre
-from jaxmap._linalg.digits import rounded
 from jaxmap._linalg.elementwise import length, square_root
-from jaxmap._linalg.pairs import Pair
+from jaxmap._linalg.pairs import Pair, rounded
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._linalg.tangents import with_derivative
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_error
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.status import Status, blanked, is_valid, status_of
 from jaxmap._posterior.design import Scatter, pool
-from jaxmap._posterior.factor import CovarianceFactor
-from jaxmap._posterior.model import Covariance
 from jaxmap._posterior.noise import NoiseEstimate, Terms, concluded
+from jaxmap._posterior.prior import Covariance
+from jaxmap._posterior.roots import CovarianceFactor
 from jaxmap._posterior.system import System
+from jaxmap._runtime.control import alike, fori_loop
 
 # The first step squares the condition number; two more, from true residuals, undo that.
 _NEWTON_STEPS = 3

@@ -13,11 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import keeping_its_rule
-from jaxmap._batching.memory import require_memory
-from jaxmap._data.problem import Options
-from jaxmap._eager.program import program
+from jaxmap._data.problem import Options, blank
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._linalg.tangents import with_rule
@@ -26,11 +22,14 @@ from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import blanked, is_valid
 from jaxmap._posterior.design import KeptDesign
 from jaxmap._posterior.estimate import Estimate
-from jaxmap._posterior.factor import CovarianceFactor
 from jaxmap._posterior.noise import NoiseEstimate
-from jaxmap._posterior.nuisance import Nuisance
+from jaxmap._posterior.roots import CovarianceFactor
 from jaxmap._posterior.system import layout, system_stages
-from jaxmap._solvers.cascade import blank, map_widely
+from jaxmap._runtime.chunks import Stage, require_memory
+from jaxmap._runtime.control import keeping_its_rule
+from jaxmap._runtime.program import program
+from jaxmap._solvers.cascade import map_widely
+from jaxmap._statistics.nuisance import Nuisance
 
 
 class Belief(NamedTuple):

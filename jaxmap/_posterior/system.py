@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
@@ -15,8 +14,9 @@ from jaxmap._linalg.tangents import over_scale, tangent_of, with_derivative
 from jaxmap._model.accuracy import EVIDENCE_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._posterior.design import KeptDesign, Rows, Scatter, matrix_of, scatter_of
-from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
-from jaxmap._posterior.model import Covariance, Precision, PreparedModel, Scales, model_stage
+from jaxmap._posterior.prior import Covariance, Precision, PreparedModel, Scales, model_stage
+from jaxmap._posterior.roots import CovarianceFactor, DenseRoot, WideRoot
+from jaxmap._runtime.chunks import Stage
 from jaxmap._solvers.correlated import preparing
 from jaxmap.core.derivatives import Gains, followed, gains_of
 from jaxmap.core.factor import blur_of, factorise, is_wide, tall_factor

@@ -10,12 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmap._batching.chunks import Stage, nominal_size
-from jaxmap._batching.stages import count
-from jaxmap._data.problem import Options, Problem, Target
-from jaxmap._eager.program import program
-from jaxmap._linalg.digits import narrowed, rounded, widest
-from jaxmap._linalg.pairs import Pair
+from jaxmap._data.problem import Options, Problem, Solver, Target, blank, takes_whole_batch
+from jaxmap._kernels import call as kernels
+from jaxmap._linalg.pairs import Pair, narrowed, rounded, widest
 from jaxmap._model.arrays import is_concrete
 from jaxmap._model.status import UNFINISHED, Status, status_of
 from jaxmap._posterior.design import KeptDesign, Rows, Scatter, blank_scatter, is_bulky, scatter_of
@@ -27,13 +24,14 @@ from jaxmap._posterior.estimate import (
     completed,
     estimate,
 )
-from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
 from jaxmap._posterior.noise import NoiseEstimate, Terms
+from jaxmap._posterior.roots import CovarianceFactor, DenseRoot, WideRoot
 from jaxmap._posterior.system import System, layout, system_stages
+from jaxmap._runtime.chunks import Stage, nominal_size
+from jaxmap._runtime.program import program
+from jaxmap._runtime.stages import count
 from jaxmap._solvers import cascade, correlated
-from jaxmap._solvers.cascade import Solver, Task, blank, map_widely, staged
-from jaxmap._solvers.kernels import call as kernels
-from jaxmap._solvers.pieces import takes_whole_batch
+from jaxmap._solvers.cascade import Task, map_widely, staged
 
 # Factors are kept while they have no more floats than this, or than this many times the data.
 _ALWAYS_KEPT, _TIMES_THE_DATA = 2**29, 4

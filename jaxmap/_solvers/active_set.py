@@ -13,18 +13,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import while_loop
 from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
 from jaxmap._linalg.cholesky import probe
-from jaxmap._linalg.digits import rounded
-from jaxmap._linalg.pairs import Pair
+from jaxmap._linalg.pairs import Pair, rounded
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_gap
 from jaxmap._model.priors.separable import violations
 from jaxmap._model.status import Status, status_of
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import while_loop
 from jaxmap.core.factor import Factor, Rows, factorise, floats, is_wide
 from jaxmap.core.passes import Resolution
 

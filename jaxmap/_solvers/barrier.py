@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap._batching.control import fori_loop, while_loop
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import ratio, reciprocal
 from jaxmap._linalg.products import dot, roundoff
 from jaxmap._model.priors.group_laplace import Grouping
+from jaxmap._runtime.control import fori_loop, while_loop
 from jaxmap._solvers.least_squares import LeastSquares
 
 _MOST_STEPS, _FINAL_STEPS, _FALL = 400, 6, 8

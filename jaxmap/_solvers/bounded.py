@@ -10,8 +10,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import fori_loop, select, while_loop
 from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
@@ -22,6 +20,8 @@ from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, status_of
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import fori_loop, select, while_loop
 from jaxmap._solvers import least_squares
 from jaxmap._solvers.least_squares import LeastSquares, Prepared
 

@@ -11,23 +11,30 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct
+from jax import Array
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import keeping_its_rule
-from jaxmap._batching.memory import require_memory
-from jaxmap._batching.platform import Platform, once_platform_is_known
-from jaxmap._batching.sharding import on_each_device
-from jaxmap._batching.stages import absorbing_vmap, batch_shape, map_stages
-from jaxmap._data.problem import LeftOut, Options, Problem, Solution, decomposed
-from jaxmap._eager.program import program
-from jaxmap._linalg.digits import widened
+from jaxmap._data.problem import (
+    WHOLE_BATCH_SOLVERS,
+    LeftOut,
+    Options,
+    Problem,
+    Solver,
+    Stopgap,
+    blank,
+    decomposed,
+)
+from jaxmap._linalg.pairs import widened
 from jaxmap._model.arrays import gathered, is_concrete
 from jaxmap._model.status import UNFINISHED
+from jaxmap._runtime.chunks import Stage, require_memory
+from jaxmap._runtime.control import keeping_its_rule
+from jaxmap._runtime.platform import Platform, once_platform_is_known
+from jaxmap._runtime.program import program
+from jaxmap._runtime.sharding import on_each_device
+from jaxmap._runtime.stages import absorbing_vmap, batch_shape, map_stages
 from jaxmap._solvers import pieces
 
-Solver = Callable[[Problem, Options, Any], Any]
 Pipeline = Callable[[Any, Options], list[Stage]]
 
 
@@ -44,30 +51,6 @@ class Task(NamedTuple):
     unwhitened: Callable[[Any, LeftOut], Any] | None = None
     fits: int = 1  # about how many each dataset's answer costs
     keeps_root: Callable[[Problem], bool] | None = None  # whether `smooth` wants the solver's
-
-
-class Stopgap(NamedTuple):
-    """A solver that only puts off compiling the next, so that `jit` skips it."""
-
-    solver: Solver
-
-    def __call__(self, problem: Problem, options: Options, previous: Any) -> Any:
-        return self.solver(problem, options, previous)
-
-
-def blank(dtype: Any, *shape: int) -> Any:
-    """Stands for an array in a description of shapes."""
-    return ShapeDtypeStruct(shape, dtype)
-
-
-def fit_shapes(problem: Problem, options: Options) -> Solution:
-    """The shapes of one dataset's fit."""
-    (n, p), dtype, counts = problem.X.shape[-2:], problem.X.dtype, blank(jnp.int32)
-    shapes = Solution(blank(dtype, p), blank(dtype), counts, counts, blank(dtype))
-    if not options.keeps_root:
-        return shapes._replace(noise=problem.observation and blank(dtype))
-    size = p if problem.penalty.has_matrix else min(n, p)
-    return shapes._replace(directions=blank(dtype, size, size), gain=blank(dtype))
 
 
 def _batched(shapes: Any, batch: tuple[int, ...]) -> Any:
@@ -148,7 +131,7 @@ def run(
         problem = problem._replace(penalty=decomposed(problem.penalty, options))
         chain = task.solvers(problem, options)
         chain = [x for x in chain if turn is not None or not isinstance(x, Stopgap)]
-        in_jax = options.platform.interpreted and chain[turn or 0] not in pieces.WHOLE_BATCH_SOLVERS
+        in_jax = options.platform.interpreted and chain[turn or 0] not in WHOLE_BATCH_SOLVERS
         if in_jax and (cut := pieces.cut_for(tree[0], task.fits)):
             shapes = _batched(task.shapes(tree[0], options), batch_shape(tree, problem.rank))
             return pieces.in_pieces(partial(finish, options), cut, tree, shapes)

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.stages import map_stages
-from jaxmap._data.problem import Options, Problem
-from jaxmap._linalg.digits import widened
+from jaxmap._data.problem import Options, Problem, Solver, Stopgap
+from jaxmap._linalg.pairs import widened
 from jaxmap._linalg.products import dot, roundoff
 from jaxmap._model.model import Correlation
-from jaxmap._solvers import rounded_columns
-from jaxmap._solvers.cascade import Solver, Stopgap, Task, differentiable, map_widely, run, staged
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.stages import map_stages
+from jaxmap._solvers import undetermined
+from jaxmap._solvers.cascade import Task, differentiable, map_widely, run, staged
 
 
 @cache
@@ -43,8 +43,8 @@ def task_for(task: Task) -> Task:
 def _beside_rounding(solver: Solver, problem: Problem, options: Options, previous: Any) -> Any:
     """The solver's answers, flagged where they fit the rounding of X, which whitening hides."""
     found, target = solver(problem, options, previous), problem.target
-    answer = rounded_columns.Answer(target.y, problem.penalty, target.loc, found[0], found.status)
-    stages = rounded_columns.stages(*problem.design, answer, options)
+    answer = undetermined.Answer(target.y, problem.penalty, target.loc, found[0], found.status)
+    stages = undetermined.stages(*problem.design, answer, options)
     stages = widened(stages, options.platform, options.dtype)
     return found._replace(status=map_stages(stages, problem.rank, options.chunking))
 

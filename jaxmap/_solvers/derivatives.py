@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.stages import count, map_stages
 from jaxmap._data.design import Design, checked, design_stages
-from jaxmap._data.problem import Options, Problem, Solution, Target
+from jaxmap._data.problem import Options, Problem, Solution, Solver, Target, blank
+from jaxmap._kernels import call as kernels
 from jaxmap._linalg.cholesky import Cholesky
 from jaxmap._linalg.elementwise import reciprocal
 from jaxmap._linalg.products import dot, roundoff
@@ -23,11 +22,12 @@ from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import UNFINISHED, Status, is_valid, status_of
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.stages import count, map_stages
 from jaxmap._solvers import cascade, fixed_point, least_squares
-from jaxmap._solvers.cascade import blank, staged
-from jaxmap._solvers.gaussian.refined import resolution_for
-from jaxmap._solvers.kernels import call as kernels
+from jaxmap._solvers.cascade import staged
 from jaxmap._solvers.least_squares import LeastSquares, Prepared
+from jaxmap._solvers.refined import resolution_for
 from jaxmap._solvers.reweighting import moving_mode
 from jaxmap._solvers.routes import SOLVE
 from jaxmap.core.closed_form import penalise
@@ -236,7 +236,7 @@ def _careful_stages(problem: Problem[_Sides], options: Options) -> list[Stage]:
     ]
 
 
-def _solvers(problem: Problem[_Sides], _: Options) -> list[cascade.Solver]:
+def _solvers(problem: Problem[_Sides], _: Options) -> list[Solver]:
     quick = [staged(_quick_stages)] * (problem.extra.system.roots is not None)
     return [*quick, staged(_careful_stages, wide=True)]
 

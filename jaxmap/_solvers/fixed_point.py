@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import alike, when
 from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
@@ -23,6 +21,8 @@ from jaxmap._model.priors.base import Opaque, Prior
 from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, status_of
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import alike, when
 from jaxmap._solvers import least_squares
 from jaxmap._solvers.barrier import central_point
 from jaxmap._solvers.least_squares import LeastSquares, Prepared

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._batching.chunks import Stage
 from jaxmap._data.design import Design, Response, checked, in_range, respond
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model.accuracy import promised_error
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Stage
 
 Prepared = tuple[Design, Array, Array]  # a checked design, its `rows`, and their Gram matrix
 

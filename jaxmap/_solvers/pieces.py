@@ -7,17 +7,15 @@ turn between the pieces, for Ctrl-C and a progress bar.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmap._batching.stages import batch_shape
 from jaxmap._data.problem import Problem
-from jaxmap._eager.interpreter import aligned_empty, host_call
-from jaxmap._eager.progress import progress_bar
-
-T = TypeVar("T")
+from jaxmap._runtime.interpreter import aligned_empty, host_call
+from jaxmap._runtime.stages import batch_shape
+from jaxmap._runtime.workers import progress_bar
 
 _PIECE_BYTES = 2**22
 # Ctrl-C cannot stop a piece, so one has at most about this many multiplications.
@@ -28,14 +26,6 @@ _FIXED_WORK, _NEWTON_STEPS = 2**14, 8
 _DATASETS_PER_COLUMN = 128
 # The last piece overlaps the one before, and with fewer than this many that would be felt.
 _FEWEST_PIECES = 4
-
-WHOLE_BATCH_SOLVERS: set[Any] = set()
-
-
-def takes_whole_batch(solver: T) -> T:
-    """Mark a solver that calls a kernel, which has no need of pieces."""
-    WHOLE_BATCH_SOLVERS.add(solver)
-    return solver
 
 
 class Cut(NamedTuple):

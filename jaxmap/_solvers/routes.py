@@ -2,15 +2,13 @@
 
 from functools import partial
 
-from jaxmap._batching.stages import count
-from jaxmap._data.problem import Options, Problem, Solution
+from jaxmap._data.problem import Options, Problem, Solution, Solver, fit_shapes
+from jaxmap._kernels import call as kernels
+from jaxmap._kernels.plan import may_outgrow
 from jaxmap._model.priors.bounded import Box
-from jaxmap._solvers import active_set, bounded, fixed_point
-from jaxmap._solvers.cascade import Solver, Task, fit_shapes, staged
-from jaxmap._solvers.gaussian import dual, refined, spectral
-from jaxmap._solvers.kernels import call as kernels
-from jaxmap._solvers.kernels import matrix_priors
-from jaxmap._solvers.kernels.plan import may_outgrow
+from jaxmap._runtime.stages import count
+from jaxmap._solvers import active_set, bounded, dual, fixed_point, matrix_priors, refined, spectral
+from jaxmap._solvers.cascade import Task, staged
 from jaxmap._solvers.reweighting import newton
 from jaxmap.core import closed_form, lasso
 

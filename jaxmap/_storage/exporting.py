@@ -7,15 +7,15 @@ from typing import Any
 
 import jax
 
-from jaxmap._api.posterior_memory import Choices, Memory
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.summary import Means, Sums
 from jaxmap._model.model import Model, Noise
 from jaxmap._posterior.design import Rows, Scatter
 from jaxmap._posterior.estimate import ResidualSums
-from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
+from jaxmap._posterior.memory import Choices, Memory
 from jaxmap._posterior.noise import NoiseEstimate
-from jaxmap._posterior.nuisance import Nuisance
+from jaxmap._posterior.roots import CovarianceFactor, DenseRoot, WideRoot
+from jaxmap._statistics.nuisance import Nuisance
 from jaxmap._storage.records import KINDS
 
 # The private parts of a `Posterior` and a `RowSummary`.

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmap._api.posterior_memory import refactorised
-from jaxmap._api.posterior_result import Posterior
-from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options
-from jaxmap._eager.program import program
 from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model.status import is_valid
 from jaxmap._posterior.estimate import ResidualSums
+from jaxmap._posterior.memory import refactorised
+from jaxmap._posterior.result import Posterior
 from jaxmap._posterior.system import System, system_stages
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.program import program
 from jaxmap._solvers.cascade import map_widely
 from jaxmap._storage.format2 import is_array
 from jaxmap._storage.records import Fields, Record, from_record, to_record

@@ -8,9 +8,6 @@ is named only in the `_to_` and `_from_` functions. Any other change to a kind n
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxmap._api.posterior_memory import Choices, Memory
-from jaxmap._api.posterior_result import Posterior
-from jaxmap._api.sandwich import Sandwich
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._data.summary import Means, Sums
@@ -32,9 +29,12 @@ from jaxmap._model.significance import PermutationTest, Significance
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._posterior.design import Rows, Scatter
 from jaxmap._posterior.estimate import ResidualSums
-from jaxmap._posterior.factor import CovarianceFactor, DenseRoot, WideRoot
+from jaxmap._posterior.memory import Choices, Memory
 from jaxmap._posterior.noise import NoiseEstimate
-from jaxmap._posterior.nuisance import Nuisance
+from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.roots import CovarianceFactor, DenseRoot, WideRoot
+from jaxmap._statistics.nuisance import Nuisance
+from jaxmap._statistics.sandwich import Sandwich
 from jaxmap._streaming.ragged import Padded
 from jaxmap._streaming.summary import RowSummary
 from jaxmap.core.proximal import FistaState

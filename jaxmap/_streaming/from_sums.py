@@ -7,16 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmap._api.call import Call
-from jaxmap._api.causes import entry
-from jaxmap._api.posterior import Conditioning
-from jaxmap._api.posterior_memory import own_copy
-from jaxmap._api.posterior_result import Posterior, assembled
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.stages import map_stages
 from jaxmap._data.equivalent_rows import EquivalentRows, intercept, is_steady
 from jaxmap._data.summary import Means, Sums
-from jaxmap._eager.program import program
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import roundoff
@@ -30,10 +22,18 @@ from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, status_of
 from jaxmap._posterior.design import Rows, Scatter, as_triangles
 from jaxmap._posterior.estimate import Arrival
+from jaxmap._posterior.memory import own_copy
+from jaxmap._posterior.posterior import Conditioning
 from jaxmap._posterior.queries import with_rank
+from jaxmap._posterior.result import Posterior, assembled
 from jaxmap._posterior.tasks import History, condition
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.program import program
+from jaxmap._runtime.stages import map_stages
+from jaxmap._solvers.call import Call
 from jaxmap._solvers.cascade import as_posed
-from jaxmap._solvers.rounded_columns import Answer, BlurredRows, judged
+from jaxmap._solvers.causes import entry
+from jaxmap._solvers.undetermined import Answer, BlurredRows, judged
 
 
 def answer(sums: Sums, rows: EquivalentRows, call: Call) -> Fit | Posterior:

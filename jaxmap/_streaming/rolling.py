@@ -10,13 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._api import causes
-from jaxmap._api.call import Call
-from jaxmap._api.fit import Fitting
-from jaxmap._data.problem import Options, Problem
+from jaxmap._data.problem import Options, Problem, blank, takes_whole_batch
 from jaxmap._data.random_effect import RandomEffect
-from jaxmap._eager.program import program
-from jaxmap._linalg.digits import narrowed, widest
+from jaxmap._fit import Fitting
+from jaxmap._kernels import call as kernels
+from jaxmap._linalg.pairs import narrowed, widest
 from jaxmap._model.arrays import is_concrete
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import arguments_of, with_values
@@ -29,9 +27,9 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, blanked, is_valid, status_of, warn_of_unexpected
-from jaxmap._solvers import cascade
-from jaxmap._solvers.kernels import call as kernels
-from jaxmap._solvers.pieces import takes_whole_batch
+from jaxmap._runtime.program import program
+from jaxmap._solvers import cascade, causes
+from jaxmap._solvers.call import Call
 from jaxmap._streaming.windows import Windows, check_decay, fewest_rows, map_windows, needs_rows
 
 
@@ -155,8 +153,8 @@ def _in_jax(windows: Windows, call: Call) -> _Rolled:
 
 def _shapes(X: Array) -> _Rolled:
     n, p = X.shape[-2:]
-    floats, counts = cascade.blank(X.dtype, n), cascade.blank(np.int32, n)
-    coef, scores = (cascade.blank(X.dtype, n, size) for size in (p, 2))
+    floats, counts = blank(X.dtype, n), blank(np.int32, n)
+    coef, scores = (blank(X.dtype, n, size) for size in (p, 2))
     return _Rolled(coef, floats, counts, counts, floats, counts, scores)
 
 

@@ -9,11 +9,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmap._api.call import Call, Goal
-from jaxmap._api.fit import Fitting
 from jaxmap._data.autocorrelation import Autocorrelation
 from jaxmap._data.random_effect import RandomEffect
-from jaxmap._eager.program import is_eager
+from jaxmap._fit import Fitting
 from jaxmap._model.arrays import read_argument, whole_number
 from jaxmap._model.doubles import are_doubles
 from jaxmap._model.fields import Argument, arguments_of, array_names, mapped, with_values
@@ -23,6 +21,8 @@ from jaxmap._model.model import Data, Noise
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import Shape, aligned_shapes
+from jaxmap._runtime.program import is_eager
+from jaxmap._solvers.call import Call, Goal
 from jaxmap._streaming.stored import (
     SLICE_BYTES,
     checked,

@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxmap._api.posterior import Conditioning
-from jaxmap._api.posterior_result import Posterior
-from jaxmap._api.sandwich import Sandwich
-from jaxmap._api.tune import Tuning
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._model.fields import arguments_of, array_names, parts_of
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.priors.base import Prior, checked_prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.tuning_results import Tuned
+from jaxmap._posterior.posterior import Conditioning
+from jaxmap._posterior.result import Posterior
+from jaxmap._statistics.sandwich import Sandwich
 from jaxmap._streaming.sources import sliced
 from jaxmap._streaming.stream import FitStream, Outputs
+from jaxmap._tuning.tune import Tuning
 
 _OF_A_POSTERIOR = (
     "intercept",

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxmap._api.call import Call
-from jaxmap._eager.program import is_eager
-from jaxmap._eager.progress import progress_bar
 from jaxmap._model.fields import Argument, mapped
 from jaxmap._model.shapes import Shape
 from jaxmap._model.status import Failures
 from jaxmap._model.tuning_results import Tuned
+from jaxmap._runtime.program import is_eager
+from jaxmap._runtime.workers import progress_bar
+from jaxmap._solvers.call import Call
 from jaxmap._streaming.stored import release_pages
 
 

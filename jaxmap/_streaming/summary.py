@@ -12,17 +12,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_index
 
-from jaxmap._api.call import Call, Goal
-from jaxmap._api.fit import Fitting
-from jaxmap._api.posterior import Conditioning
-from jaxmap._api.posterior_result import Posterior
-from jaxmap._batching.chunks import Chunking, Stage
-from jaxmap._batching.sharding import chunking_for
-from jaxmap._batching.stages import batch_shape, map_stages
 from jaxmap._data import summary
 from jaxmap._data.equivalent_rows import equivalent_rows
 from jaxmap._data.summary import BLOCK_ROWS, Sums
-from jaxmap._eager.program import program
+from jaxmap._fit import Fitting
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.arrays import broadcast_batches, gathered, is_concrete, is_single
 from jaxmap._model.doubles import Computed, entry_point
@@ -34,7 +27,14 @@ from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._model.shapes import aligned, aligned_shapes
-from jaxmap._pytree import pytree
+from jaxmap._posterior.posterior import Conditioning
+from jaxmap._posterior.result import Posterior
+from jaxmap._runtime.chunks import Chunking, Stage
+from jaxmap._runtime.program import program
+from jaxmap._runtime.pytree import pytree
+from jaxmap._runtime.sharding import chunking_for
+from jaxmap._runtime.stages import batch_shape, map_stages
+from jaxmap._solvers.call import Call, Goal
 from jaxmap._streaming import from_sums
 from jaxmap._streaming.stored import (
     SLICE_BYTES,

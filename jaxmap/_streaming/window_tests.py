@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap._api.call import Call
-from jaxmap._api.posterior_result import Posterior
-from jaxmap._data.problem import Options
-from jaxmap._eager.program import program
+from jaxmap._data.problem import Options, blank
+from jaxmap._kernels import call as kernels
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import blanked, is_valid, status_of
-from jaxmap._posterior import inference
 from jaxmap._posterior.noise import Terms, concluded
-from jaxmap._solvers.cascade import blank, on_lowering
-from jaxmap._solvers.kernels import call as kernels
+from jaxmap._posterior.result import Posterior
+from jaxmap._runtime.program import program
+from jaxmap._solvers.call import Call
+from jaxmap._solvers.cascade import on_lowering
+from jaxmap._statistics import inference
 from jaxmap._streaming.windows import Windows, map_windows
 
 

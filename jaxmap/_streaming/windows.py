@@ -18,10 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmap._api.call import Call
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import alike, when
-from jaxmap._batching.stages import map_stages
 from jaxmap._data.equivalent_rows import EquivalentRows, equivalent_rows
 from jaxmap._data.summary import Sums, decayed, emptied, merge, of_block, of_rows
 from jaxmap._data.unsettled import Unsettled, centred_rows, unsettled
@@ -35,6 +31,10 @@ from jaxmap._model.fields import ROWS, arguments_of, with_values
 from jaxmap._model.model import Data
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.status import Status
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import alike, when
+from jaxmap._runtime.stages import map_stages
+from jaxmap._solvers.call import Call
 from jaxmap._streaming import from_sums
 
 # Pairs of floats, for the rows, heads, tails and windows of a block, and the fits' own work.

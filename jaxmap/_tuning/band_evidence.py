@@ -12,13 +12,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import select, while_loop
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import select, while_loop
 from jaxmap._tuning import bands
 from jaxmap._tuning.bands import Bands, mixed
 from jaxmap._tuning.choice import Choice

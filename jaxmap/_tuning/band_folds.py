@@ -15,14 +15,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import alike, fori_loop, select
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import apply, dot, roundoff, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import UNFINISHED, Status, status_of
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import alike, fori_loop, select
 from jaxmap._tuning import bands
 from jaxmap._tuning.bands import Bands, mixed
 from jaxmap._tuning.choice import Choice

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Options, Problem
 from jaxmap._linalg.elementwise import reciprocal
 from jaxmap._linalg.products import dot, roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Stage
 from jaxmap._tuning import directions
 from jaxmap._tuning.directions import Directions
 

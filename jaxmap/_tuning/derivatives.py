@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._data.problem import Options, Problem, decomposed
+from jaxmap._data.problem import Options, Problem, blank, decomposed
 from jaxmap._data.rows import by_row, present_rows, shifted
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.elimination import log_product
 from jaxmap._linalg.products import apply, dot, row_dot
 from jaxmap._model.status import is_valid
+from jaxmap._runtime.chunks import Stage
 from jaxmap._solvers import cascade
 from jaxmap._solvers.derivatives import FIT
 from jaxmap._tuning import refitting
@@ -203,7 +203,7 @@ def smooth(
             both = [x._replace(penalty=decomposed(x.penalty, options)) for x in tree[0]]
             return [Stage(partial(run, options), (both, tree[1]), 4 * points * n * p)]
 
-        shapes = jax.tree.map(lambda x: cascade.blank(x.dtype, *x.shape[rank:]), answers)
+        shapes = jax.tree.map(lambda x: blank(x.dtype, *x.shape[rank:]), answers)
         return cascade.map_widely(pipeline, options, ((moving, standing), found), rank, shapes)
 
     factor, noise, score = evaluated(_chosen, tuple(found[:3]), 1)

@@ -13,8 +13,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import fori_loop, when
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import typical_row
 from jaxmap._data.standard_form import Columns, standard_stages
@@ -22,6 +20,8 @@ from jaxmap._linalg import lapack
 from jaxmap._linalg.products import apply, dot, norm, power_of_two, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import fori_loop, when
 from jaxmap._tuning.choice import noise_floor
 from jaxmap._tuning.singular import left_singular, orthonormalised, rounding, svd
 

@@ -17,14 +17,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import fori_loop, when
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI
 from jaxmap._linalg.products import dot, roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import status_of
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import fori_loop, when
 from jaxmap._tuning import directions
 from jaxmap._tuning.choice import Choice, noise_floor, pick
 from jaxmap._tuning.directions import Directions, Projected, project

@@ -11,11 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.stages import absorbing_vmap, map_stages
 from jaxmap._data.design import design_stages
 from jaxmap._data.problem import LaplacePath, Options, Problem, Solution, Target, decomposed
-from jaxmap._linalg.digits import widened
+from jaxmap._linalg.pairs import widened
 from jaxmap._linalg.products import roundoff
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.fields import arguments_of
@@ -24,6 +22,8 @@ from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.stages import absorbing_vmap, map_stages
 from jaxmap._solvers import cascade
 from jaxmap._solvers.reweighting import working
 from jaxmap._solvers.routes import SOLVE

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import fori_loop, when, while_loop
 from jaxmap._data.problem import Options, Problem, Solution
 from jaxmap._data.rows import shifted
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.products import power_of_two
 from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR, is_within
 from jaxmap._model.status import Status, worst
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import fori_loop, when, while_loop
 from jaxmap._solvers import cascade
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.choice import Choice, Doubt, noise_floor, pick

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import fori_loop, while_loop
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._linalg import lapack
 from jaxmap._linalg.products import dot, roundoff, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import fori_loop, while_loop
 from jaxmap._tuning import directions
 from jaxmap._tuning.choice import Choice
 from jaxmap._tuning.evidence import LEAST_NOISE_FREEDOM, Evidence, Scan, best_log_tau, prepare_scan

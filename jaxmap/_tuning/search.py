@@ -5,9 +5,9 @@ from functools import cache, partial
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmap._data.problem import LeftOut, Options, Problem
+from jaxmap._data.problem import LeftOut, Options, Problem, Solver, blank
 from jaxmap._model.status import UNFINISHED, Status
-from jaxmap._solvers.cascade import Solver, Task, blank, staged
+from jaxmap._solvers.cascade import Task, staged
 from jaxmap._tuning import band_evidence, band_folds, evidence, leave_one_out, refitting, relevance
 from jaxmap._tuning.choice import Choice, Curve
 from jaxmap._tuning.derivatives import smooth

@@ -5,9 +5,9 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.control import when
 from jaxmap._linalg import batched_svd, lapack
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
+from jaxmap._runtime.control import when
 
 # A decomposition moves a matrix by about this many roundings of its norm.
 _DECOMPOSITION_ROUNDINGS = 8

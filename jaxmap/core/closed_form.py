@@ -13,8 +13,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import when, while_loop
 from jaxmap._data.certify import allowed_error, quick_solution
 from jaxmap._data.design import Design, design_stages, in_range, respond
 from jaxmap._data.problem import Options, Problem, Solution, Target
@@ -23,6 +21,8 @@ from jaxmap._linalg.cholesky import Cholesky
 from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._model.accuracy import NEAR_ZERO, is_within
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import when, while_loop
 
 # Each refinement step multiplies the error by `rounding · ‖A⁻¹‖`. Beyond this, passes are quicker.
 _SLOWEST_CONTRACTION = 0.05

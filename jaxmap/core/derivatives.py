@@ -19,7 +19,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxmap._batching.control import linear_solve
 from jaxmap._data.design import Design
 from jaxmap._data.rows import shifted
 from jaxmap._linalg import lapack
@@ -27,6 +26,7 @@ from jaxmap._linalg.elementwise import reciprocal
 from jaxmap._linalg.elimination import eliminate
 from jaxmap._linalg.products import apply, dot, roundoff, row_dot
 from jaxmap._linalg.tangents import with_derivative, with_rule
+from jaxmap._runtime.control import linear_solve
 from jaxmap.core.closed_form import penalise
 from jaxmap.core.factor import Rows
 

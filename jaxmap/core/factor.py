@@ -13,10 +13,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.control import alike, fori_loop
 from jaxmap._linalg.elementwise import length, ratio, reciprocal, square_root
 from jaxmap._linalg.products import norm, row_dot, times_vector
 from jaxmap._model.accuracy import BLUR_ROUNDINGS, CANCELLING
+from jaxmap._runtime.control import alike, fori_loop
 from jaxmap.core.passes import Inverse, Resolution, Stiffness, by_passes
 
 

@@ -13,8 +13,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import alike, any_in_chunk, fori_loop, select, while_loop
 from jaxmap._data.certify import quick_solution
 from jaxmap._data.design import Design, Response, design_stages, in_range, respond
 from jaxmap._data.problem import Options, Problem, Solution, Target
@@ -24,6 +22,8 @@ from jaxmap._linalg.products import norm, roundoff, row_dot_error
 from jaxmap._model.accuracy import NEAR_ZERO, promised_gap
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import soft_threshold, violations
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import alike, any_in_chunk, fori_loop, select, while_loop
 from jaxmap.core.proximal import Review, descend
 
 _STEPS_PER_ROUND, _MOST_STEPS = 24, 1008

@@ -14,11 +14,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.control import when, while_loop
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import reciprocal
 from jaxmap._linalg.elimination import eliminate
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot, row_dot_error
+from jaxmap._runtime.control import when, while_loop
 
 # A pass resolves a pivot that is this many times the error of the products.
 _RESOLVED_PIVOT = 8

@@ -15,7 +15,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmap._batching.control import fori_loop, select, when, while_loop
+from jaxmap._runtime.control import fori_loop, select, when, while_loop
 
 
 class FistaState(NamedTuple):

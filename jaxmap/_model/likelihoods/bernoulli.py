@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmap._model.likelihoods.base import Likelihood, Observed
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 
 def _odds(predictor: Array) -> tuple[Array, Array]:

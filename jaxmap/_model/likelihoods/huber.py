@@ -13,7 +13,7 @@ from jaxmap._linalg.products import roundoff
 from jaxmap._model.fields import Rule, array
 from jaxmap._model.likelihoods.base import Calibration, Likelihood, Observed
 from jaxmap._model.likelihoods.gaussian import log_deviation
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 # Beyond this threshold the tails hold less than any float can show.
 _NO_TAILS = 40.0

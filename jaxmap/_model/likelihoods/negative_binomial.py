@@ -12,7 +12,7 @@ from jaxmap._model.distributions import stirling_remainder
 from jaxmap._model.fields import FINITE_SIZE, Rule, array
 from jaxmap._model.likelihoods.base import Calibration, Observed
 from jaxmap._model.likelihoods.poisson import Poisson
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 _SERIES_TERMS = 6
 

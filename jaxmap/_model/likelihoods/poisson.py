@@ -9,7 +9,7 @@ from jax import Array
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI
 from jaxmap._model.distributions import stirling_remainder
 from jaxmap._model.likelihoods.base import Likelihood, Observed
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 # Added to a count, so that the start is finite for 0.
 _PSEUDOCOUNT = 0.25

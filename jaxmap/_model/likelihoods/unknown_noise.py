@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import gammaln
 
-from jaxmap._batching.control import when
 from jaxmap._linalg.elementwise import square_root
 from jaxmap._model.distributions import log_gamma_ratio
 from jaxmap._model.fields import NOT_NEGATIVE, POSITIVE, array
-from jaxmap._pytree import pytree
+from jaxmap._runtime.control import when
+from jaxmap._runtime.pytree import pytree
 
 
 @pytree

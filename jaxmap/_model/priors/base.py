@@ -14,7 +14,7 @@ from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FEATURES, Argument
 from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 _TUNED_NOISE = {"argument": Argument("tuned_noise", None)}
 

@@ -20,7 +20,7 @@ from jaxmap._model.priors.elastic_net import ElasticNet
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.laplace import Laplace
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 
 class Box(NamedTuple):

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmap._batching.control import linear_solve
-from jaxmap._batching.platform import Platform, once_platform_is_known
-from jaxmap._eager.program import program
 from jaxmap._linalg import lapack
-from jaxmap._linalg.digits import narrowed, widest
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, reciprocal
+from jaxmap._linalg.pairs import narrowed, widest
 from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._linalg.semidefinite import pseudo_inverse, symmetrised
 from jaxmap._model.priors.base import aligned
+from jaxmap._runtime.control import linear_solve
+from jaxmap._runtime.platform import Platform, once_platform_is_known
+from jaxmap._runtime.program import program
 
 
 @program(static=1)

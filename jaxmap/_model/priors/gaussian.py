@@ -14,7 +14,7 @@ from jaxmap._model.priors.base import FormedPrior, beside
 from jaxmap._model.priors.correlated import Correlated
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import Separable
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 
 @pytree

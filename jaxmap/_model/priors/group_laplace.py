@@ -27,7 +27,7 @@ from jaxmap._model.fields import (
 from jaxmap._model.labels import agreed_labels, labelled
 from jaxmap._model.priors.base import Prior, aligned, beside, from_loc, shrunk
 from jaxmap._model.priors.penalty import Penalty
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 
 @pytree

@@ -11,7 +11,7 @@ from jaxmap._model.fields import FINITE, NOT_NEGATIVE, STATIC, per_feature
 from jaxmap._model.priors.base import beside
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.priors.separable import Separable, SparsePrior
-from jaxmap._pytree import pytree
+from jaxmap._runtime.pytree import pytree
 
 
 @pytree

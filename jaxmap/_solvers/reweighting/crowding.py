@@ -12,9 +12,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxmap._batching.chunks import Stage
-from jaxmap._batching.control import when
-from jaxmap._batching.stages import batch_shape, map_stages
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import block_of, centre
 from jaxmap._linalg import lapack
@@ -24,6 +21,9 @@ from jaxmap._model.likelihoods.base import Likelihood, Observed
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import Status, is_valid
+from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import when
+from jaxmap._runtime.stages import batch_shape, map_stages
 from jaxmap._solvers import cascade
 from jaxmap._solvers.cascade import Task
 from jaxmap._solvers.reweighting.working import Dataset

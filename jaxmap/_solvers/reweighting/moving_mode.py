@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._data.problem import Options, Problem, Solution
+from jaxmap._data.problem import Options, Problem, Solution, blank
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.products import apply, roundoff
 from jaxmap._model.likelihoods.base import INVERSE_LINKS, Observed
 from jaxmap._model.likelihoods.gaussian import GaussianNoise
 from jaxmap._model.status import is_valid
 from jaxmap._solvers import cascade
-from jaxmap._solvers.cascade import Task, blank, map_widely
+from jaxmap._solvers.cascade import Task, map_widely
 from jaxmap._solvers.reweighting import crowding, working
 from jaxmap._solvers.reweighting.working import Dataset
 

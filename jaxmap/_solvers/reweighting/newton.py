@@ -16,14 +16,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._batching.control import alike, any_in_chunk, select, when, while_loop
-from jaxmap._batching.stages import batch_shape, map_stages
 from jaxmap._data.problem import Options, Problem, Solution
-from jaxmap._linalg.digits import narrowed, widened, widest
 from jaxmap._linalg.elementwise import ratio
+from jaxmap._linalg.pairs import narrowed, widened, widest
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
 from jaxmap._model.status import UNFINISHED, Status, blanked, is_valid, status_of
+from jaxmap._runtime.control import alike, any_in_chunk, select, when, while_loop
+from jaxmap._runtime.stages import batch_shape, map_stages
 from jaxmap._solvers import cascade
 from jaxmap._solvers.cascade import Task
 from jaxmap._solvers.reweighting import crowding, working

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmap._batching.chunks import Stage
 from jaxmap._data.problem import Observation, Problem, Target
 from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.elementwise import ratio, square_root
@@ -17,6 +16,7 @@ from jaxmap._linalg.products import apply
 from jaxmap._model.likelihoods.base import Likelihood, Observed
 from jaxmap._model.likelihoods.gaussian import is_noise
 from jaxmap._model.priors.penalty import Penalty
+from jaxmap._runtime.chunks import Stage
 
 # The median of |noise| / σ, if the noise is Gaussian.
 _GAUSSIAN_MEDIAN = NormalDist().inv_cdf(0.75)

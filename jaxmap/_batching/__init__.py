@@ -1,1 +1,0 @@
-"""Spread work over a batch: stages, chunks, devices, and control flow that stays lazy."""

@@ -1,0 +1,176 @@
+"""Spread a one-dataset pipeline over a broadcast batch, a chunk at a time.
+
+A pipeline is a list of stages, each with its own group of arguments. Batch axes become nested
+loops, ordered so that those along which the early stages vary are outermost, and each stage runs
+in the outermost loop that it can. So shared work is done once, and no argument is broadcast.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxmap._runtime.chunks import Chunking, Level, Stage, choose_chunks, find_levels, nominal_size
+from jaxmap._runtime.control import alike, any_in_chunk, fori_loop, select
+from jaxmap._runtime.sharding import on_each_device
+
+
+def batch_shape(tree: Any, rank: int) -> tuple[int, ...]:
+    """The shape to which the first `rank` axes of all leaves broadcast."""
+    return lax.broadcast_shapes(*(leaf.shape[:rank] for leaf in jax.tree.leaves(tree)))
+
+
+def count(tree: Any, rank: int) -> int:
+    """How many different datasets these arguments describe."""
+    return nominal_size(batch_shape(tree, rank))
+
+
+def absorbing_vmap(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Hand an enclosing `vmap` to `function` as one more batch axis, to be chunked and shared.
+
+    The function must close over no array, and cannot be differentiated.
+    """
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[Any], tree: Any) -> tuple[Any, Any]:
+        result = wrapped(jax.tree.map(lambda b, leaf: leaf if b else leaf[None], *batched, tree))
+        return (
+            jax.tree.map(lambda leaf: leaf if leaf.shape[0] == size else leaf[0], result),
+            jax.tree.map(lambda leaf: leaf.shape[0] == size, result),
+        )
+
+    return wrapped
+
+
+def vmap_batch_axes(function: Callable[[Any], Any], rank: int) -> Callable[[Any], Any]:
+    """Map over `rank` leading axes at once, sharing a leaf wherever it has length 1."""
+    if rank == 0:
+        return function
+    inner = vmap_batch_axes(function, rank - 1)
+    return lambda tree: _map_chunk(inner, tree, batch_shape(tree, 1)[0])
+
+
+def map_stages(
+    stages: Sequence[Stage], rank: int, chunking: Chunking, redo: tuple[Array, Any] | None = None
+) -> Any:
+    """Run the pipeline on every dataset of a batch with `rank` axes.
+
+    `redo` holds flags and earlier results: only the flagged datasets are then replaced, gathered
+    into fresh chunks of their own. Reverse-mode differentiation recomputes each chunk.
+    """
+    tree = ([stage.arguments for stage in stages], redo)
+    locally = partial(_run_locally, stages, rank, chunking)
+    return on_each_device(locally, tree, batch_shape(tree, rank), chunking)
+
+
+def _run_locally(stages: Sequence[Stage], rank: int, chunking: Chunking, tree: tuple) -> Any:
+    groups, redo = tree
+    batch = batch_shape(groups, rank)
+    itemsize = jax.tree.leaves(groups)[0].dtype.itemsize
+    levels = choose_chunks(find_levels(groups, batch), stages, chunking, itemsize)
+    order = [axis for level in levels for axis in level.axes]
+    order += [axis for axis in range(rank) if axis not in order]
+
+    def to_levels(leaf: Array) -> Array:
+        sizes = [math.prod(leaf.shape[axis] for axis in level.axes) for level in levels]
+        return jnp.moveaxis(leaf, order, range(rank)).reshape((*sizes, *leaf.shape[rank:]))
+
+    def from_levels(leaf: Array) -> Array:
+        leaf = leaf.reshape((*(batch[axis] for axis in order), *leaf.shape[len(levels) :]))
+        return jnp.moveaxis(leaf, range(rank), order)
+
+    def descend(depth: int, done: int, state: Any, groups: Sequence[Any], redo: Any) -> Any:
+        ready = levels[depth].first_stage if depth < len(levels) else len(stages)
+        corner = (0,) * (len(levels) - depth)
+        for stage, group in zip(stages[done:ready], groups, strict=False):
+            state = stage.run(state, jax.tree.map(lambda leaf: leaf[corner], group))
+        if depth == len(levels):
+            return state if redo is None else select(redo[0], state, redo[1])
+
+        def inner(arguments: Any) -> Any:
+            return descend(depth + 1, ready, state, *arguments)
+
+        if redo is None:
+            return _loop(inner, (groups[ready - done :], None), levels[depth])
+        return _loop_over_pending(inner, groups[ready - done :], levels[depth], *redo)
+
+    groups, redo = jax.tree.map(to_levels, (list(groups), redo))
+    if redo is None:
+        result = descend(0, 0, None, groups, None)
+    else:
+        pending = redo[0]
+        # Unlike `when`, this selects nothing afterwards, so the result is updated in place.
+        result = lax.cond(
+            any_in_chunk(pending.any()),
+            lambda old: descend(0, 0, None, groups, (pending, old)),
+            lambda old: old,
+            redo[1],
+        )
+    return jax.tree.map(from_levels, result)
+
+
+def _map_chunk(function: Callable[[Any], Any], tree: Any, size: int) -> Any:
+    """`vmap` over a leading axis of this size, sharing the leaves on which it has length 1."""
+    leaves, structure = jax.tree.flatten(tree)
+    axes = [None if leaf.shape[0] == 1 else 0 for leaf in leaves]
+    leaves = [leaf[0] if leaf.shape[0] == 1 else leaf for leaf in leaves]
+    if size == 1:
+        return jax.tree.map(
+            lambda leaf: leaf[None], function(jax.tree.unflatten(structure, leaves))
+        )
+    return jax.vmap(lambda *flat: function(jax.tree.unflatten(structure, flat)), axes)(*leaves)
+
+
+def _loop(function: Callable[[Any], Any], tree: Any, level: Level) -> Any:
+    """Map in chunks. The last overlaps the one before, so one program serves all, unpadded."""
+    if level.chunk == level.size:
+        return _map_chunk(function, tree, level.size)
+
+    # Under jit the chunk is traced once, though it is called for its shapes and for its values.
+    solve_chunk = jax.jit(lambda chunk: _map_chunk(function, chunk, level.chunk), inline=True)
+
+    def chunk_at(start: Array | int) -> Any:
+        return jax.tree.map(
+            lambda x: x if len(x) == 1 else lax.dynamic_slice_in_dim(x, start, level.chunk), tree
+        )
+
+    def step(index: Array, result: Any) -> Any:
+        start = jnp.minimum(index * level.chunk, level.size - level.chunk)
+        found = jax.checkpoint(lambda start: solve_chunk(chunk_at(start)))(start)
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return alike(jax.tree.map(put, result, found), result)
+
+    shapes = solve_chunk.eval_shape(chunk_at(0))
+    blank = jax.tree.map(lambda x: jnp.zeros((level.size, *x.shape[1:]), x.dtype), shapes)
+    return lax.fori_loop(0, math.ceil(level.size / level.chunk), step, alike(blank, tree))
+
+
+def _loop_over_pending(
+    function: Callable[[Any], Any], groups: Any, level: Level, pending: Array, previous: Any
+) -> Any:
+    if level.chunk == level.size:
+        return _map_chunk(function, (groups, (pending, previous)), level.size)
+    wanted = pending.reshape(level.size, -1).any(1)
+    waiting = jnp.sum(wanted, dtype=jnp.int32)
+    turns = jnp.where(wanted, jnp.cumsum(wanted, dtype=jnp.int32) - 1, level.size)
+    queue = jnp.zeros_like(turns).at[turns].set(lax.iota(jnp.int32, level.size), mode="drop")
+
+    def step(index: Array, result: Any) -> Any:
+        # The last chunk is filled by repeating its last dataset.
+        places = jnp.minimum(
+            index * level.chunk + jnp.arange(level.chunk, dtype=jnp.int32), waiting - 1
+        )
+        members = queue[places]
+        chunk = jax.tree.map(
+            lambda x: x if len(x) == 1 else x[members], (groups, (pending, result))
+        )
+        solved = _map_chunk(function, chunk, level.chunk)
+        return jax.tree.map(lambda whole, part: whole.at[members].set(part), result, solved)
+
+    return fori_loop((waiting + level.chunk - 1) // level.chunk, step, previous)

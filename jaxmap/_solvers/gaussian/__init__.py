@@ -1,1 +1,0 @@
-"""Solvers in JAX operations for a Gaussian prior."""

@@ -1,0 +1,1 @@
+"""What follows from a posterior: tests, sandwiches, nuisances, pooling and permutations."""
