@@ -87,6 +87,8 @@ class Block(NamedTuple):
 
 def block_of(X: Array, weights: Array | None, fit_intercept: bool) -> Block:
     """Check, centre and weigh rows."""
-    X, weights, valid = present_rows(X, weights)
-    rows, mean = centre(X, weights, fit_intercept)
-    return Block(rows, weights, mean, valid)
+    X, present, valid = present_rows(X, weights)
+    if weights is None and not fit_intercept:
+        return Block(X, present, Pair.of(jnp.zeros_like(X[0])), valid)
+    rows, mean = centre(X, present, fit_intercept)
+    return Block(rows, present, mean, valid)

@@ -40,14 +40,22 @@ def row_dot(a: Array, b: Array) -> Array:
     return _in_blocks(a, b)
 
 
+def _block_rows(*operands: Array) -> int:
+    """The most rows in a block. The partial sums should take no more room than the rows do."""
+    is_wide = all(x.ndim > 1 and x.shape[1] > _BLOCK_ROWS for x in operands)
+    return _LONGEST_PLAIN_SUM if is_wide else _BLOCK_ROWS
+
+
 def _in_blocks(a: Array, b: Array) -> Array:
-    whole = len(a) - len(a) % _BLOCK_ROWS
-    left, right = (
-        x[:whole].reshape(whole // _BLOCK_ROWS, _BLOCK_ROWS, *x.shape[1:]) for x in (a, b)
-    )
+    n, most = len(a), _block_rows(a, b)
+    # Blocks that divide the rows spare a copy of them.
+    size = next((k for k in range(most, most // 2, -1) if n % k == 0), most)
+    whole = n - n % size
+    left, right = (x[:whole].reshape(n // size, size, *x.shape[1:]) for x in (a, b))
     partial = lax.dot_general(left, right, (((1,), (1,)), ((0,), (0,))), lax.Precision.HIGHEST)
     # Fused with the sum, the product is several times slower on a CPU.
-    return lax.optimization_barrier(partial).sum(0) + row_dot(a[whole:], b[whole:])
+    total = lax.optimization_barrier(partial).sum(0)
+    return total if whole == n else total + row_dot(a[whole:], b[whole:])
 
 
 def apply(matrix: Array, vector: Array) -> Array:
@@ -85,7 +93,7 @@ def row_dot_error(rows: Array) -> float:
     Roundings usually cancel. The term in n covers repeated values, whose roundings do not.
     """
     n = rows.shape[0]
-    return roundoff(rows) * (4 + (n if n <= _LONGEST_PLAIN_SUM else _BLOCK_ROWS) / 10)
+    return roundoff(rows) * (4 + (n if n <= _LONGEST_PLAIN_SUM else _block_rows(rows)) / 10)
 
 
 def norm(x: Array, axis: int | None = None) -> Array:

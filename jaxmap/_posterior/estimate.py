@@ -25,7 +25,7 @@ from jaxmap._model.status import Status, blanked, is_valid, status_of
 from jaxmap._posterior.design import Scatter, pool
 from jaxmap._posterior.noise import NoiseEstimate, Terms, concluded
 from jaxmap._posterior.prior import Covariance
-from jaxmap._posterior.roots import CovarianceFactor
+from jaxmap._posterior.roots import CovarianceFactor, DenseRoot
 from jaxmap._posterior.system import System
 from jaxmap._runtime.control import alike, fori_loop
 
@@ -88,7 +88,9 @@ def _errors(
     """
     lengths, u = length(system.scatter.rows, 0) / system.model.noise, roundoff(step)
     residual, size = jnp.sqrt(jnp.abs(sums.misfit.value)), norm(lengths * mean)
-    gain, terms = norm(lengths * system.root.marginals()[0]), y_length + size
+    gain, terms = system.verdict.gain, y_length + size
+    if isinstance(system.root, DenseRoot):  # a wide root's marginals cost more than the root did
+        gain = norm(lengths * system.root.marginals()[0])
     error = norm(lengths * step) + gain**2 * (u * residual + squared * terms)
     # The residual's rounding is spread over all the rows, so little of it lies along the residual.
     moved, rows = 2 * u * terms, jnp.maximum(system.scatter.row_count.value, 1)
@@ -152,6 +154,8 @@ def estimate(
 
     squared = summary[1] if summary else 0.0
     accurate, error, size = _errors(system, mean, sums, step, length(y, 0) / noise, squared)
+    if known is not None:  # the solver has judged it, and XLA drops the work
+        accurate, error = valid, jnp.zeros_like(error)
     levels = length(jnp.append(scatter.mean.value * mean, level.value), 0)
     size = jnp.hypot(size * noise, square_root(scatter.weight.value) * levels)
     energy, count = jnp.maximum(sums.misfit.value + rest, 0), scatter.row_count.value

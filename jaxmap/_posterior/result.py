@@ -30,7 +30,7 @@ from jaxmap._posterior.estimate import Arrival, Estimate, Uncertainty
 from jaxmap._posterior.memory import Choices, Memory, refactorised
 from jaxmap._posterior.queries import Belief, with_rank
 from jaxmap._posterior.roots import DenseRoot
-from jaxmap._posterior.tasks import History, condition
+from jaxmap._posterior.tasks import History, condition, flag_unsettled
 from jaxmap._runtime.chunks import require_memory
 from jaxmap._runtime.program import program
 from jaxmap._runtime.pytree import pytree
@@ -307,14 +307,17 @@ def assembled(
     memory = Memory(found.remainder, found.sums, found.noise, *shared)  # type: ignore[arg-type]
     from_floats = options.from_floats and found.mean.dtype == np.float64
     settings = Choices(options.fit_intercept, options.chunking.chunk_size, False, from_floats)
-    status = _flag_unsettled(found.status, parts.std)
+    # A wide design's solver has flagged these, and its `std` is costly unless it is wanted.
+    is_wide = parts.factor is not None and not isinstance(parts.factor.root, DenseRoot)
+    status = (
+        found.status if is_wide and model.likelihood is None else _flagged(found.status, parts.std)
+    )
     return Posterior(found.mean, found.intercept, status, found.log_evidence, memory, settings)
 
 
 @program()
-def _flag_unsettled(status: Array, std: Array) -> Array:
-    unsettled = (status == Status.CONVERGED.value) & jnp.isinf(std).any(-1)
-    return jnp.where(unsettled, Status.ILL_CONDITIONED.value, status)
+def _flagged(status: Array, std: Array) -> Array:
+    return flag_unsettled(status, jnp.isinf(std))
 
 
 def _as_shape(name: str, shape: Any) -> tuple[int, ...]:

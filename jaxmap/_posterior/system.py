@@ -42,6 +42,7 @@ class Verdict(NamedTuple):
     log_volume: Array  # of `∫ exp(-δᵀA δ / 2) dδ`, times the prior's density at `loc`
     resolved: Array  # whether the covariance and the volume can be trusted
     diverges: Array  # whether the rows mix flat coefficients that they cannot tell apart
+    gain: Array  # about the root's norm, for columns of length 1
     weak: Array  # the directions that rounding hides
     shaky: Array  # those along which an update's step would magnify the stored rounding
 
@@ -133,7 +134,14 @@ def _factorised(
         Pair.of(columns.T * factor.unit[None]), weak & ~proper, slack, factor.untouched
     )
     shaky = jnp.sum(columns * columns, 0) * stored > _LARGEST_FEEDBACK
-    verdict = Verdict(factor.log_volume, ~factor.singular, (weak & ~proper).any(), weak, shaky)
+    verdict = Verdict(
+        factor.log_volume,
+        ~factor.singular,
+        (weak & ~proper).any(),
+        factor.inverse_norm**0.5,
+        weak,
+        shaky,
+    )
     if kept is None or wide is None or rest is None:
         return root, verdict
     assert isinstance(root, DenseRoot)
@@ -194,7 +202,7 @@ def _system(
     else:
         root, zero = known.root, jnp.zeros((), rows.dtype)
         unbounded = (root if isinstance(root, DenseRoot) else root.inner).unbounded
-        verdict = Verdict(zero, zero == 0, unbounded.any(), unbounded, unbounded)
+        verdict = Verdict(zero, zero == 0, unbounded.any(), zero, unbounded, unbounded)
     if is_smooth:
         root, volume = _moving(root, whitened, scale, rest)
         verdict = verdict._replace(log_volume=verdict.log_volume + tangent_of(volume))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxmap._data.problem import Options, Problem, Solver, Target, blank, takes_whole_batch
 from jaxmap._kernels import call as kernels
@@ -94,6 +94,12 @@ def _shifted_back(pose: Callable, options: Options, inputs: tuple, mean_row: Pai
     return map_widely(pipeline, options, (_design(problem), mean_row), problem.rank, shapes)
 
 
+def flag_unsettled(status: Array, unbounded: Array) -> Array:
+    """Flag each dataset that has a coefficient, along the last axis, of infinite variance."""
+    unsettled = (status == Status.CONVERGED.value) & unbounded.any(-1)
+    return jnp.where(unsettled, Status.ILL_CONDITIONED.value, status)
+
+
 def _design(problem: Problem[History]) -> KeptDesign:
     return problem.extra.design or Rows(*problem.design, problem.correlation)
 
@@ -139,13 +145,20 @@ def _stages(problem: Problem[History], options: Options, is_smooth: bool = False
 
     def add_rows(system: System, arguments: tuple[Rows, KeptDesign | None]) -> tuple:
         before = arguments[1] and scatter_of(arguments[1], options.fit_intercept).squared()
-        return system, arguments[0].block(options.fit_intercept and not arrival.summary), before
+        block = arguments[0].block(options.fit_intercept and not arrival.summary)
+        return system, block._replace(rows=system.scatter.rows) if is_same else block, before
 
     def add_y(prepared: tuple, arguments: tuple[Target, Arrival]) -> Estimate:
         found = estimate(options, prepared, arguments)
+        if isinstance(root := prepared[0].root, WideRoot):
+            is_open = jnp.concatenate([root.flat, root.inner.untouched, root.inner.unbounded])
+            found = found._replace(status=flag_unsettled(found.status, is_open))
         return found._replace(uncertainty=uncertainty(prepared[0])) if wanted.uncertainty else found
 
-    stages.append(Stage(add_rows, (Rows(*problem.design), before), 2 * n * p))
+    # Where the system has these very rows, X needs one cotangent and not two.
+    is_same = problem.extra.design is None and problem.correlation is None
+    rows = Rows(lax.stop_gradient(problem.X) if is_same else problem.X, problem.weights)
+    stages.append(Stage(add_rows, (rows, before), n * p * (not is_same)))
     return [*stages, Stage(add_y, (problem.target, arrival), 3 * n + 8 * p)]
 
 

@@ -45,6 +45,7 @@ class Chunking(NamedTuple):
     chunk_size: int | None
     on_cpu: bool
     mesh_axes: tuple[str, ...] | None = None  # those of the leading batch axis, where known
+    is_differentiated: bool = False
     row_axes: tuple[str, ...] = ()  # those of the rows, if XLA is to partition over them
 
 
@@ -102,6 +103,9 @@ def choose_chunks(
 def _equal_chunk(size: int, largest: int) -> int:
     """A chunk of up to about `largest`, chosen so that the last one overlaps little."""
     chunk = math.ceil(size / max(math.ceil(size / max(largest, 1)), 1))
+    for whole in range(chunk - chunk % _LANES, chunk // 2, -_LANES):
+        if size % whole == 0:
+            return whole
     return min(chunk + (-chunk % _LANES if chunk > _LANES else 0), size)
 
 

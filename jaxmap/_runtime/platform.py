@@ -25,6 +25,7 @@ class Platform(NamedTuple):
     name: str  # "cpu", "cuda" or "other"
     exporting: bool = False
     interpreted: bool = False  # on a CPU, by `interpreter`
+    is_differentiated: bool = False
 
     @property
     def has_float64(self) -> bool:
@@ -105,7 +106,9 @@ def _jvp(primals: Sequence, tangents: Sequence, *, function: Callable, results: 
 
     def linear(platform: Platform, *leaves: Any) -> list[Any]:
         point, changes = leaves[: -len(moving)], leaves[-len(moving) :]
-        smooth = _restricted(partial(function, platform), point, moving, kept)
+        smooth = _restricted(
+            partial(function, platform._replace(is_differentiated=True)), point, moving, kept
+        )
         return jax.jvp(smooth, tuple(point[k] for k in moving), changes)[1]
 
     values = _bind(function, primals, results)

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
@@ -97,7 +98,9 @@ def _run_locally(stages: Sequence[Stage], rank: int, chunking: Chunking, tree: t
             return descend(depth + 1, ready, state, *arguments)
 
         if redo is None:
-            return _loop(inner, (groups[ready - done :], None), levels[depth])
+            return _loop(
+                inner, (groups[ready - done :], None), levels[depth], chunking.is_differentiated
+            )
         return _loop_over_pending(inner, groups[ready - done :], levels[depth], *redo)
 
     groups, redo = jax.tree.map(to_levels, (list(groups), redo))
@@ -127,28 +130,40 @@ def _map_chunk(function: Callable[[Any], Any], tree: Any, size: int) -> Any:
     return jax.vmap(lambda *flat: function(jax.tree.unflatten(structure, flat)), axes)(*leaves)
 
 
-def _loop(function: Callable[[Any], Any], tree: Any, level: Level) -> Any:
+def _loop(function: Callable[[Any], Any], tree: Any, level: Level, is_differentiated: bool) -> Any:
     """Map in chunks. The last overlaps the one before, so one program serves all, unpadded."""
-    if level.chunk == level.size:
-        return _map_chunk(function, tree, level.size)
+    size, chunk = level.size, level.chunk
+    if chunk == size:
+        return _map_chunk(function, tree, size)
+    leaves, structure = jax.tree.flatten(tree)
+    starts = np.minimum(np.arange(0, size, chunk, np.int32), size - chunk)
+
+    def stacked(x: Array) -> Array | None:
+        """The chunks of an array. A slice's cotangent would cost the whole batch at each step."""
+        if len(x) == 1 or not is_differentiated:
+            return None
+        x = jnp.concatenate([x[: size - size % chunk], x[-chunk:]]) if size % chunk else x
+        return x.reshape(-1, chunk, *x.shape[1:])
+
+    def part_of(start: Array, x: Array, own: Array | None) -> Array:
+        if own is not None:
+            return own
+        return x if len(x) == 1 else lax.dynamic_slice_in_dim(x, start, chunk)
 
     # Under jit the chunk is traced once, though it is called for its shapes and for its values.
-    solve_chunk = jax.jit(lambda chunk: _map_chunk(function, chunk, level.chunk), inline=True)
+    @partial(jax.jit, inline=True)
+    def solve(start: Array, parts: list) -> Any:
+        given = jax.tree.unflatten(structure, map(partial(part_of, start), leaves, parts))
+        return _map_chunk(function, given, chunk)
 
-    def chunk_at(start: Array | int) -> Any:
-        return jax.tree.map(
-            lambda x: x if len(x) == 1 else lax.dynamic_slice_in_dim(x, start, level.chunk), tree
-        )
+    def step(result: Any, given: tuple[Array, list]) -> tuple[Any, None]:
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=given[0], axis=0)
+        return alike(jax.tree.map(put, result, jax.checkpoint(solve)(*given)), result), None
 
-    def step(index: Array, result: Any) -> Any:
-        start = jnp.minimum(index * level.chunk, level.size - level.chunk)
-        found = jax.checkpoint(lambda start: solve_chunk(chunk_at(start)))(start)
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return alike(jax.tree.map(put, result, found), result)
-
-    shapes = solve_chunk.eval_shape(chunk_at(0))
-    blank = jax.tree.map(lambda x: jnp.zeros((level.size, *x.shape[1:]), x.dtype), shapes)
-    return lax.fori_loop(0, math.ceil(level.size / level.chunk), step, alike(blank, tree))
+    steps = jnp.asarray(starts), list(map(stacked, leaves))
+    shapes = solve.eval_shape(*jax.tree.map(lambda x: x[0], steps))
+    blank = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
+    return lax.scan(step, alike(blank, tree), steps)[0]
 
 
 def _loop_over_pending(

@@ -79,7 +79,9 @@ def on_lowering(function: Callable, options: Options, tree: Any, rank: int, shap
         return _batched(shapes, batch_shape(tree, rank))
 
     def lowered(platform: Platform, tree: Any) -> Any:
-        chunking = options.chunking._replace(on_cpu=platform.name == "cpu")
+        chunking = options.chunking._replace(
+            on_cpu=platform.name == "cpu", is_differentiated=platform.is_differentiated
+        )
         dtype = jax.tree.leaves(tree)[0].dtype
         own = options._replace(dtype=dtype, from_floats=options.from_floats or dtype == "f4")
         return function(tree, own._replace(chunking=chunking, platform=platform))

@@ -368,7 +368,7 @@ def _smooth(moving: Problem, standing: Problem, answer: Solution, options: Optio
         return moving_mode.smooth(FIT, moving, standing, answer, options)
     both, rank, options = (moving, standing), moving.rank, options._replace(keeps_root=False)
     if isinstance(moving.penalty.other, Box | None):
-        chunking, datasets = options.chunking, count(moving, rank)
+        chunking, datasets = options.chunking._replace(is_differentiated=True), count(moving, rank)
         # Where each dataset has its own X, chunks would only copy the parts of its cotangent.
         if (owns_X := count(moving.X, rank) == datasets) and not chunking.chunk_size:
             chunking = chunking._replace(chunk_size=datasets)
