@@ -71,8 +71,8 @@ def _batches(options: Namespace) -> Iterator[tuple[str, Setting, str, int]]:
         _, priors, methods, share = CHECKS[name]
         priors = tuple(prior for prior in priors if prior in options.priors)
         for prior, layout, method in itertools.product(priors, layouts, methods):
-            has_kernels = options.mode != "no-float64" and prior not in ("cov", "precision")
-            if method == "auto" or has_kernels:  # with none, "auto" has taken the JAX route
+            # With no kernels, "auto" has taken the JAX route.
+            if method == "auto" or options.mode != "no-float64":
                 yield name, Setting(prior, *layout), method, max(round(groups * share), 1)
 
 

@@ -16,6 +16,7 @@ from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import roundoff
 from jaxmap._model import combinations
+from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import with_values
 from jaxmap._model.likelihoods.base import Likelihood
@@ -24,7 +25,7 @@ from jaxmap._model.model import Model, Noise
 from jaxmap._model.priors.base import Prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned
-from jaxmap._model.status import Status, blanked, is_valid
+from jaxmap._model.status import Status, blanked, is_valid, status_of
 from jaxmap._posterior.design import KeptDesign, Rows
 from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums, Uncertainty
 from jaxmap._posterior.memory import own_copy, own_design
@@ -194,7 +195,8 @@ def _at_mode(
         prior, coef = arguments
         return jnp.sum((coef - prior.loc) * prior._gradient(coef)[0]) / 2
 
-    status = jnp.maximum(parts.status, mode.status)
+    is_vague = (near.error > ACCEPTED_ERROR) & (mode.status == Status.CONVERGED.value)
+    status = jnp.maximum(jnp.maximum(parts.status, mode.status), status_of(~is_vague))
     valid = is_valid(status)
     coef = jnp.where(valid[..., None], mode.coef, 0)
     fall = vmap_batch_axes(fall_from_loc, status.ndim)((model.prior, coef))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxmap._data.problem import Options, Problem, Solution, blank
 from jaxmap._linalg.elementwise import ratio, square_root
@@ -24,6 +24,8 @@ from jaxmap._solvers.reweighting.working import Dataset
 
 # A residual of this many σ is an outlier, and a σ under this many roundings is as good as 0.
 _COLLAPSE = 10
+# A row with under this share of the largest curvature may have any error in its own.
+_FAINT_WEIGHT = 1e-6
 
 
 class Point(NamedTuple):
@@ -111,6 +113,7 @@ class Approximation(NamedTuple):
     deviance_unit: Array
     pearson: Array  # the sum of the squared residuals, each over its variance
     freedom: Array  # of those
+    error: Array  # about the largest relative error of a weight that matters
 
 
 def _approximate(
@@ -153,7 +156,12 @@ def _approximate(
         data.likelihood._neg_log_density(rows, predictor) if with_evidence else jnp.nan
     )
     level = ratio(jnp.sum(weights * linear), weights.sum())
-    return Approximation(weights, level, log_factor, count, dof, unit, pearson, freedom)
+    # A curvature changes by up to its own size for each unit of the predictor.
+    moved = linear - data.linear(*point[:2])
+    errors = moved * moved / 2 + 2 * roundoff(linear) * (terms - jnp.abs(rows.y))
+    matters = (weights > _FAINT_WEIGHT * weights.max()) & (not data.likelihood._has_noise)
+    error = lax.stop_gradient(jnp.where(matters, errors, 0).max())
+    return Approximation(weights, level, log_factor, count, dof, unit, pearson, freedom, error)
 
 
 def _fitted(data: Dataset, count: Array) -> Array:
@@ -179,5 +187,5 @@ def approximation(
         return working.stages(tree[:1], tree[1], run)
 
     number = blank(problem.X.dtype)
-    shapes = Approximation(blank(number.dtype, problem.X.shape[-2]), *[number] * 7)
+    shapes = Approximation(blank(number.dtype, problem.X.shape[-2]), *[number] * 8)
     return map_widely(pipeline, options, (problem, answer), problem.rank, shapes)
