@@ -14,15 +14,18 @@ from jax import Array, lax
 
 from jaxmap._data.design import Design, checked, design_stages
 from jaxmap._data.problem import Options, Problem, Solution, Solver, Target, blank
+from jaxmap._data.rows import shifted
 from jaxmap._kernels import call as kernels
 from jaxmap._linalg.cholesky import Cholesky
 from jaxmap._linalg.elementwise import reciprocal
-from jaxmap._linalg.products import dot, roundoff
+from jaxmap._linalg.pairs import Pair, accurate_dot, split
+from jaxmap._linalg.products import dot, norm, power_of_two, roundoff
 from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import UNFINISHED, Status, is_valid, status_of
 from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import alike, fori_loop
 from jaxmap._runtime.stages import count, map_stages
 from jaxmap._solvers import cascade, fixed_point, least_squares
 from jaxmap._solvers.cascade import staged
@@ -155,12 +158,41 @@ class _Careful(NamedTuple):
     penalty: Penalty
     roots: Roots
     stiffness: Array  # the root of Λ: a diagonal, or R with `Λ = R Rᵀ`
+    remainder: Array | None  # with no float64: what shifting X rounded away
 
     def prior_gradient(self, x: Array) -> Array:
         if self.penalty.precision is not None:
             return penalise(self.penalty.ridge(len(x)), x)
         root = self.stiffness
         return root * (root * x) if root.ndim == 1 else dot(root, dot(x, root))
+
+    def residual(self, f: Array, x: Array) -> Array:
+        """`f - X x`. Along repeated columns x can be huge, and float32 needs extra digits."""
+        X = self.design.X
+        if self.remainder is None:
+            return f - Rows(X).predict(x)
+        unit = power_of_two(jnp.abs(X).max(0))[None]
+        coarse, fine = split(X / unit, power_of_two(norm(X / unit, 1))[:, None])
+        parts = Pair(coarse, fine + self.remainder / unit)
+        high, low = accurate_dot(x * unit[0], parts, transpose=True)
+        return (f - high) - low
+
+    def solve(self, f: Array, g: Array, total: Array) -> Unknowns:
+        """Solve the conditions again and again from their misfits, as `Roots.refined` does."""
+        design, shift = self.design, self.design.shift
+        f, level = shifted(f, design.weights, shift is not None)
+        if shift is not None:
+            design, g = design._replace(shift=jnp.zeros_like(shift)), g + shift * total
+
+        def correct(_: int, z: Unknowns) -> Unknowns:
+            in_rows = self.residual(f, z.x) - z.b - Rows(design.X, design.weights).unweigh(z.u)
+            in_columns = g + design.sum_rows(z.u) - self.prior_gradient(z.x)
+            step = with_intercept(design, self.roots.solve, in_rows, in_columns, total - z.u.sum())
+            return jax.tree.map(jnp.add, z, step)
+
+        zeros = jax.tree.map(jnp.zeros_like, Unknowns(f, g, total, None))
+        z = fori_loop(_REFINEMENTS, correct, alike(zeros, self, f, g))
+        return z if shift is None else z._replace(b=z.b + level - dot(shift, z.x))
 
 
 def _careful(options: Options, by_kernel: bool, design: Design, system: _System) -> _Careful:
@@ -189,16 +221,16 @@ def _careful(options: Options, by_kernel: bool, design: Design, system: _System)
         assert root is not None
         roots = Roots(dot(basis, root))
     assert roots is not None
-    return _Careful(design, penalty, roots, stiffness)
+    remainder = None
+    if design.X.dtype == "f4":
+        shift = jnp.zeros_like(design.mean) if design.shift is None else design.shift
+        remainder = Pair.sum_of(system.X, -shift[None]).where(design.row_weights[:, None] > 0).low
+    return _Careful(design, penalty, roots, stiffness, remainder)
 
 
 def _refined(system: _Careful, sides: _Sides) -> _Solved:
-    (design, penalty, roots, _), side = system, sides.side._replace(u=sides.rows(system.design))
-
-    def centred(rows: Rows, f: Array, g: Array) -> tuple[Array, Array]:
-        return roots.refined(rows, system.prior_gradient, f, g, _REFINEMENTS)
-
-    solve = partial(with_intercept, design, centred)
+    design, penalty, solve = system.design, system.penalty, system.solve
+    side = sides.side._replace(u=sides.rows(design))
     if side.alpha is None:
         found = solve(side.u, -side.x, side.b)
     elif penalty.scales:  # under bounds Σ has an inverse

@@ -79,7 +79,7 @@ class Roots(NamedTuple):
         return u, x if self.scale is None else x + self.scale * (g + rows.sum_rows(u)) * self.scale
 
     def refined(
-        self, rows: Rows, stiffness: Callable[[Array], Array], f: Array, g: Array, steps: int = 2
+        self, rows: Rows, stiffness: Callable[[Array], Array], f: Array, g: Array
     ) -> tuple[Array, Array]:
         """Return u and x, solved again from their misfits, given the product with Λ.
 
@@ -92,7 +92,7 @@ class Roots(NamedTuple):
             u_step, x_step = self.solve(rows, *misfit)
             return u + u_step, x + x_step
 
-        return fori_loop(steps, correct, alike((jnp.zeros_like(f), jnp.zeros_like(g)), self, rows))
+        return fori_loop(2, correct, alike((jnp.zeros_like(f), jnp.zeros_like(g)), self, rows))
 
 
 class Factor(NamedTuple):
