@@ -246,3 +246,9 @@ def test_a_singular_matrix_keeps_the_promise_with_no_wider_float(
     pretend_backend("tpu")
     found = list(map(outcome, verdicts(check, Setting(prior, *layout), "auto", groups, seed=7373)))
     assert "silently wrong" not in found and found.count("right") > len(found) / 6
+
+
+def test_gradients_in_float32_alone_beside_dummies_that_sum_to_the_intercept(pose_as):
+    pose_as("tpu")
+    found = verdicts("gradients", Setting("scale", *TALL), "auto", groups=2, seed=1111)
+    assert len(found) > 50 and {outcome(verdict) for verdict in found} == {"right"}

@@ -115,7 +115,8 @@ def versus(
         names, function = list(arrays), gradient(function) if differentiates else function
         return jax.jit(lambda **given: function(*map(given.get, names)))
 
-    programs = {k: compiled(partial(theirs, k) if steps else theirs) for k in steps or [None]}
+    settings: list[int | None] = [*steps] if steps else [None]
+    programs = {k: compiled(partial(theirs, k) if steps else theirs) for k in settings}
 
     def by_hand(setting: int | None = None, **given: Array) -> Array:
         with jax.default_matmul_precision("highest"):

@@ -25,7 +25,7 @@ class Solver(NamedTuple):
         return self.header.startswith("tile_")
 
     def arithmetics(self, doubles: bool) -> list[str]:
-        """Those of its rungs for one type of input, in their order."""
+        """The arithmetics of this solver for one type of input, in their order."""
         return [x for x in ARITHMETICS if x in (self.for_float64 if doubles else self.for_float32)]
 
 

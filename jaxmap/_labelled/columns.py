@@ -71,7 +71,7 @@ def _without_views(chunks: "pa.ChunkedArray") -> "pa.ChunkedArray":
 
 
 def selected(table: nw.DataFrame, names: Sequence[Any]) -> nw.DataFrame:
-    """These columns."""
+    """The named columns of a table."""
     return nw.from_dict({name: column(table, name) for name in names})
 
 

@@ -45,7 +45,7 @@ def levels_of(name: Hashable, value: xr.DataArray) -> list[Any]:
 
 
 def dummies(value: xr.DataArray, category: Category) -> dict[str, xr.DataArray]:
-    """Its columns, which are NaN for a level that the category lacks."""
+    """A category's dummy columns, which are NaN for a level that the category lacks."""
     text = value.copy(data=np.asarray(value.values, object).astype(str)).drop_attrs(deep=False)
     known, own = text.isin(category.levels), category.levels[category.has_reference :]
     return {
@@ -158,7 +158,7 @@ def _places(labels: Any, wanted: Any) -> np.ndarray:
 
 
 def _times(value: xr.DataArray, dim: Hashable, option: str) -> np.ndarray | None:
-    """Its labels along `dim` as times. A coordinate of dates outranks an index of numbers."""
+    """An array's times along `dim`. A coordinate of dates outranks an index of numbers."""
     title, index = f"the coordinate {dim!r}", None
     if dim in value.coords:
         index = as_times(title, value.indexes.get(dim, value[dim]))
@@ -177,7 +177,7 @@ def _times(value: xr.DataArray, dim: Hashable, option: str) -> np.ndarray | None
 
 
 class Dimensions:
-    """Those of a call. The first argument to have one decides its labels: y, then X."""
+    """A call's dimensions. The first argument to have one decides its labels: y, then X."""
 
     def __init__(self, X: xr.DataArray, y: xr.DataArray, rows: Hashable) -> None:
         self.rows, self.features = rows, next(d for d in X.dims if d not in y.dims)
@@ -339,7 +339,7 @@ class Dimensions:
         return self._owners[dim][1].sizes[dim]
 
     def with_coordinates(self, result: xr.Dataset) -> xr.Dataset:
-        """Those of its dimensions, and y's scalar ones."""
+        """Give a result the coordinates of its dimensions, and y's scalar ones."""
         for owner, source in dict(self._owners.values()).items():
             owned = {d for d in result.dims if self._owners.get(d, (None,))[0] == owner}
             kept = {

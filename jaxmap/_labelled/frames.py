@@ -272,7 +272,7 @@ class _Arrays(NamedTuple):
         return rows * (p + len(self.of_rows) + squares * rows) + p * min(p, rows)
 
     def of(self, batch: Batch) -> dict[str, Any]:
-        """Those of a batch's datasets."""
+        """The arrays of a batch's datasets, by argument."""
         positions = batch.positions
         rows = np.append(self.series.order, ABSENT)[positions]
         arrays = {}

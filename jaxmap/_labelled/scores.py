@@ -24,7 +24,7 @@ MEANS: dict[Any, Callable] = {
 
 
 def scores(call: Call, coef: np.ndarray, intercept: np.ndarray) -> np.ndarray:
-    """The two along a last axis, for a call on the host. With no link, y is less any offset."""
+    """`rmse` and `r2` on a last axis, on the host. With no link, y is less any offset."""
     arguments = arguments_of(call)
     shapes = aligned_shapes(arguments)
     arrays = {

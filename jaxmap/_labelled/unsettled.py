@@ -15,7 +15,7 @@ _ENTRIES_AT_ONCE = 2**22
 
 
 def unsettled_among(call: Call, flagged: np.ndarray, dtype: np.dtype) -> Unsettled | None:
-    """That of the flagged datasets of a call on the host, found once for all that share it."""
+    """What the flagged datasets of a call on the host leave open, found once for each design."""
     prior, arguments = call.model.prior, arguments_of(call)
     if not (flagged.any() and isinstance(prior, Gaussian) and prior._may_be_flat):
         return None

@@ -63,12 +63,12 @@ def of_result(
 
 
 def _of_fit(fit: Fit) -> dict[Variable, Array]:
-    """Its fields."""
+    """The variables that report a fit."""
     return _fields(fit, ("coef",), FEATURE) | _fields(fit, _OF_A_FIT)
 
 
 def _of_posterior(belief: Posterior, tests: Tests) -> dict[Variable, Array]:
-    """Its fields and its tests."""
+    """The variables that report a posterior and its tests."""
     found = _fields(belief, ("mean", "std"), FEATURE) | _fields(belief, _OF_A_POSTERIOR)
     if tests.joint is not None:
         joint = belief.f_test(tests.joint)
@@ -83,7 +83,7 @@ def _of_posterior(belief: Posterior, tests: Tests) -> dict[Variable, Array]:
 
 @program()
 def _of_tuned(tuned: Tuned) -> OrderedDict[Variable, Array]:
-    """Its fields, the fit's coefficients, and the prior's scale or matrix."""
+    """The variables that report a search, its fit, and its prior's scale or matrix."""
     found = _fields(tuned.fit, ("coef",), FEATURE) | _fields(tuned.fit, ("intercept",))
     for name, values, own, *_ in arguments_of(tuned.prior._without_noise()[0]).values():
         if name in _UNTUNED:

@@ -148,7 +148,7 @@ def narrowed(tree: Any, dtype: DTypeLike) -> Any:
 
 
 def widened(stages: Sequence[Stage], platform: Platform, dtype: DTypeLike) -> list[Stage]:
-    """The same pipeline, widening each chunk as it comes, with a result of type `dtype`."""
+    """Make a pipeline widen each chunk as it comes, and give a result of type `dtype`."""
 
     def wide(run: Callable) -> Callable:
         return lambda state, arguments: run(state, widest(arguments, platform))

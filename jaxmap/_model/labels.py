@@ -235,7 +235,7 @@ def row_axis(owner: str, names: Sequence[Any] | None) -> Axis:
 
 
 def features_of(labels: Sequence[Axis]) -> list[Axis]:
-    """Those that hold whatever the batch is."""
+    """The labels of the features, which hold whatever the batch is."""
     return [axis for axis in labels if axis.role == FEATURES]
 
 

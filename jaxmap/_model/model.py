@@ -54,7 +54,7 @@ class Correlation:
         raise NotImplementedError
 
     def _prepared(self, weights: Array | None, dtype: Any) -> "Correlation":
-        """The same, with the work done that neither X nor the parameter has a part in."""
+        """This correlation, with the work done that depends on neither X nor the parameter."""
         return self
 
     @property
@@ -67,7 +67,7 @@ class Correlation:
         return None
 
     def _at(self, parameter: Array | None) -> "Correlation":
-        """The same with another parameter, or with none."""
+        """This correlation with another parameter, or with none."""
         return self
 
     def _parameters(self, coordinates: Array, weights: Array | None) -> Array:

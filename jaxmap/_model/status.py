@@ -100,7 +100,7 @@ def warn_of_failures(status: Array | np.ndarray, explain: Explain) -> dict[Statu
 
 
 def warn_of_unexpected(status: Any, num_rows: Any, min_rows: Any, explain: Explain) -> None:
-    """The same, where too few rows are no surprise."""
+    """Warn of failures, except in datasets that have under `min_rows` rows."""
     if is_concrete(status) and (codes := gathered(status)).any():
         warn_of_failures(codes * (gathered(num_rows) >= min_rows), explain)
 

@@ -1,6 +1,6 @@
 """The whole posterior under a Gaussian prior.
 
-For one dataset, from the bottom up: `design` summarises the rows of X, `model` prepares the prior,
+For one dataset, from the bottom up: `design` summarises the rows of X, `prior` prepares the prior,
 `system` factorises the two into a `CovarianceFactor`, and `estimate` adds y to find the mean and
 the evidence. `tasks` runs these over a batch, and `queries` multiplies by the factors it kept.
 

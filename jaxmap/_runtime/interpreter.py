@@ -32,7 +32,7 @@ CALLS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("closed_call", "custom_jvp_call"), lambda eqn: eqn.params["call_jaxpr"]),
     "custom_vmap_call": lambda equation: equation.params["call"],
 }
-# Every parameter that those, and the other primitives that are no plain operation, are known to have.
+# The known parameters of each primitive that is no plain operation.
 _PARAMETERS = {
     "jit": "jaxpr name inline keep_unused donated_invars ctx_mesh compiler_options_kvs "
     "in_shardings out_shardings in_layouts out_layouts",

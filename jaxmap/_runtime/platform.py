@@ -145,10 +145,9 @@ def _vmap(axis: Any, leaves: Sequence, axes: tuple, *, function: Callable, resul
 
         mesh = next(m for x in leaves if not (m := jax.typeof(x).sharding.mesh).empty)
         specs = tuple(jax.P() if k is None else jax.P(*[None] * k, names) for k in axes)
-        options = {"out_specs": jax.P(names), "axis_names": set(names), "check_vma": False}
-        return jax.shard_map(locally, mesh=mesh, in_specs=specs, **options)(*leaves), [0] * len(
-            results
-        )
+        options: dict = {"out_specs": jax.P(names), "axis_names": set(names), "check_vma": False}
+        found = jax.shard_map(locally, mesh=mesh, in_specs=specs, **options)(*leaves)
+        return found, [0] * len(results)
 
     def mapped(platform: Platform, *leaves: Any) -> list[Any]:
         return jax.vmap(partial(function, platform), tuple(axes))(*leaves)

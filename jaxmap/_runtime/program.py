@@ -37,7 +37,7 @@ T = TypeVar("T")
 # What compiling would cost, in the interpreter's units of work; and what a call costs beside its
 # steps.
 _PER_PROGRAM, _PER_STEP, _PER_CALL = 5e7, 2e6, 3e5
-# A call that would spend over the first share of that is compiled at once. When all the calls so far
+# A call that would spend over the first share of that is compiled at once. When the calls so far
 # have spent the second share, compiling begins; and at the third, the compiled program takes over.
 _ONE_CALL, _BEGINS, _TAKES_OVER = 0.5, 0.125, 1.0
 # What XLA would spend to copy an entry of a host array.

@@ -46,7 +46,7 @@ def row_spread(X: Any) -> tuple[str, ...]:
 
 
 def across_rows(function: Callable[..., Any], axes: tuple[str, ...], like: jax.Array) -> Callable:
-    """Let XLA partition a function over these axes, so that a sum over rows adds up each device's."""
+    """Let XLA partition a function over these axes, so that each device sums its own rows."""
     mesh = jax.typeof(like).sharding.mesh
     if not (explicit := tuple(name for name in axes if name in mesh.explicit_axes)):
         return function

@@ -136,7 +136,7 @@ def _loop(function: Callable[[Any], Any], tree: Any, level: Level, is_differenti
     if chunk == size:
         return _map_chunk(function, tree, size)
     leaves, structure = jax.tree.flatten(tree)
-    starts = np.minimum(np.arange(0, size, chunk, np.int32), size - chunk)
+    starts = np.minimum(np.arange(0, size, chunk, dtype=np.int32), size - chunk)
 
     def stacked(x: Array) -> Array | None:
         """The chunks of an array. A slice's cotangent would cost the whole batch at each step."""

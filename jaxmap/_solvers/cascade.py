@@ -107,7 +107,7 @@ def map_widely(pipeline: Callable, options: Options, tree: Any, rank: int, shape
 
 
 def _if_needed(solver: Solver) -> Solver:
-    """The same solver, which the interpreter does not even trace until a dataset is unfinished."""
+    """Wrap a solver, so that the interpreter does not trace it until a dataset is unfinished."""
 
     def lazy(problem: Problem, options: Options, previous: Any) -> Any:
         def deferred(tree: tuple[Problem, Any]) -> Any:

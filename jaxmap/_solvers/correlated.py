@@ -21,7 +21,7 @@ from jaxmap._solvers.cascade import Task, differentiable, map_widely, run, stage
 
 @cache
 def task_for(task: Task) -> Task:
-    """The same task for a problem with a correlation, which it solves in the widest floats."""
+    """Extend a task to a problem with a correlation, which it solves in the widest floats."""
 
     def solvers(problem: Problem, options: Options) -> list:
         ways = partial(run, task, turn=0), partial(differentiable, task)

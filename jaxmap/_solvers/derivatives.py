@@ -96,6 +96,7 @@ def _factorised(options: Options, is_flat: bool, system: _System) -> _System:
     kept = lax.top_k(scale, n)[1]
     narrow = system._replace(X=system.X[:, kept], penalty=Penalty(penalty.noise, scale[kept]))
     system = _with_roots(system, _fit_for_root(options, narrow), kept)
+    assert system.gain is not None
     return system._replace(gain=jnp.where(jnp.count_nonzero(scale) > n, jnp.inf, system.gain))
 
 
@@ -107,9 +108,11 @@ class _Solved(NamedTuple):
 class _Sides(NamedTuple):
     """The `extra` of the problem that solves the conditions."""
 
-    system: _System  # less the problem's own arrays
     side: Unknowns
     start: Array | None
+    pivot: Array | None = None  # this and the rest are the `_System`'s
+    roots: Roots | None = None
+    gain: Array | None = None
 
     def rows(self, design: Design) -> Array:
         """The side in the rows, less `X start`. With an intercept it may be off by a constant."""
@@ -120,19 +123,19 @@ class _Sides(NamedTuple):
 
 
 def _by_products(design: Design, given: tuple[Penalty, _Sides]) -> _Solved:
-    penalty, (system, side, _) = given
-    assert system.roots is not None and system.gain is not None
-    gain, g = system.gain, -side.x
+    penalty, (side, _, _, roots, gain) = given
+    assert roots is not None and gain is not None
+    g = -side.x
     if penalty.cov is not None and side.alpha is not None:
         unit = reciprocal(jnp.sqrt(jnp.diag(penalty.cov)))
         prior, stiff = Cholesky.of(penalty.cov, unit), unit * penalty.noise
         gain += jnp.where(unit.all(), prior.inverse_norm(), jnp.inf)
         g -= stiff * prior.solve(stiff * side.alpha)
-    found = with_intercept(design, system.roots.solve, given[1].rows(design), g, side.b)
+    found = with_intercept(design, roots.solve, given[1].rows(design), g, side.b)
     if side.alpha is not None:
         found = found._replace(alpha=stiff * prior.solve(stiff * (found.x + side.alpha)))
     # With nothing to solve for, as in an invalid dataset, the answer is 0 whatever the root.
-    idle = ~jnp.stack([x.any() for x in jax.tree.leaves(given[1][1:])]).any()
+    idle = ~jnp.stack([x.any() for x in jax.tree.leaves(given[1][:2])]).any()
     found = jax.tree.map(lambda x: jnp.where(idle, 0, x), found)
     accurate = idle | (gain <= _LARGEST_GAIN[g.dtype.itemsize])
     return _Solved(found, status_of(accurate, otherwise=UNFINISHED))
@@ -148,7 +151,7 @@ def _quick_stages(problem: Problem[_Sides], options: Options) -> list[Stage]:
 
 
 def _is_shared(problem: Problem[_Sides]) -> bool:
-    return count(problem.extra.system, problem.rank) < count(problem, problem.rank)
+    return count(problem.extra[2:], problem.rank) < count(problem, problem.rank)
 
 
 class _Careful(NamedTuple):
@@ -250,26 +253,27 @@ def _refined(system: _Careful, sides: _Sides) -> _Solved:
 
 
 def _careful_stages(problem: Problem[_Sides], options: Options) -> list[Stage]:
-    (n, p), pivot = problem.X.shape[-2:], problem.extra.system.pivot
+    (n, p), pivot = problem.X.shape[-2:], problem.extra.pivot
     is_plain = pivot is None and not problem.penalty.has_matrix and p <= n
-    by_kernel = is_plain and kernels.serve(problem._replace(extra=None), options)
+    by_kernel = is_plain and kernels.serve(Problem(*problem.system, problem.target), options)
 
     def measure(X: Array, weights: Array | None) -> tuple[Design, Array, Array | None]:
         return checked(X, weights, options.fit_intercept), X, weights
 
     def factor(state: tuple, given: tuple[Penalty, Array | None]) -> _Careful:
-        return _careful(options, by_kernel, state[0], _System(*state[1:], *given))
+        (design, X, weights), (penalty, pivot) = state, given
+        return _careful(options, by_kernel, design, _System(X, weights, penalty, pivot))
 
     return [
         Stage(lambda _, X: X, problem.X, 0),
         Stage(measure, problem.weights, n * p),
         Stage(factor, (problem.penalty, pivot), floats(n, p)),
-        Stage(_refined, problem.extra._replace(system=None), 4 * (n + p)),
+        Stage(_refined, _Sides(*problem.extra[:2]), 4 * (n + p)),
     ]
 
 
 def _solvers(problem: Problem[_Sides], _: Options) -> list[Solver]:
-    quick = [staged(_quick_stages)] * (problem.extra.system.roots is not None)
+    quick = [staged(_quick_stages)] * (problem.extra.roots is not None)
     return [*quick, staged(_careful_stages, wide=True)]
 
 
@@ -282,8 +286,7 @@ _CONDITIONS = cascade.Task(_solvers, _shapes)
 
 
 def _solve(options: Options, system: _System, side: Unknowns, start: Array | None) -> Unknowns:
-    rest = _System(None, None, None, *system[3:])  # type: ignore[arg-type]
-    problem = Problem(*system[:3], Target(None, None), extra=_Sides(rest, side, start))  # type: ignore[arg-type]
+    problem = Problem(*system[:3], Target(None, None), extra=_Sides(side, start, *system[3:]))  # type: ignore[arg-type]
     return cascade.run(_CONDITIONS, options, problem).unknowns
 
 
@@ -352,12 +355,12 @@ def _stages(both: tuple, answer: Solution, options: Options, owns_X: bool) -> li
             standing.penalty.other is not None,
         )
         point = [jnp.where(valid, x, 0) for x in point]
-        terms = (_terms(*given, support, *point) for given in zip(designs, rests, strict=True))
-        found = newton_step(*terms, support, partial(_solve, options), system, owns_X)
+        terms = [_terms(X, rest, support, *point) for X, rest in zip(designs, rests, strict=True)]
+        found = newton_step(terms[0], terms[1], support, partial(_solve, options), system, owns_X)
         return jnp.where(valid, found[0], 0), jnp.where(support.has_level, found[1], 0)
 
     found = None if answer.directions is None else lax.stop_gradient(answer)
-    rests = [Problem(None, *x.system[1:], Target(*x.target[:2])) for x in both]  # type: ignore[arg-type]
+    rests = [x._replace(X=None, target=Target(*x.target[:2]), path=None) for x in both]
     return [
         Stage(clear, [x.X for x in both], n * p),
         Stage(factor, (*standing.system, free, found), min(n, p) ** 2),

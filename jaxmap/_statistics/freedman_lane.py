@@ -119,7 +119,7 @@ def _residuals(options: Options, side: int, design: tuple[Basis, Array], y: Arra
 
 
 def _signed_square(dtype: Any, dof: Array, along: Array, left: Array | float) -> Array:
-    """That of t, from the contrast's part of the residuals and what the other columns have left."""
+    """`t |t|`, from the contrast's part of the residuals and what the other columns have left."""
     return dof * along * jnp.abs(along) / jnp.maximum(left - along * along, roundoff(dtype))
 
 

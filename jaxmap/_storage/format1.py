@@ -25,7 +25,7 @@ _KEPT_WHOLE = ("two floats", "Huber", "Bernoulli", "Poisson", "NegativeBinomial"
 
 
 def upgraded(record: Any) -> Any:
-    """The same record in format 2."""
+    """Convert a record of format 1 to format 2."""
     if not isinstance(record, Record):
         return record
     if record.kind in ("Posterior", "RowSummary"):

@@ -1,4 +1,4 @@
-"""The two ways to start a stream: slice stored arrays, or take batches from an iterable."""
+"""Start a stream: slice stored arrays, or take batches from an iterable."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping

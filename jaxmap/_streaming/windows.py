@@ -146,7 +146,7 @@ def _present(data: Data) -> Array:
 def _unsettled(
     call: Call, status: Array, rows: Array, mean: Array, error: Any, given: float = 0
 ) -> Unsettled | None:
-    """That of one window, from its centred rows and their relative error."""
+    """What one window leaves open, from its centred rows and their relative error."""
     if not isinstance(prior := call.model.prior, Gaussian) or prior.cov is not None:
         return None
     rows, mean, prior, error = lax.stop_gradient((rows, mean, prior, error))

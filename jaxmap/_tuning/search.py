@@ -70,6 +70,6 @@ def _unwhitened(settings: Settings, choice: Choice, left_out: LeftOut) -> Choice
 
 @cache
 def search(settings: Settings) -> Task:
-    """The same task for equal settings, so that it is compiled once."""
+    """A search as a task. Equal settings give one task, so that it is compiled once."""
     solvers, shapes = partial(_solvers, settings), partial(_shapes, settings)
     return Task(solvers, shapes, partial(smooth, settings), partial(_unwhitened, settings))

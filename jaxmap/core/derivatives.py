@@ -90,7 +90,7 @@ class Gains(NamedTuple):
 
 
 def _change_of_gains(gains: Gains, _: tuple, tangents: tuple) -> Gains:
-    (cov, retained, hessian, _), (gram_change, prior_change) = gains, tangents[1:]
+    (cov, retained, hessian), (gram_change, prior_change) = gains[:3], tangents[1:]
     from_prior, from_data = dot(retained, prior_change), dot(cov, gram_change)
     return Gains(
         dot(from_prior, retained.T) - dot(from_data, cov),
@@ -209,8 +209,10 @@ def with_intercept(design: Design, solve: Callable, f: Array, g: Array, total: A
     The residuals must sum to `total`.
     """
     if design.shift is None:
-        return Unknowns(*solve(Rows(design.X, design.weights), f, g), jnp.zeros_like(total), None)
+        u, x = solve(Rows(design.X, design.weights), f, g)
+        return Unknowns(u, x, jnp.zeros_like(total), None)
     (f, shift), mean = shifted(f, design.weights, True), design.shift + design.mean
+    assert shift is not None
     rows, level = Rows(design.X, design.weights, design.mean), design.average(f)
     u, x = solve(rows, f - level, g + mean * total)
     share = total / design.total
@@ -254,6 +256,6 @@ def newton_step(
 
 def _plain_alpha(terms: Terms, support: Support, u: Array) -> Array:
     """α from the rows; or under bounds, which add their own pull to those, from Σ."""
-    if support.is_bounded:
+    if support.is_bounded and terms.cov is not None:
         return linear_solve(dot, lapack.solve, terms.cov, terms.coef - terms.loc)
     return row_dot(u, terms.X)

@@ -2,9 +2,9 @@
 
     minimise  ½ vᵀA v - bᵀv + Σ l1 |v|,    with `A = XᵀWX + ridge` scaled to a unit diagonal.
 
-Each round of FISTA ends with an exact solve on its support, by conjugate gradients, so only products
-touch X or its Gram matrix. A fit whose error cannot be bounded, as with repeated columns, is left
-unfinished.
+Each round of FISTA ends with an exact solve on its support, by conjugate gradients, so only
+products touch X or its Gram matrix. A fit whose error cannot be bounded, as with repeated columns,
+is left unfinished.
 """
 
 from functools import partial
@@ -82,9 +82,8 @@ def _with_step_size(system: Hessian, _: None) -> tuple[Hessian, Array]:
         return jnp.where(system.movable, system.multiply(ratio(v, norm(v))), 0)
 
     start = alike(jnp.where(system.movable, 1 + probe(system.unit), 0), system)
-    return system, 1 / (
-        _LIPSCHITZ_MARGIN * jnp.maximum(norm(fori_loop(_POWER_STEPS, iterate, start)), 1)
-    )
+    largest = norm(fori_loop(_POWER_STEPS, iterate, start))
+    return system, 1 / (_LIPSCHITZ_MARGIN * jnp.maximum(largest, 1))
 
 
 class _Conjugate(NamedTuple):
@@ -112,9 +111,8 @@ def _solved(system: Hessian, on: Array, side: Array, tol: Array | float, most: i
 
     side = jnp.where(on, side, 0)
     first = _Conjugate(jnp.zeros_like(side), side, side, jnp.ones_like(side[0])), jnp.int32(0)
-    return while_loop(lambda last: any_in_chunk(is_open(last[0])) & (last[1] < most), step, first)[
-        0
-    ]
+    last = while_loop(lambda last: any_in_chunk(is_open(last[0])) & (last[1] < most), step, first)
+    return last[0]
 
 
 def _product_variance(design: Design) -> Array:
@@ -156,7 +154,7 @@ class Lasso(NamedTuple):
         return soft_threshold(v, step_size * self.l1, self.positive)
 
     def review(self, v: Array, _: Array) -> Review:
-        """Solve on the support with its signs fixed, and drop any coefficient that would cross 0."""
+        """Solve on the support with its signs fixed, and drop each coefficient that crosses 0."""
         kinked, pull = (self.l1 > 0) | self.positive, self.neg_gradient(v)
         on, failing = (v != 0) | ~kinked, self.violations(v, pull)
         rounding = roundoff(v) * (1 + norm(v))
@@ -176,8 +174,8 @@ class Lasso(NamedTuple):
     def certifies(self, v: Array, pull: Array) -> Array:
         """Whether the objective and the coefficients are within the promise.
 
-        On the support, and the columns that might join it, the objective is strongly convex. There a
-        gradient g can move v by `gain · ‖g‖`, and lower the objective by `gain · ‖g‖² / 2`.
+        On the support, and the columns that might join it, the objective is strongly convex. There
+        a gradient g can move v by `gain · ‖g‖`, and lower the objective by `gain · ‖g‖² / 2`.
         """
         design, noise, failing = self.system.design, self.noise(v), norm(self.violations(v, pull))
         margin = noise + jnp.sqrt(_LARGEST_DRIFT / design.rounding) * (failing + noise)
@@ -236,7 +234,8 @@ def pose(system: Hessian, target: Target, positive: bool) -> Lasso:
 
 
 def _solve(positive: bool, prepared: tuple[Hessian, Array], target: Target) -> Solution:
-    lasso, limit = pose(prepared[0], target, positive), _MOST_STEPS
+    lasso = pose(prepared[0], target, positive)
+    limit: Array | int = _MOST_STEPS
     if target.max_steps is not None:  # some are left for the active set
         limit = jnp.minimum(target.max_steps - target.max_steps // 4, _MOST_STEPS)
 

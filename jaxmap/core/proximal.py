@@ -115,7 +115,7 @@ def descend(
 ) -> tuple[Review, Array]:
     """Take rounds of steps from the first point, and return the last review and the steps taken.
 
-    `review(point, steps)` comes before each round, since on an accelerator a test waits for the host.
+    `review(point, steps)` runs only between rounds, since on a GPU each test waits for the host.
     """
     optimiser = fista(prox, step_size)
 

@@ -2,7 +2,7 @@
 // covariance and the terms of the evidence. With no y it only factorises.
 //
 // Those terms are small differences of large sums, so this has one rung, in doubles. What that
-// cannot vouch for stays unfinished, for a solver that works from a QR factorisation.
+// cannot vouch for stays unfinished, for a solver in JAX that keeps more digits.
 #pragma once
 #include "masked.h"
 #include "primal.h"

@@ -1,6 +1,6 @@
-// The sandwich covariance of a ridge fit, as `_statistics/covariance_types.py` and `_statistics/sandwich.py` have
-// it. `parameter` is the number of lags. A dataset for which some variance is unknown is left
-// unfinished.
+// The sandwich covariance of a ridge fit, as `_statistics/covariance_types.py` and
+// `_statistics/sandwich.py` have it. `parameter` is the number of lags. A dataset for which some
+// variance is unknown is left unfinished.
 #pragma once
 #include <algorithm>
 

@@ -64,11 +64,11 @@ class Likelihood:
         raise NotImplementedError
 
     def _least(self, rows: Observed) -> Array:
-        """That least value, with every constant."""
+        """Each row's least negative log likelihood, with every constant."""
         raise NotImplementedError
 
     def _gradient(self, rows: Observed, predictor: Array) -> Array:
-        """That of the loss in the predictor, written out."""
+        """The gradient of the loss in the predictor, written out."""
         raise NotImplementedError
 
     def _curvature(self, rows: Observed, predictor: Array) -> Array:
@@ -76,7 +76,7 @@ class Likelihood:
         raise NotImplementedError
 
     def _variance(self, mean: Array, noise: Array) -> Array:
-        """That of y in a row of weight 1."""
+        """The variance of y in a row of weight 1."""
         raise NotImplementedError
 
     def _calibration(self, rows: Observed, predictor: Array, freedom: Array | None) -> Calibration:

@@ -48,7 +48,7 @@ class Prior(_Tunable):
         raise NotImplementedError
 
     def _gradient(self, coef: ArrayLike) -> tuple[Array, Array]:
-        """That of `neg_log_density`, written out; and the summed sizes of its terms."""
+        """The gradient of `neg_log_density`, written out; and the summed sizes of its terms."""
         raise NotImplementedError(f"{type(self).__name__} has no analytic gradient.")
 
     def _plain(self) -> "Prior":

@@ -83,7 +83,7 @@ class Bounded(Prior):
 
     @property
     def loc(self) -> Any:  # type: ignore[override]
-        """That of the prior inside."""
+        """The `loc` of the prior inside."""
         return self.prior.loc
 
     def _plain(self) -> Prior:
@@ -99,7 +99,7 @@ class Bounded(Prior):
 
     @entry_point
     def neg_log_density(self, coef: ArrayLike) -> Array:
-        """That of the unbounded prior, or inf off the support. A sum may miss by its rounding."""
+        """The unbounded prior's value, or inf off the support. A sum may miss by its rounding."""
         coef, lower, upper = aligned(coef, self.lower, self.upper)
         inside = jnp.all((lower <= coef) & (coef <= upper), -1)
         if self.total is not None:
