@@ -248,7 +248,7 @@ def test_a_singular_matrix_keeps_the_promise_with_no_wider_float(
     assert "silently wrong" not in found and found.count("right") > len(found) / 6
 
 
-def test_gradients_in_float32_alone_beside_dummies_that_sum_to_the_intercept(pose_as):
-    pose_as("tpu")
+def test_gradients_in_float32_alone_beside_dummies_that_sum_to_the_intercept(pretend_backend):
+    pretend_backend("tpu")
     found = verdicts("gradients", Setting("scale", *TALL), "auto", groups=2, seed=1111)
     assert len(found) > 50 and {outcome(verdict) for verdict in found} == {"right"}
