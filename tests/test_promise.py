@@ -10,7 +10,7 @@ from scipy import linalg, optimize
 
 import jaxmap as jm
 from benchmarks.promise.__main__ import CHECKS, LAYOUTS, outcome, verdicts
-from benchmarks.promise.problems import Setting, generate
+from benchmarks.promise.problems import Batch, Setting, generate
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
 TALL, MASKED, SHARED, WIDE, _ = LAYOUTS
@@ -252,3 +252,12 @@ def test_gradients_in_float32_alone_beside_dummies_that_sum_to_the_intercept(pre
     pretend_backend("tpu")
     found = verdicts("gradients", Setting("scale", *TALL), "auto", groups=2, seed=1111)
     assert len(found) > 50 and {outcome(verdict) for verdict in found} == {"right"}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_a_gradient_in_X_where_a_smoothness_prior_cancels(platform, pretend_backend):
+    pretend_backend(platform)
+    batch = generate(Setting("precision", *TALL), 6, np.random.default_rng([2468, *TALL[:2]]))
+    last = Batch(batch.setting, *(x[5:, :8] for x in batch[1:]))
+    found = {verdict.dataset: outcome(verdict) for verdict in CHECKS["gradients"][0](last, "auto")}
+    assert found[0, 4] == "right" and "silently wrong" not in found.values()

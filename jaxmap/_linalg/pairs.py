@@ -124,6 +124,14 @@ def accurate_dot(vector: Array, matrix: Pair, *, transpose: bool = False) -> Pai
     return Pair(row_dot(parts.high, coarse), row_dot(parts.low, coarse) + row_dot(vector, fine))
 
 
+def semidefinite_dot(matrix: Array, vector: Array) -> Pair:
+    """A covariance or a precision times a vector, with the digits of `accurate_dot`."""
+    scale = power_of_two(jnp.sqrt(jnp.abs(jnp.diag(matrix))))
+    scaled = matrix / scale[:, None] / scale[None]
+    coarse, fine = accurate_dot(vector * scale, split(scaled, power_of_two(norm(scaled, 0).max())))
+    return Pair.sum_of(coarse * scale, fine * scale)
+
+
 def rounded(x: Array, dtype: DTypeLike) -> Array:
     """Round `x` to the digits of `dtype`. XLA might drop a cast there and back."""
     return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant)

@@ -4,6 +4,7 @@ A well-conditioned fit has a root from its solver, and its derivative is a few p
 caller's floats. Any other is gathered with its like, factorised in the widest floats, and refined.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from jaxmap._data.rows import shifted
 from jaxmap._kernels import call as kernels
 from jaxmap._linalg.cholesky import Cholesky
 from jaxmap._linalg.elementwise import reciprocal
-from jaxmap._linalg.pairs import Pair, accurate_dot, split
+from jaxmap._linalg.pairs import Pair, accurate_dot, semidefinite_dot, split
 from jaxmap._linalg.products import dot, norm, power_of_two, roundoff
 from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.priors.bounded import Box
@@ -34,7 +35,7 @@ from jaxmap._solvers.refined import resolution_for
 from jaxmap._solvers.reweighting import moving_mode
 from jaxmap._solvers.routes import SOLVE
 from jaxmap.core.closed_form import penalise
-from jaxmap.core.derivatives import Support, Terms, Unknowns, newton_step, with_intercept
+from jaxmap.core.derivatives import Start, Support, Terms, Unknowns, newton_step, with_intercept
 from jaxmap.core.factor import Roots, Rows, factorise, floats, tall_factor
 
 # Products alone lose as many digits as `‖A⁻¹‖` has. This much is safe, by the bytes of a float.
@@ -109,21 +110,23 @@ class _Sides(NamedTuple):
     """The `extra` of the problem that solves the conditions."""
 
     side: Unknowns
-    start: Array | None
+    start: Start | None
     pivot: Array | None = None  # this and the rest are the `_System`'s
     roots: Roots | None = None
     gain: Array | None = None
 
-    def rows(self, design: Design) -> Array:
-        """The side in the rows, less `X start`. With an intercept it may be off by a constant."""
+    def whole(self, design: Design, prior_gradient: Callable[[Array], Array]) -> Unknowns:
+        """The side with its `start`. With an intercept, u may be off by a constant."""
         if self.start is None:
-            return self.side.u
-        fitted = Rows(design.X).predict(self.start)
-        return jnp.where(design.row_weights > 0, self.side.u - fitted, 0)
+            return self.side
+        side, (coef, offset) = self.side, self.start
+        u = jnp.where(design.row_weights > 0, side.u - Rows(design.X).predict(coef), 0)
+        return side._replace(u=u, x=side.x if offset is None else side.x + prior_gradient(offset))
 
 
 def _by_products(design: Design, given: tuple[Penalty, _Sides]) -> _Solved:
-    penalty, (side, _, _, roots, gain) = given
+    penalty, (*_, roots, gain) = given
+    side = given[1].whole(design, lambda x: penalise(penalty.ridge(len(x)), x))
     assert roots is not None and gain is not None
     g = -side.x
     if penalty.cov is not None and side.alpha is not None:
@@ -131,7 +134,7 @@ def _by_products(design: Design, given: tuple[Penalty, _Sides]) -> _Solved:
         prior, stiff = Cholesky.of(penalty.cov, unit), unit * penalty.noise
         gain += jnp.where(unit.all(), prior.inverse_norm(), jnp.inf)
         g -= stiff * prior.solve(stiff * side.alpha)
-    found = with_intercept(design, roots.solve, given[1].rows(design), g, side.b)
+    found = with_intercept(design, roots.solve, side.u, g, side.b)
     if side.alpha is not None:
         found = found._replace(alpha=stiff * prior.solve(stiff * (found.x + side.alpha)))
     # With nothing to solve for, as in an invalid dataset, the answer is 0 whatever the root.
@@ -164,8 +167,10 @@ class _Careful(NamedTuple):
     remainder: Array | None  # with no float64: what shifting X rounded away
 
     def prior_gradient(self, x: Array) -> Array:
-        if self.penalty.precision is not None:
-            return penalise(self.penalty.ridge(len(x)), x)
+        if (precision := self.penalty.precision) is not None:
+            precision, noise = symmetrised(precision), self.penalty.noise
+            pull = semidefinite_dot(precision, x).value if x.dtype == "f4" else dot(x, precision)
+            return noise * pull * noise
         root = self.stiffness
         return root * (root * x) if root.ndim == 1 else dot(root, dot(x, root))
 
@@ -233,7 +238,7 @@ def _careful(options: Options, by_kernel: bool, design: Design, system: _System)
 
 def _refined(system: _Careful, sides: _Sides) -> _Solved:
     design, penalty, solve = system.design, system.penalty, system.solve
-    side = sides.side._replace(u=sides.rows(design))
+    side = sides.whole(design, system.prior_gradient)
     if side.alpha is None:
         found = solve(side.u, -side.x, side.b)
     elif penalty.scales:  # under bounds Σ has an inverse
@@ -285,7 +290,7 @@ def _shapes(problem: Problem[_Sides], _: Options) -> _Solved:
 _CONDITIONS = cascade.Task(_solvers, _shapes)
 
 
-def _solve(options: Options, system: _System, side: Unknowns, start: Array | None) -> Unknowns:
+def _solve(options: Options, system: _System, side: Unknowns, start: Start | None) -> Unknowns:
     problem = Problem(*system[:3], Target(None, None), extra=_Sides(side, start, *system[3:]))  # type: ignore[arg-type]
     return cascade.run(_CONDITIONS, options, problem).unknowns
 

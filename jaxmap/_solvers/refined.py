@@ -20,8 +20,8 @@ from jax import Array
 from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.standard_form import Shrinkage, Standard, standard_stages, standardise
-from jaxmap._linalg.pairs import Pair, accurate_dot, rounded, split
-from jaxmap._linalg.products import dot, norm, power_of_two, roundoff, row_dot
+from jaxmap._linalg.pairs import Pair, rounded, semidefinite_dot
+from jaxmap._linalg.products import dot, norm, roundoff, row_dot
 from jaxmap._model.status import status_of
 from jaxmap._runtime.chunks import Stage
 from jaxmap._runtime.control import select, while_loop
@@ -104,10 +104,7 @@ def _matrix_times(prior: Shrinkage, vector: Array) -> Pair:
     """The prior's matrix times a vector, with extra digits."""
     assert prior.exact_matrix is not None
     matrix, factor = prior.exact_matrix
-    scale = power_of_two(jnp.sqrt(jnp.abs(jnp.diag(matrix))))
-    scaled = matrix / scale[:, None] / scale[None]
-    coarse, fine = accurate_dot(vector * scale, split(scaled, power_of_two(norm(scaled, 0).max())))
-    return Pair.sum_of(coarse * scale, fine * scale) * Pair.of(factor)
+    return semidefinite_dot(matrix, vector) * Pair.of(factor)
 
 
 def _misfit(standard: Standard, point: Point) -> Point:

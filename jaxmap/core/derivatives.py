@@ -132,6 +132,13 @@ class Unknowns(NamedTuple):
     alpha: Array | None  # None with no covariance
 
 
+class Start(NamedTuple):
+    """The answer, whose products may cancel, so that a solver takes them in its own floats."""
+
+    coef: Array  # `side.u` loses `X coef`
+    offset: Array | None  # `side.x` gains `Λ offset`; None under a covariance
+
+
 class Terms(NamedTuple):
     """One dataset's objective times σ², finite whatever the input, and the answer."""
 
@@ -226,16 +233,16 @@ def newton_step(
 
     One Newton step on the conditions has their solution's derivatives. It takes its matrix from the
     terms as they stand, which only a higher derivative moves. `solve(system, side, start)` inverts
-    that matrix, with `X start` taken off `side.u`, by roots that the `system` holds.
+    that matrix by roots that the `system` holds, after it has added any `Start` to the side.
     """
     system, cov, (coef, level) = lax.stop_gradient(system), standing.cov, standing[-2:]
 
     # The plain residual is a small difference, so a solve supplies its digits. That is dropped from
     # the program unless X, the weights or a covariance move.
     offset, zero = coef - standing.loc, jnp.zeros_like(level)
-    pull = standing.slope + standing.prior_gradient(offset, 0 * offset)
-    side = support.restricted(Unknowns(standing.y, pull, zero, None if cov is None else offset))
-    exact = support.masked(solve(system, *lax.stop_gradient((side, coef))))
+    side = Unknowns(standing.y, standing.slope, zero, None if cov is None else offset)
+    start = Start(coef, offset if cov is None else None)
+    exact = support.masked(solve(system, *lax.stop_gradient((support.restricted(side), start))))
     plain = standing.y - apply(standing.X, coef) - level
     plain = jnp.where(support.present, Rows(standing.X, standing.weights).weigh(plain), 0)
     u, alpha = with_derivative(exact.u, plain), exact.alpha
