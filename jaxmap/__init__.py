@@ -19,7 +19,7 @@ from jaxmap._model.status import ConvergenceWarning, FitError, Status
 from jaxmap._model.tuning_results import Path, Tuned
 from jaxmap._objective import check_gradient, neg_log_posterior, neg_log_posterior_grad
 from jaxmap._posterior.posterior import posterior
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._statistics.permutation_test import permutation_test
 from jaxmap._statistics.pooling import pool_dispersion, pool_noise
 from jaxmap._statistics.ratio_test import ratio_test

@@ -72,7 +72,7 @@ def test_the_kernel_writes_triangles_that_take_more_rows_even_if_they_are_singul
     X[0, 0, 0], X[1] = np.nan, 0
     with monkeypatch.context() as patched:
         patched.setattr(tasks, "_stages", None)
-        patched.setattr("jaxmap._posterior.result.as_triangles", None)
+        patched.setattr("jaxmap._posterior.results.as_triangles", None)
         belief = jm.posterior(X, y, jm.Gaussian(), fit_intercept=True, noise_scale=1.0)
     assert all(leaf.shape != X.shape for leaf in jax.tree.leaves(belief))
     twice, centred = belief.update(X, y), np.float64(X - X.mean(1, keepdims=True))[1:]

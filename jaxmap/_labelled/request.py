@@ -37,7 +37,7 @@ from jaxmap._model.row_groups import NO_LABEL, groups_rows
 from jaxmap._model.significance import on_one_side, side_of
 from jaxmap._model.status import Status
 from jaxmap._posterior.posterior import Conditioning, posterior
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._runtime.program import program
 from jaxmap._solvers.call import Call
 from jaxmap._streaming.rolling import fit_windows

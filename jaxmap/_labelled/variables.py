@@ -9,7 +9,7 @@ from jax import Array
 from jaxmap._model.fields import GROUPS, arguments_of
 from jaxmap._model.results import Fit
 from jaxmap._model.tuning_results import Tuned
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._runtime.program import program
 
 FEATURE, OTHER_FEATURE, GROUP, CONTRAST = "feature", "other feature", "group", "contrast"

@@ -30,7 +30,7 @@ from jaxmap._posterior.design import KeptDesign, Rows
 from jaxmap._posterior.estimate import Arrival, Estimate, ResidualSums, Uncertainty
 from jaxmap._posterior.memory import own_copy, own_design
 from jaxmap._posterior.noise import NoiseEstimate
-from jaxmap._posterior.result import Posterior, assembled
+from jaxmap._posterior.results import Posterior, assembled
 from jaxmap._posterior.tasks import History, condition, factorise
 from jaxmap._runtime.program import program
 from jaxmap._runtime.pytree import pytree

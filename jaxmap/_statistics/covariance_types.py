@@ -29,7 +29,7 @@ from jaxmap._posterior.design import KeptDesign, Rows
 from jaxmap._posterior.memory import Memory
 from jaxmap._posterior.noise import INPUT_ROUNDINGS, NoiseEstimate
 from jaxmap._posterior.queries import reading_stages
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._posterior.roots import CovarianceFactor, DenseRoot
 from jaxmap._posterior.system import layout
 from jaxmap._runtime.chunks import Stage

@@ -25,7 +25,7 @@ from jaxmap._model.model import Data
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, is_valid, warn_of_failures
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._runtime.control import fori_loop, select
 from jaxmap._runtime.program import program
 from jaxmap._runtime.pytree import pytree

@@ -23,7 +23,7 @@ from jaxmap._model.significance import Significance
 from jaxmap._model.status import Status, blanked, is_valid
 from jaxmap._posterior.posterior import Conditioning, approximate_posterior
 from jaxmap._posterior.queries import with_rank
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._runtime.chunks import Stage
 from jaxmap._runtime.control import alike, fori_loop
 from jaxmap._runtime.program import program

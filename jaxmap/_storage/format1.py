@@ -12,7 +12,7 @@ from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model.status import is_valid
 from jaxmap._posterior.estimate import ResidualSums
 from jaxmap._posterior.memory import refactorised
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._posterior.system import System, system_stages
 from jaxmap._runtime.chunks import Stage
 from jaxmap._runtime.program import program

@@ -31,7 +31,7 @@ from jaxmap._posterior.design import Rows, Scatter
 from jaxmap._posterior.estimate import ResidualSums
 from jaxmap._posterior.memory import Choices, Memory
 from jaxmap._posterior.noise import NoiseEstimate
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._posterior.roots import CovarianceFactor, DenseRoot, WideRoot
 from jaxmap._statistics.nuisance import Nuisance
 from jaxmap._statistics.sandwich import Sandwich

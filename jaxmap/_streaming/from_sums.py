@@ -25,7 +25,7 @@ from jaxmap._posterior.estimate import Arrival
 from jaxmap._posterior.memory import own_copy
 from jaxmap._posterior.posterior import Conditioning
 from jaxmap._posterior.queries import with_rank
-from jaxmap._posterior.result import Posterior, assembled
+from jaxmap._posterior.results import Posterior, assembled
 from jaxmap._posterior.tasks import History, condition
 from jaxmap._runtime.chunks import Stage
 from jaxmap._runtime.program import program

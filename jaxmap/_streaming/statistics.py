@@ -12,7 +12,7 @@ from jaxmap._model.priors.base import Prior, checked_prior
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.tuning_results import Tuned
 from jaxmap._posterior.posterior import Conditioning
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._statistics.sandwich import Sandwich
 from jaxmap._streaming.sources import sliced
 from jaxmap._streaming.stream import FitStream, Outputs

@@ -28,7 +28,7 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit
 from jaxmap._model.shapes import aligned, aligned_shapes
 from jaxmap._posterior.posterior import Conditioning
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._runtime.chunks import Chunking, Stage
 from jaxmap._runtime.program import program
 from jaxmap._runtime.pytree import pytree

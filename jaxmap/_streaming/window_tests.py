@@ -13,7 +13,7 @@ from jaxmap._kernels import call as kernels
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import blanked, is_valid, status_of
 from jaxmap._posterior.noise import Terms, concluded
-from jaxmap._posterior.result import Posterior
+from jaxmap._posterior.results import Posterior
 from jaxmap._runtime.program import program
 from jaxmap._solvers.call import Call
 from jaxmap._solvers.cascade import on_lowering
