@@ -26,8 +26,8 @@ SLOW_SECONDS = 2.0
 LONG_SECONDS = 60.0
 # On an accelerator the batch grows until it fills the card or a call takes this long.
 FILLED_SECONDS = 1.0
-# jaxmap compiles heavy steps once a shape has come a few times, unless a call takes very long.
-WARMING_CALLS, WARMING_SECONDS = 4, 6.0
+# jaxmap compiles heavy steps beside its calls, and they take over after about this many.
+WARMING_CALLS = 32
 FINAL_TURNS = 3
 LOOP_SAMPLE = 32
 
@@ -116,7 +116,7 @@ def _measure(job: Job, solver: Solver, options: Options, result: Result) -> list
         result.outcome, result.note = "wrong", trial.verdict.note
         if not trial.verdict.right:
             return []
-        least = WARMING_CALLS if solver is job.ours and trial.seconds < WARMING_SECONDS else 1
+        least = WARMING_CALLS if solver is job.ours else 1
         warm = (
             (lambda call: timed(call).seconds) if options.tiny else partial(shortest, least=least)
         )

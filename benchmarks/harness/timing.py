@@ -31,10 +31,13 @@ def timed(call: Call) -> Timed:
     return result if isinstance(result, Timed) else Timed(result, time.perf_counter() - start)
 
 
-def shortest(call: Call, least: int = 1) -> float:
-    """The shortest time in a burst of calls, since disturbance only ever adds time."""
+def shortest(call: Call, least: int = 1, patience: float = 6.0) -> float:
+    """The shortest time in a burst of calls, since disturbance only ever adds time.
+
+    The burst goes on for up to `patience` more seconds, until it has the `least` number of calls.
+    """
     time.sleep(SETTLE_SECONDS)
     end, times = time.perf_counter() + BURST_SECONDS, [timed(call).seconds]
-    while len(times) < least or (time.perf_counter() < end and len(times) < MOST_REPEATS):
+    while len(times) < MOST_REPEATS and time.perf_counter() < end + patience * (len(times) < least):
         times.append(timed(call).seconds)
     return min(times)

@@ -4,6 +4,7 @@ F leaves out the directions of infinite variance, and each root says what reache
 Matrices are held in two floats, since a contrast of collinear columns cancels their leading digits.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -25,7 +26,10 @@ class DenseRoot(NamedTuple):
     untouched: Array  # the flat coefficients of which no row has said anything
 
     def _along(self, X: Array) -> Array:
-        return jnp.inner(X, self.directions.value, precision=lax.Precision.HIGHEST)
+        inner = partial(jnp.inner, precision=lax.Precision.HIGHEST)
+        directions = self.directions.value
+        # XLA copies the second operand to transpose it, so that is the smaller.
+        return inner(directions, X).T if len(X) < len(directions) else inner(X, directions)
 
     def project(self, X: Array) -> Array:
         """Return `X F`."""

@@ -8,8 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._data.problem import Options
-from jaxmap._linalg.products import apply, dot
-from jaxmap._linalg.semidefinite import pseudo_inverse, symmetrised
+from jaxmap._linalg.products import apply, dot, roundoff
 from jaxmap._model.significance import Significance
 from jaxmap._model.status import blanked, is_valid
 from jaxmap._posterior.noise import NoiseEstimate
@@ -18,11 +17,17 @@ from jaxmap._posterior.roots import CovarianceFactor
 from jaxmap._runtime.program import program
 from jaxmap._statistics import tails
 from jaxmap._statistics.freedom import dof_of
+from jaxmap.core.derivatives import inverse_root
+
+# A contrast depends on the others if this many roundings for each could account for what it adds.
+_ROUNDINGS = 8
 
 
 def _errors(jointly: bool, factor: CovarianceFactor, contrasts: Array) -> tuple:
-    joint = pseudo_inverse(symmetrised(factor.cov(contrasts))) if jointly else None
-    rows = contrasts
+    rows, joint = contrasts, None
+    if jointly:
+        cov = factor.cov(contrasts)
+        joint = inverse_root(cov, _ROUNDINGS * len(cov) * roundoff(cov) * jnp.diag(cov))
     if factor.has_intercept(contrasts):
         rows = jnp.column_stack(factor.about_mean(contrasts))
     return rows, factor.std(contrasts), joint
@@ -31,7 +36,10 @@ def _errors(jointly: bool, factor: CovarianceFactor, contrasts: Array) -> tuple:
 def _effects(shared: tuple, mean: tuple[Array, Array]) -> tuple:
     contrasts, std, joint = shared
     effect = apply(contrasts, mean[0] + mean[1])
-    return effect, std, *((dot(effect, dot(joint.inverse, effect)), joint.rank) if joint else ())
+    if joint is None:
+        return effect, std
+    root, pivots = joint
+    return effect, std, jnp.sum(dot(effect, root) ** 2), jnp.sum(pivots > 0, dtype=std.dtype)
 
 
 def _read(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> tuple:
