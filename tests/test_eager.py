@@ -301,3 +301,10 @@ def test_ctrl_c_stops_a_kernel_and_spoils_no_later_call(monkeypatch):
         patch.setattr(host._Job, "take_part", interrupted)
         jm.fit(y[:60, :1], y, FLAT)
     assert_allclose(jm.fit(y[:60, :1], y, FLAT).coef, 1, 1e-6)
+
+
+def test_a_search_within_classes_does_not_compile_its_program(compilations):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(3, 47, 3)).astype("f4"), rng.random((3, 47)) > 0.5
+    tuned = jm.tune(X, y, jm.Laplace(), likelihood=jm.Bernoulli())
+    assert tuned.fit.converged.all() and not any("_attempt" in name for name in compilations)

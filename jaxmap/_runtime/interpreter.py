@@ -144,8 +144,6 @@ class Plan:
 
     def _inline(self, closed: Any, inputs: Sequence[int]) -> list[int]:
         jaxpr, constants = opened(closed), getattr(closed, "consts", ())
-        if getattr(jaxpr, "is_high", False):  # it is not yet in the primitives that XLA runs
-            raise MustCompileError
         places = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, constant in zip(jaxpr.constvars, constants, strict=True):
             places[variable] = self._add(constant, variable.aval.dtype)
@@ -236,6 +234,12 @@ def _work(equation: Any) -> float:
     )
 
 
+def _is_plain(parameter: Any) -> bool:
+    """Whether a parameter holds no program. From jax 0.12, some name a `jax.numpy` function."""
+    is_numpy = type(parameter).__module__.startswith("jax._src.numpy.")
+    return is_numpy or isinstance(parameter, str | int | float | np.dtype | Enum)
+
+
 def _operation(equation: Any, used: list[bool]) -> Operation:
     primitive, params = equation.primitive, equation.params
     if primitive.name in _CONTROL:
@@ -245,7 +249,7 @@ def _operation(equation: Any, used: list[bool]) -> Operation:
         raise MustCompileError
     if operation := rule_for(primitive.name, types[0], types[len(equation.outvars) :], params):
         return operation
-    if not all(isinstance(x, str | int | float | np.dtype | Enum) for x in jax.tree.leaves(params)):
+    if not all(map(_is_plain, jax.tree.leaves(params))):
         raise MustCompileError
 
     def in_jax(*arguments: Any) -> Any:
