@@ -19,7 +19,7 @@ from jaxmap._linalg.products import power_of_two
 from jaxmap._model.accuracy import ACCEPTED_ERROR, EVIDENCE_ERROR, is_within
 from jaxmap._model.status import Status, worst
 from jaxmap._runtime.chunks import Stage
-from jaxmap._runtime.control import fori_loop, when, while_loop
+from jaxmap._runtime.control import alike, when, while_loop
 from jaxmap._solvers import cascade
 from jaxmap._solvers.routes import SOLVE
 from jaxmap._tuning.choice import Choice, Doubt, noise_floor, pick
@@ -122,7 +122,7 @@ def _cross_validate(settings: Settings, data: _Path, labels: Array | None, smoot
     found = _Folds(tested, Loss(zeros, zeros, zeros), zeros, zeros.astype(jnp.int32), zeros[0])
     if smooth:  # reverse mode needs a bound on the turns
         turn = jax.checkpoint(lambda _, old: when(goes_on(old), next_fold, old))
-        found = fori_loop(settings.folds or len(tested), turn, found)
+        found = lax.fori_loop(0, settings.folds or len(tested), turn, alike(found, data.problem))
     else:
         found = while_loop(goes_on, next_fold, found)
     valid = (tested.any() | ~present.any()) & (data.weights >= 0).all()

@@ -57,7 +57,9 @@ def forgeries(raw):
         array = entries[name]
         yield f"no {name}", zipped({key: x for key, x in entries.items() if key != name})
         changes = [array[None], np.repeat(array, 7, 0), array.astype(object), array.astype(str)]
-        for k, changed in enumerate([*changes, array.astype(np.float16), array + 0j]):
+        with np.errstate(over="ignore"):
+            changes += [array.astype(np.float16), array + 0j]
+        for k, changed in enumerate(changes):
             yield f"change {k} of {name}", zipped(entries | {name: changed})
     yield "an extra entry", zipped(entries | {"extra": np.zeros(1)})
     yield "terabytes", with_member(raw, f"{name}.npy", [header(10**13)])
