@@ -26,7 +26,7 @@ from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.shapes import aligned
 from jaxmap._model.status import Status, is_valid, warn_of_failures
 from jaxmap._posterior.results import Posterior
-from jaxmap._runtime.control import fori_loop, select
+from jaxmap._runtime.control import select
 from jaxmap._runtime.program import program
 from jaxmap._runtime.pytree import pytree
 from jaxmap._solvers import cascade
@@ -138,7 +138,7 @@ def _learnt_prior(
         move /= jnp.maximum(reach / _LONGEST_STEP, 1)
         return _Prior(prior.along + move[:-1], jnp.minimum(prior.log_dof + move[-1], most))
 
-    return fori_loop(_STEPS, step, first)
+    return lax.fori_loop(0, _STEPS, step, first)
 
 
 def pooled_dispersions(counts: Counts) -> tuple[Array, Array]:

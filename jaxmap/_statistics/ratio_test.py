@@ -25,7 +25,7 @@ from jaxmap._posterior.posterior import Conditioning, approximate_posterior
 from jaxmap._posterior.queries import with_rank
 from jaxmap._posterior.results import Posterior
 from jaxmap._runtime.chunks import Stage
-from jaxmap._runtime.control import alike, fori_loop
+from jaxmap._runtime.control import alike
 from jaxmap._runtime.program import program
 from jaxmap._runtime.stages import vmap_batch_axes
 from jaxmap._solvers.call import Call
@@ -141,7 +141,7 @@ def _subspace(options: Options, _: None, given: tuple[Penalty, Array, Array]) ->
         )
 
     first = _Subspace(jnp.broadcast_to(loc, p), axes, flat, zero, zero)
-    return fori_loop(q, meet, alike(first, contrasts))
+    return lax.fori_loop(0, q, meet, alike(first, contrasts))
 
 
 @program()
