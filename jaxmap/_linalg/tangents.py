@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmap._linalg.products import row_dot
+
 T = TypeVar("T")
 
 
@@ -40,6 +42,27 @@ def with_derivative(value: Array, smooth: Array) -> Array:
 def tangent_of(smooth: Array) -> Array:
     """Return zeros with the derivatives of `smooth`."""
     return with_derivative(jnp.zeros_like(smooth), smooth)
+
+
+def _zero_gram(rows: Array, unit: Array) -> Array:
+    return jnp.where(True, 0, jnp.outer(rows[0], unit))
+
+
+def _change_of_gram(_: Array, primals: tuple, tangents: tuple) -> Array:
+    rows, unit = primals
+    half = unit[:, None] * row_dot(rows, tangents[0] * unit[None] + rows * tangents[1][None])
+    return half + half.T
+
+
+_gram_tangent = with_rule(_zero_gram, _change_of_gram)
+
+
+def gram_tangent(rows: Array, unit: Array | float = 1.0) -> Array:
+    """Return zeros with the derivatives of `ZᵀZ`, for `Z = rows · unit`.
+
+    That takes one product where autodiff takes two, and neither writes Z out nor squares the rows.
+    """
+    return _gram_tangent(rows, jnp.zeros_like(rows[0]) + unit)
 
 
 def over_scale(x: Array, scale: Array) -> Array:

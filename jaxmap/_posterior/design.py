@@ -15,8 +15,7 @@ from jaxmap._data.rows import Block, block_of
 from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.lapack import triangle
 from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.products import row_dot
-from jaxmap._linalg.tangents import tangent_of
+from jaxmap._linalg.tangents import gram_tangent
 from jaxmap._model.model import Correlation
 from jaxmap._runtime.chunks import Stage, nominal_size
 from jaxmap._runtime.control import fori_loop, select
@@ -66,7 +65,7 @@ class Scatter(NamedTuple):
         """Return the same scatter with a p × p triangle as its root."""
         if self.tangent is not None:
             return self
-        tangent = tangent_of(row_dot(self.rows, self.rows))
+        tangent = gram_tangent(self.rows)
         return self._replace(root=Pair.of(triangle(self.rows)), tangent=tangent)
 
 
@@ -135,7 +134,7 @@ def _merge(old: Scatter, block: Block, fit_intercept: bool) -> Scatter:
     # Rotations read only the high floats, which widening has left with too few digits.
     return Scatter(
         _rotate_in(*lax.stop_gradient((Pair.sum_of(*old.root), fewest))),
-        tangent_of(row_dot(rows, rows)) + old.tangent,  # type: ignore[operator]
+        gram_tangent(rows) + old.tangent,  # type: ignore[operator]
         mean,
         old.weight.plus(new.weight.value),
         old.row_count.plus(new.row_count.value),

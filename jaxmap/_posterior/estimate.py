@@ -18,7 +18,7 @@ from jaxmap._data.rows import Block, centre
 from jaxmap._linalg.elementwise import length, square_root
 from jaxmap._linalg.pairs import Pair, rounded
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._linalg.tangents import with_derivative
+from jaxmap._linalg.tangents import tangent_of, with_derivative
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_error
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.status import Status, blanked, is_valid, status_of
@@ -31,6 +31,8 @@ from jaxmap._runtime.control import alike, fori_loop
 
 # The first step squares the condition number; two more, from true residuals, undo that.
 _NEWTON_STEPS = 3
+# One is enough if it leaves this share of the caller's rounding.
+_SPARE_SHARE = 1e-4
 
 
 class ResidualSums(NamedTuple):
@@ -71,7 +73,7 @@ class Arrival(NamedTuple):
     noise: UnknownNoise | None = None
     # Rows that stand for a summary are centred already. These are its y's mean, and its rounding.
     summary: tuple[Pair, Array] | None = None
-    mean: Pair | None = None  # for derivatives: what a solver has found
+    known: tuple[Pair, Array] | None = None  # for derivatives: a solver's mean, and its `loc`
 
 
 def _errors(
@@ -142,14 +144,22 @@ def estimate(
         return lax.stop_gradient(mean + step)
 
     if known is None:
-        mean = fori_loop(_NEWTON_STEPS, improve, alike(start, y, system.root))
+        is_easy = system.verdict.gain**2 * roundoff(start) < _SPARE_SHARE * roundoff(dtype)
+        steps = jnp.where(is_easy, 1, _NEWTON_STEPS)
+        mean = fori_loop(steps, improve, alike(start, y, system.root))
     else:
-        mean = jnp.where(valid, known.value, 0)
+        mean = jnp.where(valid, known[0].value, 0)
     finite = jnp.isfinite(mean.astype(dtype)).all()
     mean = with_derivative(jnp.where(present.any() & finite, mean, start), loc)
     remainder = lax.stop_gradient(mean - rounded(mean, dtype))
     sums = sums_at(mean)
     step, rest = system.newton(sums.slope, lax.stop_gradient(mean - loc))
+    energy = sums.misfit.value + rest
+    if known is not None and old is None and system.gains is None:
+        # At a minimum the energy does not feel the mean move, so no step need be differentiated.
+        move = tangent_of(jnp.where(valid & finite, known[0].high - known[1], 0))
+        offset = lax.stop_gradient(mean - loc) + move
+        energy = sums_at(mean + move).misfit.value + system.model.prior.gradient(offset)[1]
     mean = with_derivative(mean, mean + step)
 
     squared = summary[1] if summary else 0.0
@@ -158,7 +168,7 @@ def estimate(
         accurate, error = valid, jnp.zeros_like(error)
     levels = length(jnp.append(scatter.mean.value * mean, level.value), 0)
     size = jnp.hypot(size * noise, square_root(scatter.weight.value) * levels)
-    energy, count = jnp.maximum(sums.misfit.value + rest, 0), scatter.row_count.value
+    energy, count = jnp.maximum(energy, 0), scatter.row_count.value
     freedom = jnp.maximum(count - system.flats - int(fit_intercept), 0)
     terms = Terms(system.log_normaliser(fit_intercept), energy, error, freedom, count, size)
     terms = terms.including(target.left_out, noise)

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxmap._data.problem import Options, blank
+from jaxmap._data.rows import finite_rows
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.products import dot, norm, roundoff
 from jaxmap._linalg.tangents import with_rule
@@ -77,12 +78,10 @@ class Belief(NamedTuple):
         return blank(self.estimate.mean.dtype, *shape)
 
     def against(self, rows: Array) -> tuple["Belief", Array, Array]:
-        """Align the batch with `(..., m, p)` rows, put zeros in any not finite, and say which."""
+        """Align the batch with `(..., m, p)` rows, and say which of those are finite."""
         rank = max(rows.ndim - 2, self.estimate.status.ndim)
         rows = lax.broadcast_to_rank(rows, rank + 2)
-        finite = jnp.isfinite(rows).all(-1)
-        aligned = with_rank(self, self.estimate.status.ndim, rank)
-        return aligned, jnp.where(finite[..., None], rows, 0), finite
+        return with_rank(self, self.estimate.status.ndim, rank), rows, jnp.isfinite(rows).all(-1)
 
 
 def reading_stages(
@@ -155,7 +154,9 @@ def _at_rows(
     fit_intercept: bool, noisy: bool, factor: CovarianceFactor, X: Array
 ) -> tuple[Array, Array]:
     """Return the rows less the mean row, which cancels a large offset; and their fits' errors."""
-    X = (X - factor.mean_row.high[None]) - factor.mean_row.low[None]
+    X = finite_rows(X)[0]
+    if fit_intercept:
+        X = (X - factor.mean_row.high[None]) - factor.mean_row.low[None]
     std = factor.std(X, *[factor.level_std] * fit_intercept, *[factor.noise] * noisy)
     return X, jnp.where((factor.weight == 0) & fit_intercept, jnp.inf, std)
 

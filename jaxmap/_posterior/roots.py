@@ -15,6 +15,7 @@ from jaxmap._linalg.elementwise import length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, row_dot
 from jaxmap._linalg.tangents import with_derivative
+from jaxmap._runtime.control import when
 
 
 class DenseRoot(NamedTuple):
@@ -46,8 +47,12 @@ class DenseRoot(NamedTuple):
 
     def is_unbounded(self, X: Array) -> Array:
         """Say for each row x whether `x · coef` has infinite variance."""
-        along = self._escape(self._along(X), length(X * self.slack[None], 1))
-        return along.any(1) | (self.untouched[None] & (X != 0)).any(1)
+
+        def reaches(_: Array) -> Array:
+            along = self._escape(self._along(X), length(X * self.slack[None], 1))
+            return along.any(1) | (self.untouched[None] & (X != 0)).any(1)
+
+        return when((self.unbounded | self.untouched).any(), reaches, jnp.zeros(len(X), bool))
 
     def null_space(self) -> Array:
         """Return each coefficient's components along the unbounded directions, as a row."""
@@ -70,7 +75,7 @@ class WideRoot(NamedTuple):
     kept: Array  # the indices of its coefficients
     kept_rows: Pair  # their columns of X, in units of the noise
     fixed: Pair  # (p + n, n): an orthonormal basis of the fixed combinations
-    scale: Array  # the prior's; 0 for the kept and the flat
+    scale: Array  # the prior's; 0 for the flat, and for those that `inner` holds
     flat: Array  # the flat among the others
 
     def _free_part(self, vectors: Array) -> Array:

@@ -7,16 +7,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._data.problem import Options
+from jaxmap._data.rows import Block
 from jaxmap._linalg.elementwise import LOG_ROOT_2PI, length, ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._linalg.tangents import over_scale, tangent_of, with_derivative
+from jaxmap._linalg.tangents import gram_tangent, over_scale, tangent_of, with_derivative
 from jaxmap._model.accuracy import EVIDENCE_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._posterior.design import KeptDesign, Rows, Scatter, matrix_of, scatter_of
 from jaxmap._posterior.prior import Covariance, Precision, PreparedModel, Scales, model_stage
 from jaxmap._posterior.roots import CovarianceFactor, DenseRoot, WideRoot
 from jaxmap._runtime.chunks import Stage
+from jaxmap._runtime.control import when
 from jaxmap._solvers.correlated import preparing
 from jaxmap.core.derivatives import Gains, followed, gains_of
 from jaxmap.core.factor import blur_of, factorise, is_wide, tall_factor
@@ -56,6 +58,7 @@ class System(NamedTuple):
     verdict: Verdict
     flats: Array  # how many flat directions the rows settle
     gains: Gains | None = None  # under a prior's `cov`
+    block: Block | None = None  # if the scatter's root is these very rows
 
     def newton(self, slope: Array, offset: Array, firmly: bool = False) -> tuple[Array, Array]:
         """Return the step from `loc + offset` to the mean, and the energy less the misfit.
@@ -152,20 +155,32 @@ def _factorised(
     return root, verdict._replace(resolved=verdict.resolved & precise, diverges=diverges)
 
 
-def _moving(root: Root, rows: Array, scale: Array, rest: Array | None) -> tuple[Root, Array]:
-    """Give a root the derivatives of its rows, its prior and the `rest` of its matrix.
+def _moving(
+    root: Root, rows: Array, noise: Array, scale: Array, rest: Array | None
+) -> tuple[Root, Array]:
+    """Give a root the derivatives of its rows, the noise, its prior and the `rest` of its matrix.
 
     Also return a number that has the derivatives of the log volume.
     """
     if isinstance(root, WideRoot):
-        others = jnp.where(root.scale > 0, scale, 0)
-        scaled, identity = rows * others[None], jnp.eye(len(rows), dtype=rows.dtype)
-        wide, log_determinant = followed(root.fixed.value[len(scale) :], scaled.T, identity)
-        kept_rows = rows[:, root.kept]
-        inner, volume = _moving(root.inner, row_dot(wide, kept_rows), scale[root.kept], None)
+        rows, others = rows / noise, jnp.where(root.scale > 0, scale, 0)
+        scaled = rows * others[None]
+        wide, log_determinant = followed(root.fixed.value[len(scale) :], gram_tangent(scaled.T))
+        kept_scale = jnp.where(root.scale > 0, 0, scale)[root.kept]
+
+        def of_kept(_: tuple) -> tuple[Root, Array]:
+            return _moving(
+                root.inner,
+                row_dot(wide, rows[:, root.kept]),
+                jnp.ones_like(noise),
+                kept_scale,
+                None,
+            )
+
+        inner, volume = when(kept_scale.any(), of_kept, (root.inner, jnp.zeros((), rows.dtype)))
         fixed = Pair.of(jnp.concatenate([row_dot(scaled, wide), wide]))
         assert isinstance(inner, DenseRoot)
-        moved = WideRoot(inner, root.kept, Pair.of(kept_rows), fixed, others, root.flat)
+        moved = WideRoot(inner, root.kept, Pair.of(rows[:, root.kept]), fixed, others, root.flat)
         return moved, volume - log_determinant / 2
     directions = lax.stop_gradient(root.directions.value)
     columns = jnp.where(root.unbounded[None], 0, directions.T)
@@ -173,18 +188,22 @@ def _moving(root: Root, rows: Array, scale: Array, rest: Array | None) -> tuple[
     unit = length(columns, 1)
     ridge = over_scale(unit, scale)
     matrix = jnp.diag(ridge * ridge) + (0 if rest is None else rest * unit[:, None] * unit[None])
-    columns, log_determinant = followed(ratio(columns, unit[:, None]), rows * unit[None], matrix)
+    matrix += gram_tangent(rows, unit / noise)
+    columns, log_determinant = followed(ratio(columns, unit[:, None]), matrix)
     directions = jnp.where(root.unbounded[:, None], directions, columns.T * unit[None])
     volume = jnp.log(jnp.where(ridge > 0, ridge, 1)).sum() - log_determinant / 2
     return root._replace(directions=Pair.of(directions)), volume
 
 
 def _system(
-    is_smooth: bool, scatter: Scatter, model: PreparedModel, known: CovarianceFactor | None
+    is_smooth: bool,
+    design: tuple[Scatter, Block | None],
+    model: PreparedModel,
+    known: CovarianceFactor | None,
 ) -> System:
     """Factorise, unless the root is `known`; and if it `is_smooth`, give the root derivatives."""
-    prior, p = model.prior, scatter.rows.shape[1]
-    rows = whitened = scatter.rows / model.noise
+    (scatter, block), prior, p = design, model.prior, design[0].rows.shape[1]
+    rows, turned = scatter.rows / model.noise, scatter.rows
     rest = tangent = (
         None if scatter.tangent is None else scatter.tangent / model.noise / model.noise
     )
@@ -195,16 +214,16 @@ def _system(
         rest = prior.remainder + (0 if tangent is None else tangent)
     else:
         # The unknowns are v in `coef = loc + root · v`, whose root a stored one no longer shows.
-        whitened, scale, known = dot(rows, prior.root), jnp.ones_like(scale), None
+        turned, scale, known = dot(turned, prior.root), jnp.ones_like(scale), None
         rest = None if tangent is None else dot(prior.root.T, dot(tangent, prior.root))
     if known is None:
-        root, verdict = _factorised(scatter, model, whitened, scale)
+        root, verdict = _factorised(scatter, model, turned / model.noise, scale)
     else:
         root, zero = known.root, jnp.zeros((), rows.dtype)
         unbounded = (root if isinstance(root, DenseRoot) else root.inner).unbounded
         verdict = Verdict(zero, zero == 0, unbounded.any(), zero, unbounded, unbounded)
     if is_smooth:
-        root, volume = _moving(root, whitened, scale, rest)
+        root, volume = _moving(root, turned, model.noise, scale, rest)
         verdict = verdict._replace(log_volume=verdict.log_volume + tangent_of(volume))
     dense = root if isinstance(root, DenseRoot) else root.inner
     flats = jnp.isposinf(scale if isinstance(root, DenseRoot) else scale[root.kept]).sum(
@@ -226,7 +245,7 @@ def _system(
             log_volume=gains.log_volume, resolved=verdict.resolved & is_exact
         )
     unsettled = jnp.sum(jnp.append(dense.untouched, dense.unbounded), dtype=rows.dtype)
-    return System(scatter, model, root, verdict, jnp.maximum(flats - unsettled, 0), gains)
+    return System(scatter, model, root, verdict, jnp.maximum(flats - unsettled, 0), gains, block)
 
 
 def layout(design: KeptDesign, penalty: Penalty) -> tuple[int, int, bool]:
@@ -245,14 +264,15 @@ def system_stages(
     """Return the stages that take a design and a penalty to a `System`; see `_system`."""
     n, p, wide = layout(design, penalty)
 
-    def summarise(_: None, design: KeptDesign) -> Scatter:
-        return scatter_of(design, options.fit_intercept)
+    def summarise(_: None, design: KeptDesign) -> tuple[Scatter, Block | None]:
+        block = design.block(options.fit_intercept) if isinstance(design, Rows) else None
+        return scatter_of(block or design, options.fit_intercept), block
 
-    def whiten(state: tuple, parameter: Array | None) -> Scatter:
+    def whiten(state: tuple, parameter: Array | None) -> tuple[Scatter, Block | None]:
         (weights, correlation), X = state
         return summarise(None, Rows(X, weights, correlation._at(parameter)))
 
-    first = [Stage(summarise, design, 3 * n * p)]
+    first = [Stage(summarise, design, n * p)]
     if isinstance(design, Rows) and design.correlation is not None:
         first = preparing(design.X, design.weights, design.correlation, options)
         first.append(Stage(whiten, design.correlation._parameter, 3 * n * p))

@@ -143,10 +143,11 @@ def _stages(problem: Problem[History], options: Options, is_smooth: bool = False
     if arrival is None:
         return [*stages, Stage(uncertainty, None, 0)]
 
-    def add_rows(system: System, arguments: tuple[Rows, KeptDesign | None]) -> tuple:
-        before = arguments[1] and scatter_of(arguments[1], options.fit_intercept).squared()
-        block = arguments[0].block(options.fit_intercept and not arrival.summary)
-        return system, block._replace(rows=system.scatter.rows) if is_same else block, before
+    def add_rows(system: System, arguments: tuple[Rows | None, KeptDesign | None]) -> tuple:
+        rows, before = arguments
+        centres = options.fit_intercept and not arrival.summary
+        before = before and scatter_of(before, options.fit_intercept).squared()
+        return system, rows.block(centres) if rows else system.block, before
 
     def add_y(prepared: tuple, arguments: tuple[Target, Arrival]) -> Estimate:
         found = estimate(options, prepared, arguments)
@@ -157,7 +158,7 @@ def _stages(problem: Problem[History], options: Options, is_smooth: bool = False
 
     # Where the system has these very rows, X needs one cotangent and not two.
     is_same = problem.extra.design is None and problem.correlation is None
-    rows = Rows(lax.stop_gradient(problem.X) if is_same else problem.X, problem.weights)
+    rows = None if is_same else Rows(*problem.design)
     stages.append(Stage(add_rows, (rows, before), n * p * (not is_same)))
     return [*stages, Stage(add_y, (problem.target, arrival), 3 * n + 8 * p)]
 
@@ -242,12 +243,14 @@ def _shapes(problem: Problem[History], _options: Options) -> Estimate | Uncertai
     )
 
 
-def _smooth(moving: Problem[History], _: Problem, answers: Any, options: Options) -> dict:
-    history, answers = moving.extra, lax.stop_gradient(answers)
+def _smooth(moving: Problem[History], standing: Problem, answers: Any, options: Options) -> dict:
+    history = moving.extra
     if history.arrival is not None:
-        arrival = history.arrival._replace(mean=Pair(answers.mean, answers.remainder))
+        mean = Pair(answers.mean, lax.stop_gradient(answers.remainder))
+        arrival = history.arrival._replace(known=(mean, standing.target.loc))
         history, answers = history._replace(arrival=arrival), answers.uncertainty
-    moving = moving._replace(extra=history._replace(factor=answers and answers.factor))
+    factor = lax.stop_gradient(answers and answers.factor)
+    moving = moving._replace(extra=history._replace(factor=factor))
     stages = partial(_stages, is_smooth=True)
     found = map_widely(stages, options, moving, moving.rank, _shapes(moving, options))
     return {name: value for name, value in found._asdict().items() if name != "status"}

@@ -45,6 +45,7 @@ def _effects(shared: tuple, mean: tuple[Array, Array]) -> tuple:
 def _read(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> tuple:
     """Return the noise, the dof, each effect and its error, and any Wald statistic and its rank."""
     belief, contrasts, finite = belief.against(contrasts)
+    contrasts = jnp.where(finite[..., None], contrasts, 0)
     mean: tuple = belief.mean, belief.estimate.remainder
     if contrasts.shape[-1] > belief.mean.shape[-1]:  # the level stands in the intercept's place
         mean = tuple(

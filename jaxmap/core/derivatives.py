@@ -11,13 +11,11 @@ Under a `cov` Σ, the unknown `α = Σ⁻¹(w - loc)` spares Σ its inverse. All
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 
 from jaxmap._data.design import Design
 from jaxmap._data.rows import shifted
@@ -25,7 +23,8 @@ from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import reciprocal
 from jaxmap._linalg.elimination import eliminate
 from jaxmap._linalg.products import apply, dot, roundoff, row_dot
-from jaxmap._linalg.tangents import with_derivative, with_rule
+from jaxmap._linalg.semidefinite import symmetrised
+from jaxmap._linalg.tangents import gram_tangent, with_derivative, with_rule
 from jaxmap._runtime.control import linear_solve
 from jaxmap.core.closed_form import penalise
 from jaxmap.core.factor import Rows
@@ -34,34 +33,29 @@ from jaxmap.core.factor import Rows
 _ROUNDINGS = 1000
 
 
-@jax.custom_jvp
-def _followed(root: Array, rows: Array | None, rest: Array) -> tuple[Array, Array]:
+def _as_found(root: Array, matrix: Array) -> tuple[Array, Array]:
     # XLA folds this choice away. Until then it has `vmap` batch the values like their derivatives.
-    tie = root[0, 0] + rest[0, 0] + (0 if rows is None else rows[0, 0])
+    tie = root[0, 0] + matrix[0, 0]
     return jnp.where(True, root, tie), jnp.where(True, 0, tie)
 
 
-# The checkpoint, met here and again in the rule, does the job of `control.keeping_its_rule`.
-_guarded = jax.checkpoint(_followed, prevent_cse=False)
-
-
-@partial(_followed.defjvp, symbolic_zeros=True)
-def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    (root, _), rows = (found := _guarded(*primals)), primals[1]
-    half = jnp.zeros_like(root) if isinstance(tangents[2], SymbolicZero) else tangents[2] / 2
-    if rows is not None and not isinstance(tangents[1], SymbolicZero):
-        half += row_dot(rows, tangents[1])
-    change = dot(root.T, dot(half + half.T, root))
+def _change_of_root(found: tuple, _: tuple, tangents: tuple) -> tuple[Array, Array]:
+    root, moved = found[0], symmetrised(tangents[1])
+    change = dot(root.T, dot(moved, root))
     turn = (jnp.triu(change) + jnp.triu(change, 1)) / 2
-    return found, (-dot(root, turn), jnp.trace(change))
+    # The trace of M takes one product this way, for the calls that do not want the root.
+    return -dot(root, turn), jnp.sum(dot(root, root.T) * moved)
 
 
-def followed(root: Array, rows: Array | None, rest: Array) -> tuple[Array, Array]:
-    """Return a root of `A⁻¹` and 0, with the derivatives of that root and of `log det A`.
+_followed = with_rule(_as_found, _change_of_root)
 
-    `A = rowsᵀ rows + rest`. A column of zeros in the root stays so.
+
+def followed(root: Array, matrix: Array) -> tuple[Array, Array]:
+    """Return a root of `matrix⁻¹` and 0, with the derivatives of that root and of `log det matrix`.
+
+    Only the matrix's derivatives count, and not its value. A column of zeros in the root stays so.
     """
-    return _guarded(lax.stop_gradient(root), rows, rest)
+    return _followed(lax.stop_gradient(root), matrix)
 
 
 def inverse_root(matrix: Array, least: Array | None = None) -> tuple[Array, Array]:
@@ -73,7 +67,7 @@ def inverse_root(matrix: Array, least: Array | None = None) -> tuple[Array, Arra
     noise = jnp.full_like(unit, _ROUNDINGS * roundoff(unit)) if least is None else least * unit**2
     scaled = matrix * unit[:, None] * unit[None]
     upper, kept = eliminate(scaled, noise)
-    root = unit[:, None] * followed(jnp.where(kept[None], upper, 0), None, scaled)[0]
+    root = unit[:, None] * followed(jnp.where(kept[None], upper, 0), scaled)[0]
     return root, reciprocal(jnp.diag(root)) ** 2
 
 
@@ -110,7 +104,7 @@ def gains_of(
 
     `root` is that of C, and `inner` is the same in the units of Σ's own root.
     """
-    gram = row_dot(rows, rows) + (0 if rest is None else rest)
+    gram = gram_tangent(rows) + (0 if rest is None else rest)
     rows, root, inner, log_volume = lax.stop_gradient((rows, root, inner, log_volume))
     pulls = row_dot(dot(rows, root), rows)
     retained = jnp.eye(len(root), dtype=root.dtype) - dot(root, pulls)

@@ -5,6 +5,8 @@ flattest columns K stay unknowns. The others R, which can be flat only if A is s
 integrated out into the n × n form:
 
     U Uᵀ = (I + √W X_R diag(scale_R²) X_Rᵀ √W)⁻¹,    S is the root for the rows Uᵀ √W X_K.
+
+Where no column is much flatter than the rest, all are integrated out, and S is zeros.
 """
 
 from collections.abc import Callable
@@ -14,10 +16,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._linalg.elementwise import length, ratio, reciprocal, square_root
-from jaxmap._linalg.products import norm, row_dot, times_vector
+from jaxmap._linalg.products import norm, roundoff, row_dot, times_vector
 from jaxmap._model.accuracy import BLUR_ROUNDINGS, CANCELLING
-from jaxmap._runtime.control import alike, fori_loop
+from jaxmap._runtime.control import alike, fori_loop, when
 from jaxmap.core.passes import Inverse, Resolution, Stiffness, by_passes
+
+# Keeping a column that is only this many times as flat as the others would save no digit.
+_EVEN_FLATNESS = 4
 
 
 class Rows(NamedTuple):
@@ -151,6 +156,13 @@ def tall_factor(
     return Factor(roots, inverse, unit, floor, *facts)
 
 
+def _pinned(zeros: Array) -> Factor:
+    """Return the factor of columns that cannot move."""
+    square, no = jnp.diag(zeros), zeros != 0
+    inverse = Inverse(jnp.diag(zeros + 1), no)
+    return Factor(Roots(square), inverse, zeros, zeros + 1, no, no, zeros[0], zeros[0], no[0])
+
+
 def factorise(
     rows: Array, scale: Array, resolution: Resolution, blur: Array | float = 0.0
 ) -> Factor:
@@ -160,13 +172,22 @@ def factorise(
         return tall_factor(rows, scale, resolution, blur)
     lengths = length(rows, 0)
     flatness = jnp.where(lengths > 0, lengths * scale, 0)
-    kept = lax.top_k(flatness, n + 1)[1]
+    flattest, kept = lax.top_k(flatness, n + 2)
+    harmless = jnp.maximum(
+        _EVEN_FLATNESS * flattest[-1], (resolution.spare / roundoff(rows)) ** 0.5
+    )
+    kept, keeps = kept[:-1], jnp.isposinf(scale).any() | ~(flattest[0] <= harmless)
     surplus = jnp.isposinf(scale).at[kept].set(False)
-    rest = jnp.where(surplus, 0, scale).at[kept].set(0)
+    rest = jnp.where(surplus, 0, scale).at[kept].set(jnp.where(keeps, 0, scale[kept]))
     outer = tall_factor((rows * rest[None]).T, jnp.ones(n, rows.dtype), resolution)
-    assert outer.roots.tall is not None
-    blur = blur[kept] if isinstance(blur, Array) else blur
-    inner = tall_factor(row_dot(outer.roots.tall, rows[:, kept]), scale[kept], resolution, blur)
+
+    def of_kept(_: Factor) -> Factor:
+        assert outer.roots.tall is not None
+        own_blur = blur[kept] if isinstance(blur, Array) else blur
+        whitened = row_dot(outer.roots.tall, rows[:, kept])
+        return tall_factor(whitened, scale[kept], resolution, own_blur)
+
+    inner = when(keeps, of_kept, _pinned(jnp.zeros(n + 1, rows.dtype)))
     assert inner.roots.tall is not None
     # Among so many columns as flat as they are, the rows leave the others' priors nearly whole.
     gains = norm(lengths[kept, None] * inner.roots.tall), jnp.where(rest > 0, flatness, 0).max()
