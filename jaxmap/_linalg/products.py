@@ -63,28 +63,22 @@ def apply(matrix: Array, vector: Array) -> Array:
     return jnp.tensordot(vector, matrix, (0, 1), precision=lax.Precision.HIGHEST)
 
 
-def times_vector(matrix: Array, vector: Array, transpose: bool = False) -> Array:
-    """`matrix @ vector`, or `matrix.T @ vector`, with no derivative.
+@custom_vmap
+def times_vector(matrix: Array, vector: Array) -> Array:
+    """`matrix @ vector` for a hot loop, with no derivative.
 
-    Where `vmap` gives each vector its own matrix, this is a plain sum, into which XLA fuses the
-    masking and centring of that matrix. A product would first write it out.
+    Where `vmap` gives each vector its own matrix, a plain sum is several times as quick on a CPU.
     """
+    return apply(matrix, vector)
 
-    @custom_vmap
-    def product(matrix: Array, vector: Array) -> Array:
-        return row_dot(vector, matrix) if transpose else apply(matrix, vector)
 
+@times_vector.def_vmap
+def _(_: int, batched: list[bool], *given: Array) -> tuple[Array, bool]:
     def summed(matrix: Array, vector: Array) -> Array:
-        return (
-            jnp.sum(matrix * vector[:, None], 0) if transpose else jnp.sum(matrix * vector[None], 1)
-        )
+        return jnp.sum(matrix * vector[None], 1)
 
-    @product.def_vmap
-    def _(_: int, batched: list[bool], *given: Array) -> tuple[Array, bool]:
-        axes = [0 if is_batched else None for is_batched in batched]
-        return jax.vmap(summed if batched[0] else product.fun, axes)(*given), True
-
-    return product(matrix, vector)
+    axes = [0 if is_batched else None for is_batched in batched]
+    return jax.vmap(summed if batched[0] else apply, axes)(*given), True
 
 
 def row_dot_error(rows: Array) -> float:

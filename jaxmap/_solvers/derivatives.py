@@ -18,9 +18,9 @@ from jaxmap._data.problem import Options, Problem, Solution, Solver, Target, bla
 from jaxmap._data.rows import shifted
 from jaxmap._kernels import call as kernels
 from jaxmap._linalg.cholesky import Cholesky
-from jaxmap._linalg.elementwise import reciprocal
+from jaxmap._linalg.elementwise import length, ratio, reciprocal
 from jaxmap._linalg.pairs import Pair, accurate_dot, semidefinite_dot, split
-from jaxmap._linalg.products import dot, norm, power_of_two, roundoff
+from jaxmap._linalg.products import apply, dot, norm, power_of_two, roundoff
 from jaxmap._linalg.semidefinite import symmetrised
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
@@ -52,7 +52,7 @@ class _System(NamedTuple):
     weights: Array | None
     penalty: Penalty
     pivot: Array | None  # as in `Support`
-    roots: Roots | None = None
+    roots: Roots | None = None  # transposed, as solvers write them
     gain: Array | None = None
 
 
@@ -76,7 +76,7 @@ def _fit_for_root(options: Options, system: _System, turn: int | None = 0) -> So
 
 def _with_roots(system: _System, found: Solution, kept: Array | None = None) -> _System:
     assert found.directions is not None and found.gain is not None
-    root, penalty = jnp.where(is_valid(found.status), found.directions.T, 0), system.penalty
+    root, penalty = found.directions, system.penalty
     gain = jnp.where(found.status == Status.CONVERGED.value, found.gain, jnp.inf)
     if kept is not None or len(root) == system.X.shape[1]:
         return system._replace(roots=Roots(root, kept), gain=gain)
@@ -85,10 +85,20 @@ def _with_roots(system: _System, found: Solution, kept: Array | None = None) -> 
     )
 
 
+def _upright(roots: Roots, pivot: Array | None = None) -> Roots:
+    """Turn a solver's roots round. Under a given sum, keep only the directions that keep it."""
+    tall, wide = jax.tree.map(jnp.transpose, (roots.tall, roots.wide))
+    if pivot is not None:
+        normal = ratio(tall.sum(0), length(tall.sum(0), 0))
+        tall = jnp.where(pivot[:, None], 0, tall - jnp.outer(apply(tall, normal), normal))
+        tall -= jnp.where(pivot[:, None], tall.sum(0, keepdims=True), 0)
+    return roots._replace(tall=tall, wide=wide)
+
+
 def _factorised(options: Options, is_flat: bool, system: _System) -> _System:
     """Give a system the root that its quickest solver finds, if one can."""
     (n, p), penalty = system.X.shape, system.penalty
-    if system.pivot is not None or (penalty.scales and penalty.has_matrix):
+    if (system.pivot is not None and p > n) or (penalty.scales and penalty.has_matrix):
         return system
     if not (is_flat and p > n):
         return _with_roots(system, _fit_for_root(options, system))
@@ -125,7 +135,7 @@ class _Sides(NamedTuple):
 
 
 def _by_products(design: Design, given: tuple[Penalty, _Sides]) -> _Solved:
-    penalty, (*_, roots, gain) = given
+    penalty, (*_, pivot, roots, gain) = given
     side = given[1].whole(design, lambda x: penalise(penalty.ridge(len(x)), x))
     assert roots is not None and gain is not None
     g = -side.x
@@ -134,7 +144,7 @@ def _by_products(design: Design, given: tuple[Penalty, _Sides]) -> _Solved:
         prior, stiff = Cholesky.of(penalty.cov, unit), unit * penalty.noise
         gain += jnp.where(unit.all(), prior.inverse_norm(), jnp.inf)
         g -= stiff * prior.solve(stiff * side.alpha)
-    found = with_intercept(design, roots.solve, side.u, g, side.b)
+    found = with_intercept(design, _upright(roots, pivot).solve, side.u, g, side.b)
     if side.alpha is not None:
         found = found._replace(alpha=stiff * prior.solve(stiff * (found.x + side.alpha)))
     # With nothing to solve for, as in an invalid dataset, the answer is 0 whatever the root.
@@ -209,7 +219,7 @@ def _careful(options: Options, by_kernel: bool, design: Design, system: _System)
     scale = jnp.broadcast_to(penalty.scales[0] / noise if penalty.scales else jnp.inf, p)
     scale, stiffness = scale.astype(noise.dtype), reciprocal(scale.astype(noise.dtype))
     if by_kernel:
-        roots = _with_roots(system, _fit_for_root(options, system, None)).roots
+        roots = _upright(Roots(_fit_for_root(options, system, None).directions))
     elif spectrum is None and pivot is None:
         roots = factorise(design.rows, scale, resolution).roots
     else:
@@ -228,7 +238,6 @@ def _careful(options: Options, by_kernel: bool, design: Design, system: _System)
         root = tall_factor(dot(design.rows, basis), flat, resolution, 0, prior_rows).roots.tall
         assert root is not None
         roots = Roots(dot(basis, root))
-    assert roots is not None
     remainder = None
     if design.X.dtype == "f4":
         shift = jnp.zeros_like(design.mean) if design.shift is None else design.shift

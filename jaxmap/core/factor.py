@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._linalg.elementwise import length, ratio, reciprocal, square_root
-from jaxmap._linalg.products import norm, roundoff, row_dot, times_vector
+from jaxmap._linalg.products import apply, norm, roundoff, row_dot
 from jaxmap._model.accuracy import BLUR_ROUNDINGS, CANCELLING
 from jaxmap._runtime.control import alike, fori_loop, when
 from jaxmap.core.passes import Inverse, Resolution, Stiffness, by_passes
@@ -42,12 +42,12 @@ class Rows(NamedTuple):
 
     def predict(self, coef: Array) -> Array:
         """`X coef`."""
-        fitted = times_vector(self.X, coef)
+        fitted = apply(self.X, coef)
         return fitted if self.mean is None else fitted - jnp.sum(self.mean * coef)
 
     def sum_rows(self, values: Array) -> Array:
         """`Xᵀ values`."""
-        sums = times_vector(self.X, values, transpose=True)
+        sums = row_dot(values, self.X)
         return sums if self.mean is None else sums - self.mean * values.sum()
 
 
@@ -67,7 +67,7 @@ class Roots(NamedTuple):
         if self.wide is None:
             return rows.weigh(values)
         root = 1 if rows.weights is None else square_root(rows.weights)
-        return root * times_vector(self.wide, times_vector(self.wide, root * values, True))
+        return root * apply(self.wide, row_dot(root * values, self.wide))
 
     def solve(self, rows: Rows, f: Array, g: Array) -> tuple[Array, Array]:
         """Return u and x."""
@@ -75,9 +75,10 @@ class Roots(NamedTuple):
         if self.scale is not None:
             f -= rows.predict(self.scale * g * self.scale)
         if self.tall is not None:
-            pull = g + rows.sum_rows(self._weigh(rows, f))
+            # In a reverse derivative f is all zeros, which spares a pass over X.
+            pull = when((f != 0).any(), lambda g: g + rows.sum_rows(self._weigh(rows, f)), g)
             pull = pull if self.kept is None else pull[self.kept]
-            found = times_vector(self.tall, times_vector(self.tall, pull, True))
+            found = apply(self.tall, row_dot(pull, self.tall))
             x = found if self.kept is None else x.at[self.kept].set(found)
             f -= rows.predict(x)
         u = self._weigh(rows, f)
