@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxmap._data.problem import Options, Problem, Target
 from jaxmap._data.rows import finite_rows, present_rows, shifted, typical_row
 from jaxmap._linalg.elementwise import square_root
-from jaxmap._linalg.products import apply, norm, row_dot, row_dot_error, times_vector
+from jaxmap._linalg.products import norm, row_dot, row_dot_error, times_vector
 from jaxmap._runtime.chunks import Stage
 from jaxmap._runtime.control import any_in_chunk
 
@@ -66,7 +66,7 @@ class Design(NamedTuple):
 
     def predict(self, coef: Array) -> Array:
         """`X coef`."""
-        return apply(self.X, coef)
+        return times_vector(self.X, coef)
 
     def sum_rows(self, weighted: Array) -> Array:
         """`Xᵀ weighted`."""

@@ -12,6 +12,9 @@ from jax.typing import DTypeLike
 # over more rows than the first figure are taken in blocks of the second.
 _LONGEST_PLAIN_SUM = 1024
 _BLOCK_ROWS = 256
+# On a CPU, XLA's products of many matrices with a vector each are slower than plain sums, and by up
+# to five times, once the rows are longer than this.
+_LONGEST_QUICK_ROW = 24
 
 
 def roundoff(like: Array | DTypeLike) -> float:
@@ -65,10 +68,7 @@ def apply(matrix: Array, vector: Array) -> Array:
 
 @custom_vmap
 def times_vector(matrix: Array, vector: Array) -> Array:
-    """`matrix @ vector` for a hot loop, with no derivative.
-
-    Where `vmap` gives each vector its own matrix, a plain sum is several times as quick on a CPU.
-    """
+    """`matrix @ vector`, with no derivative, in the form that suits how `vmap` shares them."""
     return apply(matrix, vector)
 
 
@@ -78,7 +78,8 @@ def _(_: int, batched: list[bool], *given: Array) -> tuple[Array, bool]:
         return jnp.sum(matrix * vector[None], 1)
 
     axes = [0 if is_batched else None for is_batched in batched]
-    return jax.vmap(summed if batched[0] else apply, axes)(*given), True
+    is_long = batched[0] and given[0].shape[-1] > _LONGEST_QUICK_ROW
+    return jax.vmap(summed if is_long else apply, axes)(*given), True
 
 
 def row_dot_error(rows: Array) -> float:

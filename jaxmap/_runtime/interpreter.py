@@ -6,17 +6,18 @@ its rule does not name, is compiled: alone if it is a plain operation, and else 
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, Primitive
 
-from jaxmap._runtime.operations import RULES, VIEWS, Operation, rule_for
+from jaxmap._runtime.operations import RULES, VIEWS, Operation, fill, rule_for
 
 # Work is counted in entries of arrays, which take about a nanosecond each. This is that of a call.
 _CALL = 2500
@@ -75,11 +76,17 @@ class Budget:
 
     def spend(self, plan: "Plan") -> None:
         """Count a plan before it runs."""
+        self._credit(plan)
+        self.spent += plan.work
+        self.foresee(0)
+
+    def _credit(self, plan: "Plan") -> None:
         if plan not in self._seen:
             self._seen.add(plan)
             self.credit += plan.size * self._credit_per_step
-        self.spent += plan.work
-        self.foresee(0)
+            # Compiling would take in the later loops too, so the first must not give up for them.
+            for body in plan.bodies:
+                self._credit(body)
 
     def foresee(self, work: float) -> None:
         """Give up now, if this much more would be too much."""
@@ -102,9 +109,15 @@ class _Step(NamedTuple):
 
 
 class Plan:
-    """A closed jaxpr as a function of NumPy arrays. A result that is not `used` is None."""
+    """A closed jaxpr as a function of NumPy arrays. A result that is not `used` is None.
 
-    def __init__(self, closed: Any, used: Sequence[bool] | None = None) -> None:
+    `carries` are the inputs that a loop takes from the first results. The plan writes into those
+    that it only `fills`, so the loop must copy them once.
+    """
+
+    def __init__(
+        self, closed: Any, used: Sequence[bool] | None = None, carries: Sequence[int] = ()
+    ) -> None:
         self._inputs = len(opened(closed).invars)
         self._values: list[Any] = [None] * self._inputs  # only the constants are known
         self._pending: list[_Step] = []
@@ -113,14 +126,30 @@ class Plan:
         used = used or [True] * len(outputs)
         self._outputs = [k if wanted else None for k, wanted in zip(outputs, used, strict=True)]
         self.steps: list[tuple] = []
+        self.bodies: list[Plan] = []  # of its scans
         self.size, self.work, live = 0, 0.0, set(self._outputs)
+        self.fills: list[int] = []
+        uses = Counter([*self._outputs, *(k for step in self._pending for k in step.inputs)])
+        unread = {
+            pair
+            for pair in zip(carries, outputs, strict=False)
+            if uses[pair[0]] == uses[pair[1]] == 1
+        }
         for equation, inputs, outputs in reversed(self._pending):
             if any(needed := [k in live for k in outputs]):
                 spent, many = set(inputs) - live, equation.primitive.multiple_results
                 live |= spent
-                operation = _operation(equation, needed)
+                operation: Any = _operation(equation, needed)
+                self.bodies += operation.args if equation.primitive.name == "scan" else ()
+                work = _work(equation)
+                if (
+                    equation.primitive.name == "dynamic_update_slice"
+                    and (inputs[0], *outputs) in unread
+                ):
+                    operation, work = fill, _CALL + equation.invars[1].aval.size
+                    self.fills.append(inputs[0])
                 self.steps.append((operation, inputs, outputs if many else outputs[0], spent))
-                self.size, self.work = self.size + _size(equation), self.work + _work(equation)
+                self.size, self.work = self.size + _size(equation), self.work + work
         self.steps.reverse()
         del self._pending
 
@@ -292,11 +321,11 @@ def _scan(equation: Any, used: list[bool]) -> Operation:
         x.aval.ndim == y.ndim for x, y in zip(equation.outvars, body.out_avals, strict=True)
     )
     whole = sum(x.aval.ndim == y.ndim for x, y in zip(equation.invars, body.in_avals, strict=True))
-    first = whole - carried
-    plan = Plan(body, [True] * carried + used[carried:])
+    first, carries = whole - carried, range(whole - carried, whole)
 
-    def loop(*arguments: Any) -> list[Any]:
-        state, rows = arguments[first : first + carried], arguments[first + carried :]
+    def loop(plan: Plan, *arguments: Any) -> list[Any]:
+        state = tuple(np.array(arguments[k]) if k in plan.fills else arguments[k] for k in carries)
+        rows = arguments[whole:]
         stacks = [np.empty(x.aval.shape, x.aval.dtype) for x in equation.outvars[carried:]]
         for done in range(length):
             k, spent = (
@@ -310,7 +339,7 @@ def _scan(equation: Any, used: list[bool]) -> Operation:
             budget.foresee((budget.spent - spent) * (length - 1 - done))
         return [*state, *stacks]
 
-    return loop
+    return partial(loop, Plan(body, [True] * carried + used[carried:], carries))
 
 
 # Rules for the primitives that hold functions: from an equation, and which of its results are used.

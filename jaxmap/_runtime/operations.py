@@ -208,8 +208,9 @@ def _window(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -
     return tuple(slice(k, k + size) for k, size in zip(firsts, sizes, strict=True))
 
 
-def _updated(x: Any, update: Any, *starts: Any) -> Any:
-    (x := np.array(x))[_window(x.shape, starts, update.shape)] = update
+def fill(x: Any, update: Any, *starts: Any) -> Any:
+    """Write a window of x in place, and return x."""
+    x[_window(x.shape, starts, update.shape)] = update
     return x
 
 
@@ -355,7 +356,7 @@ RULES: dict[str, Callable[..., Operation | None]] = {
     "round": lambda out, rounding_method: np.rint if rounding_method else None,
     "concatenate": lambda out, dimension: lambda *parts: np.concatenate(parts, dimension),
     "stack": lambda out, axis: lambda *parts: np.stack(parts, axis),
-    "dynamic_update_slice": lambda out: _updated,
+    "dynamic_update_slice": lambda out: lambda x, *rest: fill(np.array(x), *rest),
     "dot_general": _dot,
     "gather": _gather,
     "pad": _pad,

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmap._linalg.elementwise import length, ratio, reciprocal, square_root
-from jaxmap._linalg.products import apply, norm, roundoff, row_dot
+from jaxmap._linalg.products import apply, norm, roundoff, row_dot, times_vector
 from jaxmap._model.accuracy import BLUR_ROUNDINGS, CANCELLING
 from jaxmap._runtime.control import alike, fori_loop, when
 from jaxmap.core.passes import Inverse, Resolution, Stiffness, by_passes
@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 
     def predict(self, coef: Array) -> Array:
         """`X coef`."""
-        fitted = apply(self.X, coef)
+        fitted = times_vector(self.X, coef)
         return fitted if self.mean is None else fitted - jnp.sum(self.mean * coef)
 
     def sum_rows(self, values: Array) -> Array:

@@ -32,7 +32,7 @@ _SETTLED_ROUNDINGS = 4
 # Power iteration approaches the Lipschitz constant from below; the margin covers what is left.
 _POWER_STEPS, _LIPSCHITZ_MARGIN = 8, 1.2
 # Conjugate gradients take up to the first many steps in a round, and the second to measure A.
-_SOLVE_STEPS, _MEASURING_STEPS = 40, 300
+_SOLVE_STEPS, _MEASURING_STEPS = 64, 300
 # They measure until no direction can hide in the residual, unless a probe all but misses it.
 _HIDDEN_SHARE = 1e-5
 # Their directions show at least this share of the inverse's largest eigenvalue.
@@ -90,27 +90,46 @@ class _Conjugate(NamedTuple):
     solution: Array
     residual: Array
     direction: Array
+    on: Array
     gain: Array  # the most by which the inverse stretches any direction so far
 
 
-def _solved(system: Hessian, on: Array, side: Array, tol: Array | float, most: int) -> _Conjugate:
-    """Solve `A x = side` in the columns that are `on`, by conjugate gradients."""
+def _solved(
+    system: Hessian,
+    on: Array,
+    side: Array,
+    tol: Array | float,
+    most: int,
+    start: tuple[Array, Array] | None = None,
+) -> _Conjugate:
+    """Solve `A x = side` in the columns that are `on`, by conjugate gradients.
+
+    A `start` is a point to add x to, and flags for its entries that may not change sign. The first
+    to reach 0 stays there, and the search begins afresh in the others.
+    """
 
     def is_open(state: _Conjugate) -> Array:
         return (norm(state.residual) > tol) & (state.gain * system.design.rounding < 1)
 
     def step(last: tuple[_Conjugate, Array]) -> tuple[_Conjugate, Array]:
-        (x, residual, direction, gain), moves = last[0], is_open(last[0])
+        (x, residual, direction, on, gain), moves = last[0], is_open(last[0])
         image = jnp.where(on, system.multiply(direction), 0)
         squares, curvature = jnp.sum(residual * residual), jnp.abs(jnp.sum(direction * image))
         length = jnp.where(moves, ratio(squares, curvature), 0)
-        residual -= length * image
+        if start is not None:
+            room = jnp.where(start[1] & (x * direction < 0), -x / direction, jnp.inf)
+            moves &= room.min() > length
+            length = jnp.minimum(length, room.min())
+            on &= room > length
+        x = jnp.where(on, x + length * direction, 0)
+        residual = jnp.where(on, residual - length * image, 0)
         gain = jnp.where(moves, jnp.maximum(gain, jnp.sum(direction**2) / curvature), gain)
         turned = residual + jnp.where(moves, jnp.sum(residual * residual) / squares, 0) * direction
-        return _Conjugate(x + length * direction, residual, turned, gain), last[1] + 1
+        return _Conjugate(x, residual, turned, on, gain), last[1] + 1
 
     side = jnp.where(on, side, 0)
-    first = _Conjugate(jnp.zeros_like(side), side, side, jnp.ones_like(side[0])), jnp.int32(0)
+    x = jnp.zeros_like(side) if start is None else start[0]
+    first = _Conjugate(x, side, side, on, jnp.ones_like(side[0])), jnp.int32(0)
     last = while_loop(lambda last: any_in_chunk(is_open(last[0])) & (last[1] < most), step, first)
     return last[0]
 
@@ -154,13 +173,13 @@ class Lasso(NamedTuple):
         return soft_threshold(v, step_size * self.l1, self.positive)
 
     def review(self, v: Array, _: Array) -> Review:
-        """Solve on the support with its signs fixed, and drop each coefficient that crosses 0."""
+        """Solve on the support with its signs fixed, dropping each coefficient that reaches 0."""
         kinked, pull = (self.l1 > 0) | self.positive, self.neg_gradient(v)
         on, failing = (v != 0) | ~kinked, self.violations(v, pull)
         rounding = roundoff(v) * (1 + norm(v))
         # While other columns press to enter, an exact answer on these would be wasted.
         tol = rounding / 2 + norm(jnp.where(on, 0, failing)) / 8
-        exact = v + _solved(self.system, on, failing, tol, _SOLVE_STEPS).solution
+        exact = _solved(self.system, on, failing, tol, _SOLVE_STEPS, (v, kinked)).solution
         exact = jnp.where(kinked & (exact * v <= 0), 0, exact)
         new_pull = self.neg_gradient(exact)
         # The smooth part is quadratic, so it falls by its mean slope along the move.
@@ -181,7 +200,7 @@ class Lasso(NamedTuple):
         margin = noise + jnp.sqrt(_LARGEST_DRIFT / design.rounding) * (failing + noise)
         doubtful = (v != 0) | ((pull if self.positive else jnp.abs(pull)) + margin > self.l1)
         side = jnp.where(doubtful & self.usable, 2**0.5 * probe(v), 0)
-        image, residual, _, gain = _solved(
+        image, residual, _, _, gain = _solved(
             self.system, doubtful, side, _HIDDEN_SHARE, _MEASURING_STEPS
         )
         gain = jnp.maximum(gain, ratio(norm(image) ** 2, jnp.sum(image * side))) / _SHOWN_GAIN
