@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
 
 from jaxmap._linalg.products import row_dot
 
@@ -42,6 +43,21 @@ def with_derivative(value: Array, smooth: Array) -> Array:
 def tangent_of(smooth: Array) -> Array:
     """Return zeros with the derivatives of `smooth`."""
     return with_derivative(jnp.zeros_like(smooth), smooth)
+
+
+@jax.custom_jvp
+def at_a_minimum(point: Array) -> Array:
+    """Return the point, for a function that it minimises.
+
+    That function's first derivative does not feel the point move, so only later ones follow it.
+    """
+    return point
+
+
+at_a_minimum.defjvp(
+    lambda primals, _: (primals[0], zero_from_primal(primals[0], symbolic_zeros=True)),
+    symbolic_zeros=True,
+)
 
 
 def _zero_gram(rows: Array, unit: Array) -> Array:

@@ -18,7 +18,7 @@ from jaxmap._data.rows import Block, centre
 from jaxmap._linalg.elementwise import length, square_root
 from jaxmap._linalg.pairs import Pair, rounded
 from jaxmap._linalg.products import dot, norm, roundoff, row_dot
-from jaxmap._linalg.tangents import tangent_of, with_derivative
+from jaxmap._linalg.tangents import at_a_minimum, tangent_of, with_derivative
 from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, is_within, promised_error
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.status import Status, blanked, is_valid, status_of
@@ -73,7 +73,7 @@ class Arrival(NamedTuple):
     noise: UnknownNoise | None = None
     # Rows that stand for a summary are centred already. These are its y's mean, and its rounding.
     summary: tuple[Pair, Array] | None = None
-    known: tuple[Pair, Array] | None = None  # for derivatives: a solver's mean, and its `loc`
+    mean: Pair | None = None  # for derivatives: what a solver has found
 
 
 def _errors(
@@ -148,7 +148,7 @@ def estimate(
         steps = jnp.where(is_easy, 1, _NEWTON_STEPS)
         mean = fori_loop(steps, improve, alike(start, y, system.root))
     else:
-        mean = jnp.where(valid, known[0].value, 0)
+        mean = jnp.where(valid, known.value, 0)
     finite = jnp.isfinite(mean.astype(dtype)).all()
     mean = with_derivative(jnp.where(present.any() & finite, mean, start), loc)
     remainder = lax.stop_gradient(mean - rounded(mean, dtype))
@@ -156,8 +156,7 @@ def estimate(
     step, rest = system.newton(sums.slope, lax.stop_gradient(mean - loc))
     energy = sums.misfit.value + rest
     if known is not None and old is None and system.gains is None:
-        # At a minimum the energy does not feel the mean move, so no step need be differentiated.
-        move = tangent_of(jnp.where(valid & finite, known[0].high - known[1], 0))
+        move = at_a_minimum(tangent_of(step))
         offset = lax.stop_gradient(mean - loc) + move
         energy = sums_at(mean + move).misfit.value + system.model.prior.gradient(offset)[1]
     mean = with_derivative(mean, mean + step)

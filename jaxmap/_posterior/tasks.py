@@ -243,14 +243,12 @@ def _shapes(problem: Problem[History], _options: Options) -> Estimate | Uncertai
     )
 
 
-def _smooth(moving: Problem[History], standing: Problem, answers: Any, options: Options) -> dict:
-    history = moving.extra
+def _smooth(moving: Problem[History], _: Problem, answers: Any, options: Options) -> dict:
+    history, answers = moving.extra, lax.stop_gradient(answers)
     if history.arrival is not None:
-        mean = Pair(answers.mean, lax.stop_gradient(answers.remainder))
-        arrival = history.arrival._replace(known=(mean, standing.target.loc))
+        arrival = history.arrival._replace(mean=Pair(answers.mean, answers.remainder))
         history, answers = history._replace(arrival=arrival), answers.uncertainty
-    factor = lax.stop_gradient(answers and answers.factor)
-    moving = moving._replace(extra=history._replace(factor=factor))
+    moving = moving._replace(extra=history._replace(factor=answers and answers.factor))
     stages = partial(_stages, is_smooth=True)
     found = map_widely(stages, options, moving, moving.rank, _shapes(moving, options))
     return {name: value for name, value in found._asdict().items() if name != "status"}

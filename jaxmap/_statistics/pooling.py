@@ -42,7 +42,7 @@ _TRIGAMMA_STEPS = 12
 # Less variance than this among the log variances stands for millions of degrees of freedom.
 _LEAST_EXCESS = 1e-6
 # A trend has its k-th term from this many datasets on.
-_DATASETS_FOR_TERMS = np.array([0, 3, 6, 30])
+_DATASETS_FOR_TERMS = 0, 3, 6, 30
 
 # This many datasets are enough to learn a prior from.
 _MOST_VOTERS = 2048
@@ -64,7 +64,7 @@ def _trend_terms(values: Array, usable: Array) -> Array:
     knots = ratio(knots[:-1] - knots[0], width)
     cubes = ratio(jnp.maximum(x[:, None] - knots[None], 0) ** 3, 1 - knots[None])
     terms = jnp.column_stack([jnp.ones_like(x), x, cubes[:, :2] - cubes[:, 2:]])
-    terms = jnp.where((count >= _DATASETS_FOR_TERMS)[None], terms, 0)
+    terms = jnp.where((count >= np.array(_DATASETS_FOR_TERMS))[None], terms, 0)
     counted = jnp.where(usable[:, None], terms, 0)
     gram = row_dot(counted, counted)
     return dot(terms, inverse_root(gram, 1e-5 * jnp.diag(gram))[0])
