@@ -150,3 +150,35 @@ def test_every_product_is_at_full_precision(pretend_backend):
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products
     assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
+
+
+def kernel_evidence(X, y, weights):
+    """In the n × n form, which is well conditioned for a wide X however small the noise."""
+    kernel = X @ X.T + jnp.diag(2e-3**2 / weights)
+    return -(jnp.linalg.slogdet(kernel)[1] + y @ jnp.linalg.solve(kernel, y)) / 2
+
+
+@pytest.mark.parametrize("first", [10, 6], ids=["at once", "updated"])
+def test_float32_evidence_keeps_its_derivatives_when_the_fit_is_nearly_exact(first):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(10, 30))
+    given = tuple(map(np.float32, (X, X @ rng.normal(size=30), rng.lognormal(size=10))))
+    change = tuple(np.float32(x * rng.normal(size=x.shape)) for x in given)
+
+    def evidence(X, y, weights):
+        options = {"noise_scale": 2e-3, "sample_weight": weights[:first]}
+        belief = jm.posterior(X[:first], y[:first], jm.Gaussian(), **options)
+        if first < len(X):
+            belief = belief.update(X[first:], y[first:], sample_weight=weights[first:])
+        return belief.log_evidence
+
+    def derivatives(function, *point):
+        found = jax.jit(lambda *x: jax.jvp(jax.grad(function, (0, 1, 2)), *x))(*point)
+        second = found[1][:2] if first == len(X) else ()  # an update rounds those to float32
+        return [np.asarray(x) for x in (*found[0], *second)]
+
+    found = derivatives(evidence, given, change)
+    with jax.enable_x64(True):
+        exact = derivatives(kernel_evidence, *jax.tree.map(np.float64, (given, change)))
+    for ours, theirs in zip(found, exact, strict=True):
+        assert np.linalg.norm(ours - theirs) < 1e-2 * np.linalg.norm(theirs)

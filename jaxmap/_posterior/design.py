@@ -12,15 +12,17 @@ from jax import Array, lax
 
 from jaxmap._data.problem import Options, blank
 from jaxmap._data.rows import Block, block_of
-from jaxmap._linalg.elementwise import length, ratio, square_root
+from jaxmap._linalg.elementwise import length, ratio, reciprocal, square_root
 from jaxmap._linalg.lapack import triangle
 from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.tangents import gram_tangent
+from jaxmap._linalg.products import dot, row_dot
+from jaxmap._linalg.tangents import gram_tangent, tangent_of
 from jaxmap._model.model import Correlation
 from jaxmap._runtime.chunks import Stage, nominal_size
 from jaxmap._runtime.control import fori_loop, select
 from jaxmap._runtime.stages import count
 from jaxmap._solvers.cascade import map_widely
+from jaxmap.core.derivatives import inverse_root
 
 
 class Rows(NamedTuple):
@@ -44,8 +46,8 @@ class Rows(NamedTuple):
 class Scatter(NamedTuple):
     """The Gram matrix about the mean, `G = rowsᵀ rows + tangent`, and sums over the rows seen."""
 
-    root: Pair  # a constant p × p triangle; or the rows themselves
-    tangent: Array | None  # beside a triangle: zeros with the derivatives of G
+    root: Pair  # a p × p triangle; or the rows themselves
+    tangent: Array | None  # beside a triangle: zeros with the derivatives of G that it lacks
     mean: Pair
     weight: Pair
     row_count: Pair
@@ -125,6 +127,23 @@ def _rotate_in(upper: Pair, rows: Array) -> Pair:
     return fori_loop(len(columns), eliminate, (rows, upper))[1]
 
 
+def _moved(root: Pair, tangent: Array) -> tuple[Pair, Array]:
+    """Hand the root all that it can take of G's derivatives, and return it and the rest.
+
+    A derivative in G is as large as the covariance, and where the rows leave that to the prior, it
+    cancels against them. Rounded between one update and the next, it would lose digits as κ².
+    """
+    unit = reciprocal(length(root.value, 0))
+    rows, change = root.value * unit[None], tangent * unit[:, None] * unit[None]
+    inverse = inverse_root(row_dot(rows, rows))[0]
+    basis = dot(rows, inverse)
+    along = row_dot(inverse, change)
+    within = dot(dot(along, inverse), row_dot(basis, rows))
+    turned = tangent_of(dot(basis, along - within / 2) * reciprocal(unit)[None])
+    root = Pair(root.high + turned, root.low)
+    return root, tangent - gram_tangent(root.value)
+
+
 def _merge(old: Scatter, block: Block, fit_intercept: bool) -> Scatter:
     """Return the scatter of the old rows and the block together."""
     new, rows, mean = scatter_of(block, fit_intercept), block.rows, old.mean
@@ -132,9 +151,10 @@ def _merge(old: Scatter, block: Block, fit_intercept: bool) -> Scatter:
         rows, mean = pool(old.mean, old.weight.value, rows, block.mean, new.weight.value)
     fewest = triangle(rows) if len(rows) > len(old.rows) else rows
     # Rotations read only the high floats, which widening has left with too few digits.
+    root = _rotate_in(*lax.stop_gradient((Pair.sum_of(*old.root), fewest)))
+    tangent = gram_tangent(jnp.concatenate([old.rows, rows])) + old.tangent  # type: ignore[operator]
     return Scatter(
-        _rotate_in(*lax.stop_gradient((Pair.sum_of(*old.root), fewest))),
-        gram_tangent(rows) + old.tangent,  # type: ignore[operator]
+        *_moved(root, tangent),
         mean,
         old.weight.plus(new.weight.value),
         old.row_count.plus(new.row_count.value),

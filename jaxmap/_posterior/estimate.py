@@ -2,8 +2,7 @@
 
 The data's term of the objective is a quadratic in the coefficients. Its Hessian is the scatter's;
 its value and slope are kept at the current mean, where both are small, so nothing cancels however
-many rows there have been. For derivatives that point stands still relative to `loc`, and one Newton
-step from it, which is exact, supplies the rest.
+many rows there have been. One Newton step from that point, which is exact, has its derivatives.
 """
 
 from functools import partial
@@ -60,7 +59,9 @@ class Estimate(NamedTuple):
     intercept: Array
     status: Array
     log_evidence: Array
-    remainder: Array  # what rounding took off the mean, which a small contrast would show
+    # What rounding took off the mean, which a small contrast would show. Its derivative is for
+    # updates alone: with the mean's, it makes that of the point at which the sums stand.
+    remainder: Array
     sums: ResidualSums
     noise: NoiseEstimate
     uncertainty: Uncertainty | None = None  # from a solver, if no other dataset shares it
@@ -119,7 +120,7 @@ def estimate(
     valid = block.valid & system.model.valid & target.valid()
     valid &= jnp.all(jnp.isfinite(target.y) | ~present) & (old is None or is_valid(old.status))
     loc = jnp.broadcast_to(jnp.where(valid, target.loc, 0), rows.shape[1])
-    start = lax.stop_gradient(loc if old is None else jnp.where(valid, old.mean + old.remainder, 0))
+    start = loc if old is None else jnp.where(valid, old.mean + old.remainder, 0)
     y = jnp.where(valid & present, target.y, 0)
     y, level = (y, summary[0]) if summary else centre(y, block.weights, fit_intercept)
     if old is not None and before is not None and fit_intercept:
@@ -132,7 +133,7 @@ def estimate(
         slope, misfit = row_dot(residual, rows) / noise, jnp.sum(residual * residual)
         if old is None or before is None or before.tangent is None:
             return ResidualSums(level, slope, Pair.of(misfit))
-        move = lax.stop_gradient(mean) - start
+        move = mean - start
         image, pull = dot(before.rows, move) / noise, dot(before.tangent, move) / noise / noise
         slope = old.sums.slope + (slope - row_dot(image, before.rows) / noise) - pull
         misfit += jnp.sum(image * image) + dot(move, pull - 2 * old.sums.slope)
@@ -146,7 +147,7 @@ def estimate(
     if known is None:
         is_easy = system.verdict.gain**2 * roundoff(start) < _SPARE_SHARE * roundoff(dtype)
         steps = jnp.where(is_easy, 1, _NEWTON_STEPS)
-        mean = fori_loop(steps, improve, alike(start, y, system.root))
+        mean = fori_loop(steps, improve, alike(lax.stop_gradient(start), y, system.root))
     else:
         mean = jnp.where(valid, known.value, 0)
     finite = jnp.isfinite(mean.astype(dtype)).all()
@@ -155,12 +156,16 @@ def estimate(
     sums = sums_at(mean)
     step, rest = system.newton(sums.slope, lax.stop_gradient(mean - loc))
     energy = sums.misfit.value + rest
-    if known is not None and old is None and system.gains is None:
+    if known is not None and system.gains is None:
         move = at_a_minimum(tangent_of(step))
         offset = lax.stop_gradient(mean - loc) + move
         energy = sums_at(mean + move).misfit.value + system.model.prior.gradient(offset)[1]
+    if known is not None:
+        # The sums' point follows the mean only as far as the rows decide that. An update's
+        # derivatives in the point and in the slope then cancel in no direction.
+        move = tangent_of(system.informed(step))
+        sums, remainder = sums_at(mean + move), remainder + move - tangent_of(step)
     mean = with_derivative(mean, mean + step)
-
     squared = summary[1] if summary else 0.0
     accurate, error, size = _errors(system, mean, sums, step, length(y, 0) / noise, squared)
     if known is not None:  # the solver has judged it, and XLA drops the work

@@ -86,6 +86,12 @@ class System(NamedTuple):
         smooth_energy += dot(slope, dot(retained, offset) - smooth_step)
         return with_derivative(step, smooth_step), with_derivative(energy, smooth_energy)
 
+    def informed(self, move: Array) -> Array:
+        """Return the part of a move that the rows would decide, and not the prior."""
+        root, rows, noise = lax.stop_gradient((self.root, self.scatter.rows, self.model.noise))
+        pull = row_dot(dot(rows, move) / noise, rows) / noise
+        return root.colour(root.project(pull[None]))[0]
+
     @property
     def factor(self) -> CovarianceFactor:
         """The part that a posterior keeps for its queries."""

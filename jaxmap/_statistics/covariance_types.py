@@ -175,7 +175,9 @@ def _pose(call: Call, belief: Posterior) -> Problem[_Fitted]:
     n, p = call.data.X.shape[-2:]
     if layout(own.design, own.penalty)[2] or not n:
         raise ValueError(f"Sandwich errors need more rows than columns, but X has {n} and {p}.")
-    point = jax.tree.map(jnp.nan_to_num, (Pair(own.mean, old.remainder), old.sums.level))
+    point = jax.tree.map(
+        jnp.nan_to_num, (Pair(own.mean, lax.stop_gradient(old.remainder)), old.sums.level)
+    )
     given = call.goal.errors, replace(call.data, X=None), old.model.likelihood, *point
     return problem._replace(extra=_Fitted(own.factor, (own.design, own.penalty), given))
 

@@ -46,7 +46,7 @@ def _read(options: Options, belief: Belief, contrasts: Array, jointly: bool) -> 
     """Return the noise, the dof, each effect and its error, and any Wald statistic and its rank."""
     belief, contrasts, finite = belief.against(contrasts)
     contrasts = jnp.where(finite[..., None], contrasts, 0)
-    mean: tuple = belief.mean, belief.estimate.remainder
+    mean: tuple = belief.mean, jax.lax.stop_gradient(belief.estimate.remainder)
     if contrasts.shape[-1] > belief.mean.shape[-1]:  # the level stands in the intercept's place
         mean = tuple(
             jnp.concatenate([x, jnp.nan_to_num(level)[..., None]], -1)
