@@ -19,7 +19,13 @@ from differences import direction, readout, slope
 from reference import assert_right
 from test_model_kernels import assert_fractions_right, assert_groups_right, assert_likelihoods_right
 from test_rolling import assert_windows_right
-from test_tiles import FITS, POSTERIORS, assert_first_posterior_right, assert_first_rung_right
+from test_tiles import (
+    FITS,
+    POSTERIORS,
+    assert_first_posterior_right,
+    assert_first_root_right,
+    assert_first_rung_right,
+)
 
 import jaxmap as jm
 from jaxmap._kernels import cuda, launches, library, table
@@ -105,6 +111,10 @@ def card(compiler, races, pretend_backend, monkeypatch):
 @pytest.mark.parametrize("way", FITS)
 def test_a_first_rung_finishes_ordinary_fits(way, card):
     assert_first_rung_right(way)
+
+
+def test_a_first_rung_keeps_its_root_for_derivatives(card):
+    assert_first_root_right()
 
 
 @pytest.mark.parametrize("way", POSTERIORS)

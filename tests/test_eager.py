@@ -48,6 +48,17 @@ def looped(x):
     return jax.vmap(grow)(x), lax.scan(lambda c, row: (c + row, c * row), x[0], x, reverse=True)
 
 
+def filled(x):
+    """The first two carries may be written in place. The third is still read after its update."""
+
+    def step(carry, k):
+        new = [lax.dynamic_update_slice(old, x[None, 0] + k, (k, 0, 0)) for old in carry[:3]]
+        return (*new, carry[2]), carry[2].sum()
+
+    start = 2 * x
+    return lax.scan(step, (x, start, start, start), jnp.arange(4, dtype=np.int32)), start
+
+
 def factorised(x):
     gram = (x.mT @ x + jnp.eye(3)).at[1, 0, 0].set(jnp.nan)
     (left, values, right), (q, r) = lax.linalg.svd(x, full_matrices=False), lax.linalg.qr(x)
@@ -93,6 +104,7 @@ EXPRESSIONS = {
     "shapes": lambda x, _: (jnp.pad(x, 1), jnp.split(x, [2]), x[::-2].T, jnp.stack([x, x], 2)),
     "roundings": lambda x, _: (lax.reduce_precision(x, 8, 7), jnp.round(x), x.view(np.int32)),
     "loops": lambda x, _: looped(x),
+    "filled carries": lambda x, _: filled(x),
     "branches": lambda x, k: lax.switch(k[0, 0], [jnp.sin, jnp.exp], x),
 }
 

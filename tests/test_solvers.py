@@ -38,3 +38,11 @@ def test_the_proximal_loop_follows_a_path_alone(order):
     factors = np.geomspace(0.1, 30, 7, dtype=np.float32)[::order]
     along = case.but(scale=factors[:, None] * np.float32(case.scale))
     assert_right(along, first_turn(case, np.float32, factors, staged(lasso.stages)))
+
+
+def test_the_proximal_loop_sheds_a_crowded_support_in_few_rounds():
+    case = broadcast_case("laplace", OWN, n=40, p=120, correlation=0.9)
+    case = case.but(scale=case.scale * 30)
+    found = first_turn(case, np.float32, solver=staged(lasso.stages), tol=1e-6)
+    support = (found.coef != np.float32(case.loc)).sum(-1)
+    assert support.min() > 30 and support.max() <= 40 and found.num_steps.max() < 600

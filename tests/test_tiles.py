@@ -9,7 +9,11 @@ from reference import assert_right
 from test_posterior_reference import assert_matches, expected, posterior_of, summarise
 
 import jaxmap as jm
+from jaxmap._fit import Fitting
 from jaxmap._posterior import tasks
+from jaxmap._solvers import cascade
+from jaxmap._solvers.call import Call
+from jaxmap._solvers.routes import SOLVE
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "gpu", reason="this needs a card")
 
@@ -97,3 +101,19 @@ def test_the_first_rung_finishes_ordinary_fits(way):
 @pytest.mark.parametrize("way", POSTERIORS)
 def test_the_first_rung_finishes_ordinary_posteriors(way, monkeypatch):
     assert_first_posterior_right(way, monkeypatch)
+
+
+def assert_first_root_right():
+    rng, ridge = np.random.default_rng(0), np.diag(np.arange(1.0, 13))
+    X, y = np.float32(rng.normal(size=(5, 70, 12))), np.float32(rng.normal(size=(5, 70)))
+    prior = jm.Gaussian(scale=np.diag(ridge) ** -0.5)
+    call = Call.of(Fitting, X, y, prior, method="kernel").read()
+    options = call.options._replace(keeps_root=True)
+    found = jax.jit(lambda call: cascade.run(SOLVE, options, call.problem(), turn=0))(call)
+    directions, inverse = np.asarray(found.directions), np.linalg.inv(X.mT @ X + ridge)
+    assert not np.any(found.status) and np.all((found.gain > 1) & (found.gain < 100))
+    np.testing.assert_allclose(directions.mT @ directions, inverse, atol=1e-7, rtol=1e-5)
+
+
+def test_the_first_rung_keeps_its_root_for_derivatives():
+    assert_first_root_right()

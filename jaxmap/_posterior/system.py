@@ -183,7 +183,8 @@ def _moving(
                 None,
             )
 
-        inner, volume = when(kept_scale.any(), of_kept, (root.inner, jnp.zeros((), rows.dtype)))
+        still: tuple[Root, Array] = root.inner, jnp.zeros((), rows.dtype)
+        inner, volume = when(kept_scale.any(), of_kept, still)
         fixed = Pair.of(jnp.concatenate([row_dot(scaled, wide), wide]))
         assert isinstance(inner, DenseRoot)
         moved = WideRoot(inner, root.kept, Pair.of(rows[:, root.kept]), fixed, others, root.flat)
