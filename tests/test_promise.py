@@ -261,3 +261,15 @@ def test_a_gradient_in_X_where_a_smoothness_prior_cancels(platform, pretend_back
     last = Batch(batch.setting, *(x[5:, :8] for x in batch[1:]))
     found = {verdict.dataset: outcome(verdict) for verdict in CHECKS["gradients"][0](last, "auto")}
     assert found[0, 4] == "right" and "silently wrong" not in found.values()
+
+
+def test_a_smooth_covariance_beside_weak_data_keeps_its_digits():
+    """Here rounding the covariance's inverse to float32 would move the answer by over 1e-4."""
+    rng, lags = np.random.default_rng(0), np.subtract.outer(np.arange(10), np.arange(10))
+    cov = np.float32(np.exp(-((lags / 4) ** 2)) + 1e-5 * np.eye(10))
+    X, y = np.float32(rng.normal(size=(64, 48, 10)) / 10), np.float32(rng.normal(size=(64, 48)))
+    fit = jm.fit(X, y, jm.Gaussian(cov=cov))
+    X, cov = np.float64(X), np.float64(cov)
+    exact = (cov @ X.mT @ np.linalg.solve(X @ cov @ X.mT + np.eye(48), y[..., None]))[..., 0]
+    errors = np.linalg.norm(fit.coef - exact, axis=1) / np.linalg.norm(exact, axis=1)
+    assert fit.converged.all() and errors.max() < 1e-4

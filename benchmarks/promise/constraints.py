@@ -112,6 +112,11 @@ def bounded(with_total: bool, batch: Batch, method: str) -> Iterator[Verdict]:
         exact, free = _bounded_minimiser(system, side, coef, bounds[0], bounds[1], total)
         outside = np.any((coef < bounds[0]) | (coef > bounds[1]))
         excess = np.inf if outside else _excess(rows, coef, exact, system[:, free])
+        # Centring rounds the reference's rows, which can outweigh a faint prior on tied columns.
+        residual, move = side - system @ exact, coef - exact
+        rounding = 1e-15 * norm(residual) * norm(rows.lengths * move)
+        if 1 < excess < np.inf and norm(system @ move) ** 2 < rounding:
+            raise ArithmeticError("float64 cannot settle this problem")
         return {"bounded coefficients": excess}
 
     return judged(batch, (fit.coef, 1 / scale, lower, upper, total), fit.converged, judge)

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxmap._data.problem import Options, Problem, Solution, Target, fit_shapes, takes_whole_batch
 from jaxmap._data.rows import Block, block_of, centre
 from jaxmap._kernels import call
-from jaxmap._linalg.products import dot, roundoff
+from jaxmap._linalg.pairs import Pair, narrowed
+from jaxmap._linalg.products import dot
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import UNFINISHED, Status
@@ -30,15 +31,19 @@ def _flat(penalty: Penalty) -> Penalty:
 def _with_precision(problem: Problem) -> Problem:
     penalty, dtype, spectrum = problem.penalty, problem.X.dtype, problem.penalty.spectrum
     assert spectrum is not None
-    precision, error = penalty.precision, jnp.zeros(spectrum.valid.shape, dtype)
+    precision, extra = (
+        penalty.precision,
+        {"precision_error": jnp.zeros(spectrum.valid.shape, dtype)},
+    )
     if precision is None:
         inverted = vmap_batch_axes(lambda x: (dot(x.axes, x.axes.T), x.inverse_error), problem.rank)
-        precision, error = (x.astype(dtype) for x in inverted(spectrum))
+        precision, error = inverted(spectrum)
+        # A smooth covariance needs more digits of its inverse than one float has.
+        (precision, low), error = narrowed((Pair.of(precision), error), dtype)
         # The inverse of a huge matrix may have underflowed.
         is_whole = (jnp.diagonal(precision, 0, -2, -1) > jnp.finfo(dtype).tiny ** 0.75).all(-1)
-        error = jnp.where(is_whole, error + roundoff(dtype), jnp.inf)
-    flat = _flat(penalty)._replace(precision=precision)
-    return problem._replace(penalty=flat, extra={"precision_error": error})
+        extra = {"precision_low": low, "precision_error": jnp.where(is_whole, error, jnp.inf)}
+    return problem._replace(penalty=_flat(penalty)._replace(precision=precision), extra=extra)
 
 
 def _stacked(options: Options, block: Block, given: tuple[Penalty, Target]) -> Solution:

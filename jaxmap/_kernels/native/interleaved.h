@@ -331,7 +331,8 @@ struct InterleavedRung : Shaped {
       }
     }
     const Each norm = invert(rounding * Real(kSmallestPivot));
-    const Each drift = (coupled ? rounding + entry(kPrecisionError, 0) : rounding) * norm;
+    const Real unread = has(shape, kPrecisionLow) ? Digits<In>::kRoundoff : 0;
+    const Each drift = (coupled ? rounding + unread + entry(kPrecisionError, 0) : rounding) * norm;
 
     if (any(loc_sizes != 0))
       multiply(side, gram, loc);

@@ -16,7 +16,7 @@ struct Penalty : Shaped {
   Row<Plain<Real>> unit;
   Matrix<Real> couplings;  // minus σ² times a precision, off its diagonal, which is in `ridge`
   Plain<Real> noise = 1;
-  double matrix_error = 0;
+  double share = 0;  // the most that a precision has of any diagonal entry
   bool valid = true, usable = true;
   const In *known_noise = nullptr, *known_gaussian = nullptr, *known_laplace = nullptr,
            *known_precision = nullptr;
@@ -74,17 +74,23 @@ struct Penalty : Shaped {
 
  private:
   OUTLINE void adopt_matrix(const Dataset<In>& data) {
-    matrix_error = *data[kPrecisionError] + 2 * Digits<Plain<Real>>::kRoundoff;
+    share = 0;
+    const bool in_two = has(shape, kPrecisionLow);
     for (Index i = 0; i < p; ++i) {
       const In* const row = data[kPrecision] + i * p;
+      const In* const low = in_two ? data[kPrecisionLow] + i * p : row;
       const Plain<Real> own = kIsTwofold<Real> ? noise * design.gain[i] : noise;
       for (int j : parts<Real>(p)) {
-        const Rough entries = load<Real>(row + j, p - j) * own * (design.gain_at(j) * noise);
+        Rough entries = load<Real>(row + j, p - j);
+        if (in_two) entries = entries + load<Real>(low + j, p - j);
+        entries = entries * own * (design.gain_at(j) * noise);
         couplings[i].set(j, where(indices<Real>(j) == Plain<Real>(i), 0, Rough(0) - entries));
       }
-      const Plain<Real> height = row[i] * own * own, diagonal = rough(design.squares[i]) + height;
+      const Plain<Real> height = (Plain<Real>(row[i]) + (in_two ? low[i] : 0)) * own * own,
+                        diagonal = rough(design.squares[i]) + height;
       usable &= row[i] == 0 || any(in_range(Rough(diagonal)));
       ridge.put(i, height), unit.put(i, diagonal > 0 ? 1 / square_root(diagonal) : 0);
+      if (height > 0) share = greater(share, double(height) / diagonal);
     }
   }
 

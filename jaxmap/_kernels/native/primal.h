@@ -74,7 +74,16 @@ struct Primal : Gaussian<In, Real> {
       allowed = this->allowed_error(one);
       if (unseen > allowed) break;
     }
-    if (has(shape, kPrecision)) error += penalty.matrix_error * inverse.norm * length;
+    if (has(shape, kPrecision)) {
+      // No rung restores these digits, so even the last leaves them to the solver in JAX.
+      // Rounding moves each entry, while inverting a covariance only scales the prior's term.
+      const double gain = penalty.share * inverse.norm, inverted = *one.data[kPrecisionError];
+      const double rounded =
+          2 * Digits<Plain<Real>>::kRoundoff + 2 * Digits<In>::kRoundoff * Digits<In>::kRoundoff;
+      const double lost = (rounded * gain + inverted * square_root(gain)) * length;
+      error += lost;
+      if (!(lost <= kPromisedError<In> * responses.answer_size(one, offset))) allowed = -1;
+    }
     if (has(shape, kGain))
       this->write_root(one, inverse, p, sound && one.usable && penalty.usable, [&](int j) {
         return penalty.unit(j) * design.gain_at(j) * Rough(design.root_gain);
