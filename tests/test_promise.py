@@ -263,6 +263,30 @@ def test_a_gradient_in_X_where_a_smoothness_prior_cancels(platform, pretend_back
     assert found[0, 4] == "right" and "silently wrong" not in found.values()
 
 
+def test_a_singular_covariance_gains_no_direction_however_broad():
+    rng = np.random.default_rng(0)
+    factors = rng.integers(-3, 4, (2000, 7, 3)).astype(float)
+    X, y = np.float32(rng.normal(size=(40, 7))), np.float32(rng.normal(size=40))
+    prior = jm.Gaussian(cov=np.float32(factors @ factors.mT))
+    fit = jax.jit(jm.fit)(X, y, prior, noise_scale=1e-7)
+    exact = (factors @ (np.linalg.pinv(X @ factors) @ y)[..., None])[..., 0]
+    assert fit.converged.mean() > 0.99
+    assert_allclose(np.asarray(fit.coef)[fit.converged], exact[fit.converged], atol=1e-3)
+
+
+def test_gradients_where_heavy_weights_pull_the_mean_far_from_a_shared_design():
+    rng = np.random.default_rng(0)
+    X, y = np.float32(rng.normal(size=(64, 4))), np.float32(rng.normal(size=(16, 64)))
+    weights = np.ones((16, 64), np.float32)
+    weights[np.arange(16), np.arange(16)] = np.geomspace(1e4, 1e7, 16)
+    options = {"sample_weight": weights, "fit_intercept": True, "method": "jax"}
+    found = jax.jit(jax.grad(lambda y: jm.fit(X, y, jm.Gaussian(), **options).coef.sum()))(y)
+    for own, w in zip(np.asarray(found), np.float64(weights), strict=True):
+        Z = X - w @ X / w.sum()
+        exact = w * (Z @ np.linalg.solve(Z.T * w @ Z + np.eye(4), np.ones(4)))
+        assert np.linalg.norm(own - exact) < 1e-3 * np.linalg.norm(exact)
+
+
 def test_a_smooth_covariance_beside_weak_data_keeps_its_digits():
     """Here rounding the covariance's inverse to float32 would move the answer by over 1e-4."""
     rng, lags = np.random.default_rng(0), np.subtract.outer(np.arange(10), np.arange(10))

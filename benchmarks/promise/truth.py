@@ -55,6 +55,7 @@ class Ridge(Rows):
         )
         kept, power = values > NULL * values[-1], -0.5 if kind == "precision" else 0.5
         proper = vectors[:, kept] * values[kept] ** power
+        proper[np.diag(data.spread) == 0 if kind == "cov" else []] = 0  # not even rounding
         flat = vectors[:, ~kept & (kind == "precision")]
         self.proper, self.prior_rows = proper, data.noise * linalg.pinv(proper)
 

@@ -54,6 +54,11 @@ class Design(NamedTuple):
         """The norms of the centred, weighted columns."""
         return jnp.sqrt(self.squares)
 
+    @property
+    def cancellation(self) -> Array:
+        """By how much the mean that the shift has left magnifies the Gram matrix's rounding."""
+        return self.rounding / row_dot_error(self.X)
+
     def weigh(self, values: Array) -> Array:
         """`W values`."""
         return values if self.weights is None else values * self.weights

@@ -16,6 +16,8 @@ _ROUNDINGS = 4
 # The rank is in doubt if an eigenvalue lies above the first many roundings of the decomposition,
 # and yet under the second many times the cutoff.
 _DOUBTFUL = 16, 1.5
+# Float32 entries leave an eigenvalue within this many times float64's usual error only if it is 0.
+_SHORT_MARGIN = 16
 # The range ends sharply if every eigenvalue in it is this many times the cutoff.
 _SHARP = 1000
 # An error of this share of the least eigenvalue in the range matters to nothing.
@@ -50,7 +52,9 @@ class Spectrum(NamedTuple):
     @property
     def positive(self) -> Array:
         """The eigenvalues above 0, even those that the rounding of M's entries has made."""
-        return jnp.where(self.values > self._noise, self.values, 0)
+        is_short = self.is_single & (self.values.dtype == jnp.float64)
+        least = jnp.where(is_short, _SHORT_MARGIN, 1) * self._noise
+        return jnp.where(self.values > least, self.values, 0)
 
     @property
     def whole_root(self) -> Array:

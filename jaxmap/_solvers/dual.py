@@ -60,6 +60,7 @@ def _solve(options: Options, kernel: _Kernel, target: Target) -> Solution:
     found = whitened_solution(response, scales, 1.0, whitened, error, valid)
     if not options.keeps_root:
         return found
+    gain *= design.cancellation
     return found._replace(directions=factor.directions * unit[None], gain=gain)
 
 

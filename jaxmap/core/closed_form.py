@@ -115,7 +115,7 @@ def _solve(options: Options, system: _System, target: Target) -> Solution:
     found = quick_solution(response, coef, state.violations, trusted, system.valid, state.steps)
     if not options.keeps_root:
         return found
-    gain = jnp.where(contracts, inverse_norm, jnp.inf)
+    gain = jnp.where(contracts, inverse_norm * design.cancellation, jnp.inf)
     return found._replace(directions=factor.directions * unit[None], gain=gain)
 
 
