@@ -274,12 +274,13 @@ def test_a_singular_covariance_gains_no_direction_however_broad():
     assert_allclose(np.asarray(fit.coef)[fit.converged], exact[fit.converged], atol=1e-3)
 
 
-def test_gradients_where_heavy_weights_pull_the_mean_far_from_a_shared_design():
+@pytest.mark.parametrize("method", ["auto", "jax"])
+def test_gradients_where_heavy_weights_pull_the_mean_far_from_a_shared_design(method):
     rng = np.random.default_rng(0)
     X, y = np.float32(rng.normal(size=(64, 4))), np.float32(rng.normal(size=(16, 64)))
     weights = np.ones((16, 64), np.float32)
-    weights[np.arange(16), np.arange(16)] = np.geomspace(1e4, 1e7, 16)
-    options = {"sample_weight": weights, "fit_intercept": True, "method": "jax"}
+    weights[np.arange(16), np.arange(16)] = np.geomspace(1e4, 1e8, 16)
+    options = {"sample_weight": weights, "fit_intercept": True, "method": method}
     found = jax.jit(jax.grad(lambda y: jm.fit(X, y, jm.Gaussian(), **options).coef.sum()))(y)
     for own, w in zip(np.asarray(found), np.float64(weights), strict=True):
         Z = X - w @ X / w.sum()

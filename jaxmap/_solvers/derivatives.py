@@ -22,6 +22,7 @@ from jaxmap._linalg.elementwise import length, ratio, reciprocal
 from jaxmap._linalg.pairs import Pair, accurate_dot, semidefinite_dot, split
 from jaxmap._linalg.products import apply, dot, norm, power_of_two, roundoff
 from jaxmap._linalg.semidefinite import symmetrised
+from jaxmap._model.accuracy import promised_error
 from jaxmap._model.priors.bounded import Box
 from jaxmap._model.priors.penalty import Penalty
 from jaxmap._model.status import UNFINISHED, Status, is_valid, status_of
@@ -43,6 +44,8 @@ _LARGEST_GAIN = {4: 1e3, 8: 1e5}
 # Under `vmap` a single traced fit may be one of many responses, so only a small root is kept.
 _LARGEST_SHARED_ROOT = 32
 _REFINEMENTS = 3
+# The bound on a heavy row's error may be this many times the promise on the coefficients.
+_HEAVY_ROW_SLACK = 10
 
 
 class _System(NamedTuple):
@@ -150,8 +153,18 @@ def _by_products(design: Design, given: tuple[Penalty, _Sides]) -> _Solved:
     # With nothing to solve for, as in an invalid dataset, the answer is 0 whatever the root.
     idle = ~jnp.stack([x.any() for x in jax.tree.leaves(given[1][:2])]).any()
     found = jax.tree.map(lambda x: jnp.where(idle, 0, x), found)
-    accurate = idle | (gain <= _LARGEST_GAIN[g.dtype.itemsize])
-    return _Solved(found, status_of(accurate, otherwise=UNFINISHED))
+    accurate = gain <= _LARGEST_GAIN[g.dtype.itemsize]
+    if design.weights is not None:
+        accurate &= _outlasts_weights(design, found, gain)
+    return _Solved(found, status_of(idle | accurate, otherwise=UNFINISHED))
+
+
+def _outlasts_weights(design: Design, found: Unknowns, gain: Array) -> Array:
+    """Whether u keeps its digits in a heavy row, whose fit cancels and is then magnified."""
+    terms = length(jnp.sqrt(design.squares + design.total * design.mean**2) * found.x, 0)
+    error = roundoff(terms) * jnp.sqrt(design.row_weights.max()) * terms
+    is_near = gain * jnp.sqrt(design.cancellation) <= _LARGEST_GAIN[terms.dtype.itemsize]
+    return is_near & (error <= _HEAVY_ROW_SLACK * promised_error(terms) * length(found.u, 0))
 
 
 def _quick_stages(problem: Problem[_Sides], options: Options) -> list[Stage]:
