@@ -128,18 +128,20 @@ class _Sides(NamedTuple):
     roots: Roots | None = None
     gain: Array | None = None
 
-    def whole(self, design: Design, prior_gradient: Callable[[Array], Array]) -> Unknowns:
+    def whole(self, design: Design, residual: Callable, prior_gradient: Callable) -> Unknowns:
         """The side with its `start`. With an intercept, u may be off by a constant."""
         if self.start is None:
             return self.side
         side, (coef, offset) = self.side, self.start
-        u = jnp.where(design.row_weights > 0, side.u - Rows(design.X).predict(coef), 0)
+        u = jnp.where(design.row_weights > 0, residual(side.u, coef), 0)
         return side._replace(u=u, x=side.x if offset is None else side.x + prior_gradient(offset))
 
 
 def _by_products(design: Design, given: tuple[Penalty, _Sides]) -> _Solved:
     penalty, (*_, pivot, roots, gain) = given
-    side = given[1].whole(design, lambda x: penalise(penalty.ridge(len(x)), x))
+    side = given[1].whole(
+        design, lambda f, x: f - design.predict(x), lambda x: penalise(penalty.ridge(len(x)), x)
+    )
     assert roots is not None and gain is not None
     g = -side.x
     if penalty.cov is not None and side.alpha is not None:
@@ -208,6 +210,11 @@ class _Careful(NamedTuple):
         high, low = accurate_dot(x * unit[0], parts, transpose=True)
         return (f - high) - low
 
+    def centred_residual(self, f: Array, x: Array) -> Array:
+        """`f - X x` less any level, which would round away the residual of a nearly exact fit."""
+        high, low = Pair.sum_of(f, -self.design.average(f - self.design.predict(x)))
+        return self.residual(high, x) + low
+
     def solve(self, f: Array, g: Array, total: Array) -> Unknowns:
         """Solve the conditions again and again from their misfits, as `Roots.refined` does."""
         design, shift = self.design, self.design.shift
@@ -260,7 +267,7 @@ def _careful(options: Options, by_kernel: bool, design: Design, system: _System)
 
 def _refined(system: _Careful, sides: _Sides) -> _Solved:
     design, penalty, solve = system.design, system.penalty, system.solve
-    side = sides.whole(design, system.prior_gradient)
+    side = sides.whole(design, system.centred_residual, system.prior_gradient)
     if side.alpha is None:
         found = solve(side.u, -side.x, side.b)
     elif penalty.scales:  # under bounds Σ has an inverse
