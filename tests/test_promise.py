@@ -263,6 +263,15 @@ def test_a_gradient_in_X_where_a_smoothness_prior_cancels(platform, pretend_back
     assert found[0, 4] == "right" and "silently wrong" not in found.values()
 
 
+def test_non_negative_dummies_beside_an_intercept_do_not_run_away():
+    rng = np.random.default_rng(0)
+    levels = np.eye(3)[rng.permuted(np.tile(np.arange(40) % 3, (512, 1)), axis=1)]
+    X = np.float32(np.concatenate([levels, rng.normal(size=(512, 40, 2))], -1))
+    y = np.float32(X @ rng.random((512, 5, 1)))[..., 0]
+    fit = jm.fit(X, y, jm.Laplace(scale=np.inf, positive=True), fit_intercept=True, method="jax")
+    assert np.abs(fit.coef).max() < 1e3 and fit.converged.all()
+
+
 def test_a_singular_covariance_gains_no_direction_however_broad():
     rng = np.random.default_rng(0)
     factors = rng.integers(-3, 4, (2000, 7, 3)).astype(float)

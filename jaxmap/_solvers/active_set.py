@@ -124,7 +124,9 @@ def _round(standard: Standard, length: Array, state: _ActiveSet) -> _ActiveSet:
     high, low = state.neg_gradient.high, state.neg_gradient.low
     gradient = jnp.where(free, (high - l1 * state.signs) + low, 0)
     damped = _damped(standard, kinked, free)
-    factor, residual_change, newton = _newton(standard, damped, free, gradient)
+    # With no slope, rounding would choose the way along dependent columns, and one has no end.
+    nudge = jnp.where(l1 == 0, _SLACK_ROUNDINGS * u * norm(gradient) * state.signs, 0)
+    factor, residual_change, newton = _newton(standard, damped, free, gradient - nudge)
     x, unblocked, gain = _line_search(standard, state, gradient, newton)
 
     decrement = jnp.abs(dot(gradient, newton))
