@@ -109,7 +109,9 @@ def gains_of(
     pulls = row_dot(dot(rows, root), rows)
     retained = jnp.eye(len(root), dtype=root.dtype) - dot(root, pulls)
     # As a sum of squares, H keeps its digits when the data outweigh the prior.
+    basis = jnp.concatenate([dot(rows, root), -inner])
     hessian_root = jnp.concatenate([dot(rows, retained), dot(inner, pulls)])
+    hessian_root -= dot(basis, row_dot(basis, hessian_root))  # what rounding left along the fit
     gains = Gains(dot(root, root.T), retained, row_dot(hessian_root, hessian_root), log_volume)
     return _followed_gains(gains, gram, prior_cov), hessian_root
 
