@@ -90,10 +90,12 @@ def by_passes(rows: Array, prior: Stiffness, floor: Array, resolution: Resolutio
         unit = reciprocal(jnp.sqrt(jnp.maximum(jnp.diag(gram), 0)))
         hidden = jnp.where(unit > 0, unit * norm(floor[:, None] * S, 0), 1) ** 2
         turn, kept = eliminate(gram * unit[:, None] * unit[None], rounding + hidden)
-        growth = jnp.sum(turn * turn, 0)
-        is_final = jnp.where(kept, growth <= harmless, rounding * growth <= dot(hidden, turn**2))
-        unit = jnp.where(unit > 0, unit, 1)
+        growth, unit = jnp.sum(turn * turn, 0), jnp.where(unit > 0, unit, 1)
         S = dot(S, unit[:, None] * turn / jnp.where(kept, 1, unit)[None])
+        # The elimination adds up what each column hides, though much of that may cancel.
+        assumed, actual = dot(hidden, turn**2), (unit * norm(floor[:, None] * S, 0)) ** 2
+        is_weak = (jnp.maximum(rounding * growth, assumed / 2) <= actual) | (jnp.diag(gram) <= 0)
+        is_final = jnp.where(kept, growth <= harmless, is_weak)
         again = ~is_final.all() & jnp.isfinite(growth).all()
         return S, when(again, lambda _: whitened(S), gram), ~(kept & is_final), again, passes + 1
 
