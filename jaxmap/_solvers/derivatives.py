@@ -44,8 +44,6 @@ _LARGEST_GAIN = {4: 1e3, 8: 1e5}
 # Under `vmap` a single traced fit may be one of many responses, so only a small root is kept.
 _LARGEST_SHARED_ROOT = 32
 _REFINEMENTS = 3
-# The bound on a heavy row's error may be this many times the promise on the coefficients.
-_HEAVY_ROW_SLACK = 10
 
 
 class _System(NamedTuple):
@@ -166,7 +164,7 @@ def _outlasts_weights(design: Design, found: Unknowns, gain: Array) -> Array:
     terms = length(jnp.sqrt(design.squares + design.total * design.mean**2) * found.x, 0)
     error = roundoff(terms) * jnp.sqrt(design.row_weights.max()) * terms
     is_near = gain * jnp.sqrt(design.cancellation) <= _LARGEST_GAIN[terms.dtype.itemsize]
-    return is_near & (error <= _HEAVY_ROW_SLACK * promised_error(terms) * length(found.u, 0))
+    return is_near & (error <= promised_error(terms) * length(found.u, 0))
 
 
 def _quick_stages(problem: Problem[_Sides], options: Options) -> list[Stage]:
