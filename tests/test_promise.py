@@ -307,3 +307,9 @@ def test_a_smooth_covariance_beside_weak_data_keeps_its_digits():
     exact = (cov @ X.mT @ np.linalg.solve(X @ cov @ X.mT + np.eye(48), y[..., None]))[..., 0]
     errors = np.linalg.norm(fit.coef - exact, axis=1) / np.linalg.norm(exact, axis=1)
     assert fit.converged.all() and errors.max() < 1e-4
+
+
+def test_a_search_in_float32_alone_is_flagged_where_a_heavy_row_hides_the_others(pretend_backend):
+    pretend_backend("tpu")
+    found = verdicts("evidence", Setting("precision", *TALL), "auto", groups=6, seed=3141)
+    assert {verdict.dataset: outcome(verdict) for verdict in found}[2, 6] == "flagged"

@@ -163,9 +163,10 @@ def _decompose(
     possible = jnp.arange(rank, dtype=dtype) < jnp.minimum(freedom, jnp.sum(shrunk, dtype=dtype))
     kept = possible & (singular > _CLEAR_VALUE * singular_errors)
     singular_errors = jnp.where(possible, singular_errors, 0)
-    lost = shrunk & (lengths < _FAINTEST_COLUMN * jnp.where(kept, 0, singular_errors).max())
-    # With every value under its error, the columns only seem to say nothing.
-    loses_all = ~kept.any() & singular_errors.any() & (dtype == jnp.float32)
+    hidden = jnp.where(kept, 0, singular_errors).max()
+    lost = shrunk & (lengths < _FAINTEST_COLUMN * hidden)
+    # Under an error that is not small beside the largest value, a direction only seems to be none.
+    loses_much = (hidden > ACCEPTED_ERROR * singular[0]) & (dtype == jnp.float32)
     top = jnp.where(kept[0], singular[0], 1)
     eigenvalues = jnp.where(kept, (singular / top) ** 2, 0)
     left = jnp.where(kept[None] & present[:, None], left, 0)
@@ -190,7 +191,7 @@ def _decompose(
         freedom,
         log_volume,
         jnp.roll(singular_errors / top, flats),
-        (lost.any() & (scale is not None)) | loses_all,
+        (lost.any() & (scale is not None)) | loses_much,
         sound,
         penalised / top,
         scale,
