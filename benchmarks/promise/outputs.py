@@ -53,7 +53,7 @@ def _relative(found: np.ndarray, exact: np.ndarray) -> float:
 def _coefficients(data: Batch, coef: np.ndarray) -> float:
     if data.setting.prior in SPARSE:
         lasso = Lasso(data)
-        exact = lasso.coef(coef)
+        exact = lasso.nearest(coef, lasso.coef(coef))
         return lasso.error(coef, exact) / (1e-4 if lasso.condition(exact) <= 1e2 else 1e-2)
     truth = _ridge(data)
     exact, condition = truth.coef(1 / data.noise), truth.condition()

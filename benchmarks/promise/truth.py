@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 from numpy.linalg import norm
-from scipy import linalg
+from scipy import linalg, optimize
 
 from benchmarks.promise.problems import Batch
 
 # Under this share of the largest, an eigenvalue of a prior's matrix is zero.
 NULL = 1e-12
+# Under this share of the largest, a singular value is only the decomposition's rounding.
+ROUNDING = 2e-16
 
 
 class Rows:
@@ -66,6 +68,7 @@ class Ridge(Rows):
         self.flat_root = flat @ linalg.pinv(r[ones.shape[1] : count, ones.shape[1] :], rtol=0)
         self.flat_basis, rest = q[:, ones.shape[1] : count], q[:, count:]
         left, singular, right = linalg.svd(rest.T @ self.Z[present] @ proper)
+        singular[singular < ROUNDING * singular.max(initial=0)] = 0
         self.left, self.present = rest @ left, present
         self.right = proper @ right.T
         self.right -= self.flat_root @ self.flat_basis.T @ self.Z[present] @ self.right
@@ -148,6 +151,14 @@ class Lasso(Rows):
                     return z.astype(float) * self.units
                 signs[excess.argmax()] = np.sign(descent[excess.argmax()])
         raise ArithmeticError("float64 cannot settle this problem")
+
+    def nearest(self, coef: np.ndarray, exact: np.ndarray) -> np.ndarray:
+        """With no penalty, all that fit as `exact` does are minimisers. Return that nearest."""
+        if self.l1.any() or np.isfinite(self.condition(exact)):
+            return exact
+        held = 1e7 * np.linalg.svd(self.system, full_matrices=False)[2]
+        sides = np.r_[held @ (exact / self.units), coef / self.units]
+        return optimize.nnls(np.r_[held, np.eye(len(coef))], sides)[0] * self.units
 
     def condition(self, coef: np.ndarray) -> float:
         """κ of the active columns."""
