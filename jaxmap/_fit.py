@@ -29,8 +29,7 @@ from jaxmap._runtime.stages import absorbing_vmap
 from jaxmap._solvers import cascade, undetermined
 from jaxmap._solvers.call import Call, Goal
 from jaxmap._solvers.derivatives import FIT
-from jaxmap._statistics.noise_shape import SEARCH
-from jaxmap._statistics.nuisance import Nuisance
+from jaxmap._statistics.noise_shape import Shaped, search_task
 
 
 @entry_point
@@ -121,9 +120,9 @@ class Fitting(Goal):
         return problem._replace(target=problem.target._replace(**vars(self)))
 
     def answer(self, call: Call) -> Fit:
-        call = with_correlation(call)[0]
+        call, shaped = with_correlation(call)
         if not (axes := _rows_to_sum(call)):
-            return fitted(call, call.model.noise.scale)
+            return flagged_at_edge(fitted(call, call.model.noise.scale), shaped)
         chunking = call.options.chunking._replace(row_axes=axes)
         method = "jax" if call.options.method == "auto" else call.options.method
         call = replace(call, options=call.options._replace(chunking=chunking, method=method))
@@ -175,8 +174,19 @@ def _for_each(noise: Any, status: Array, like: Array) -> Array:
     return blanked(noise, is_valid(status))
 
 
-def with_correlation(call: Call) -> tuple[Call, Nuisance | None]:
-    """The call with each dataset's estimate of any open parameter of its noise, and their doubt."""
+def flagged_at_edge(fit: Fit, shaped: Shaped | None, own_axes: int = 0) -> Fit:
+    """The fits, flagged where the search for the noise's parameter found no maximum."""
+    return replace(fit, status=_worse(own_axes, fit.status, shaped.status)) if shaped else fit
+
+
+@program(static=1)
+def _worse(own_axes: int, status: Array, other: Array) -> Array:
+    other = other.reshape(other.shape + (1,) * own_axes)
+    return jnp.maximum(status, lax.broadcast_to_rank(other, status.ndim))
+
+
+def with_correlation(call: Call, with_doubt: bool = False) -> tuple[Call, Shaped | None]:
+    """The call with each dataset's estimate of any open parameter of its noise, and the search."""
     noise = call.model.noise
     if noise.correlation is None or noise.correlation._is_given:
         return call, None
@@ -186,10 +196,10 @@ def with_correlation(call: Call) -> tuple[Call, Nuisance | None]:
         search = _of_residuals(
             search, search.toward(Fitting(), noise=Noise(noise.scale)).solve(FIT)
         )
-    found = cascade.solve(SEARCH, _with_noise_prior, call.options, search)
+    found = cascade.solve(search_task(with_doubt), _with_noise_prior, call.options, search)
     unknown = noise.unknown if call.goal.learns_noise else None
     noise = Noise(noise.scale, unknown, noise.correlation._at(found.parameter))
-    return call.toward(call.goal, noise=noise), found.nuisance
+    return call.toward(call.goal, noise=noise), found
 
 
 def _with_noise_prior(call: Call) -> Problem:

@@ -9,10 +9,17 @@ import statsmodels.api as sm
 from jax import Array
 
 import jaxmap as jm
-from benchmarks.calibration import EDGER, LMER
 from benchmarks.fits import FLAT
 from benchmarks.harness import Job, Solver, Verdict, matches, ours, r_solver
 from benchmarks.reml import with_effect
+
+EDGER = """
+    d <- estimateDisp(DGEList(y, lib.size = exp(offset) * 1e6), X)
+    glmQLFTest(glmQLFit(d, X), coef = 1)$table$PValue
+"""
+LMER = """
+    apply(y, 1, function(v) coef(summary(suppressMessages(lmer(v ~ 0 + X + (1 | groups)))))[1, ])
+"""
 
 
 def counts(tiny: bool) -> Job:

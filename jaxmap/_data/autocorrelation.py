@@ -22,8 +22,9 @@ from jaxmap._runtime.pytree import pytree
 
 # An estimate of ρ stays this far inside ±1.
 _LARGEST_ESTIMATE = 0.99
-# ρ's prior is 1 - ρ² to this power. At -½, short trends are tested too cautiously near ρ = 0.6.
-_PRIOR_POWER = -0.4
+# ρ's prior is (1 - ρ²) to the power -(½ + this / rows). A short series hardly tells 0.9 from 0.6,
+# so a trend's test holds at 0.9 only if the prior leans that way.
+_LEANING_ROWS, _FEWEST_ROWS = 9, 12
 _INSIDE = Rule(lambda rho: abs(rho) < 1, "between -1 and 1")
 
 
@@ -63,6 +64,11 @@ class Autocorrelation(Correlation):
     rho: Any = array(default=None, name="autocorrelation", rule=_INSIDE)  # None to estimate it
 
     _span: ClassVar = -math.atanh(_LARGEST_ESTIMATE), math.atanh(_LARGEST_ESTIMATE)
+    _at_edge: ClassVar = (
+        "The search for its autocorrelation seems to have ended at ±0.99, the edge of its range, "
+        "so that is no estimate and `std` may be far too small. Tests and intervals allow for "
+        "this, or are NaN. If the series wanders like a random walk, fit its differences."
+    )
 
     @staticmethod
     def of(given: Any) -> Correlation | None:
@@ -128,7 +134,8 @@ class Autocorrelation(Correlation):
             )
             return [halves * (rows[1:] - rows[last]), halves * (rows[1:] + rows[last]), rows[ends]]
 
-        log_prior = (1 + _PRIOR_POWER) * jnp.log1p(-parameters * parameters)
+        rows = jnp.maximum(present.sum(dtype=logs.dtype), _FEWEST_ROWS)
+        log_prior = (0.5 - _LEANING_ROWS / rows) * jnp.log1p(-parameters * parameters)
         is_even = ~jnp.any(paired & ((index[1:] - last) % 2 == 1))
         parts = [kappa, 1 / kappa, jnp.full_like(logs, 0.5)]
         return Precisions(blocks, parts, logs, log_prior, is_even)

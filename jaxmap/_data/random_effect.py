@@ -44,6 +44,12 @@ class RandomEffect(Correlation):
     # The coordinate is the logarithm of 1 + λ times the largest eigenvalue, or a bound on that.
     _span: ClassVar = 0.0, 20.0
     _follows_time: ClassVar = False
+    _is_log_ratio: ClassVar = True
+    _at_edge: ClassVar = (
+        "The search for the size of its random effect seems to have ended at the edge of its "
+        "range, as when y is constant within groups. The noise is then taken to be about a "
+        "millionth of the effect, and a test between groups is that of their means."
+    )
 
     @staticmethod
     def _of(given: Any) -> "RandomEffect | None":
@@ -223,6 +229,10 @@ class _Diagonalised(Correlation):
         shares = 1 / (1 + parameters[:, None] * values)
         plain = [jnp.ones_like(parameters)] * isinstance(self.basis, _Groups)
         # Jeffreys's prior, for which a balanced design gives the tests of its analysis of variance.
-        information = jnp.sum((values * shares) ** 2, 1) + roundoff(shares) ** 2
-        log_prior = jnp.log(information) / 2 + coordinates
+        parts, rows = values * shares, jnp.sum(weights > 0, dtype=shares.dtype)
+        information = jnp.sum(parts**2, 1) + roundoff(shares) ** 3
+        # Once λ K swamps the noise in every row, a larger λ is the same model, so the prior fades.
+        # At the rate of Jeffreys's for an unknown σ, tests would be too bold near there.
+        unlike = jnp.abs(1 - ratio(parts.sum(1) ** 2, rows) / information) + 1e3 * roundoff(shares)
+        log_prior = jnp.log(information) / 2 + coordinates + jnp.log(unlike) / 4
         return Precisions(self.basis.blocks, [*plain, shares], jnp.log(shares).sum(1), log_prior)

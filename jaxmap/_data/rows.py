@@ -15,6 +15,12 @@ def by_row(factors: Array, values: Array) -> Array:
     return factors.reshape(-1, *(1,) * (values.ndim - 1)) * values
 
 
+def kept_shares(age: Array) -> Array:
+    """The share of its weight that each row still has at the last, from `Data.age`."""
+    later = jnp.roll(age, -1, -1).at[..., -1].set(0)
+    return jnp.exp2(-lax.cumsum(later, age.ndim - 1, reverse=True))
+
+
 def typical_row(values: Array, weights: Array | None) -> Array:
     """A row near the weighted mean, which holds exactly the value of each constant column."""
     values = lax.stop_gradient(values)

@@ -3,11 +3,9 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -37,8 +35,6 @@ from jaxmap._model.row_groups import NO_LABEL, groups_rows
 from jaxmap._model.significance import on_one_side, side_of
 from jaxmap._model.status import Status
 from jaxmap._posterior.posterior import Conditioning, posterior
-from jaxmap._posterior.results import Posterior
-from jaxmap._runtime.program import program
 from jaxmap._solvers.call import Call
 from jaxmap._streaming.rolling import fit_windows
 from jaxmap._streaming.window_tests import window_tests
@@ -57,7 +53,6 @@ class _Read(NamedTuple):
 
     call: Call
     num_rows: Any = None
-    live: Any = None  # how many they count as, if they decay
     unknown: Any = None  # as in `Lacking`
 
 
@@ -118,10 +113,10 @@ class Request(NamedTuple):
     def answer(self, arrays: dict[str, Any]) -> dict[Variable, np.ndarray]:
         """For arrays as `fit` takes them, but with NaN in absent rows. No failure is warned of."""
         with jax.enable_x64(self.doubles):
-            call, num_rows, live, unknown = self._with(arrays)
+            call, num_rows, unknown = self._with(arrays)
             if self.windows is not None:
                 return _over_windows(self.windows, call, side_of(self.tests.alternative))
-            found = jax.device_get(self._variables(call, live))
+            found = jax.device_get(self._variables(call))
             intercept, flagged = (
                 found[Variable("intercept")],
                 found[STATUS] == Status.ILL_CONDITIONED,
@@ -156,24 +151,20 @@ class Request(NamedTuple):
                 arrays["y"] = np.where(unlabelled, np.float32("nan"), arrays["y"])
         if self.windows is not None:  # which find their own gaps
             return _Read(with_values(self.call, arrays).read())
-        live = unknown = None
+        unknown = None
         if self.categories:
             has_scale = isinstance(self.call.model.prior, Gaussian) and "scale" in arrays
             flat = np.atleast_1d(np.isposinf(arrays["scale"]) if has_scale else False)
             unknown, pinned = lacking(self.categories, arrays["X"], weigh_gaps(arrays, 1)[0], flat)
             arrays |= {"scale": np.where(pinned, 0, arrays["scale"])} if pinned.any() else {}
         weights, rows = weigh_gaps(arrays, self.fewest_rows(arrays, arrays["X"].shape[-1]))
-        if (age := arrays.pop("age", None)) is not None:
-            kept = np.exp2(np.cumsum(age, -1) - age.sum(-1, keepdims=True))
-            weights, live = weights * kept, np.sum(kept * (weights > 0), -1)
+        if (age := arrays.get("age")) is not None:
+            weights = weights * np.exp2(np.cumsum(age, -1) - age.sum(-1, keepdims=True))
         call = with_values(self.call, arrays | {"sample_weight": weights}).read()
-        return _Read(call, rows, live, unknown)
+        return _Read(call, rows, unknown)
 
-    def _variables(self, call: Call, live: Any = None) -> OrderedDict[Variable, Array]:
-        result = call.answer()
-        if live is not None and isinstance(result, Posterior):
-            result = _counting(result, live)
-        return variables.of_result(result, self.tests)
+    def _variables(self, call: Call) -> OrderedDict[Variable, Array]:
+        return variables.of_result(call.answer(), self.tests)
 
     def _without_levels(self, found: dict[Variable, Any], unknown: np.ndarray) -> dict:
         """The variables, with NaN for whatever rests on a level that a dataset lacks."""
@@ -200,22 +191,6 @@ class Request(NamedTuple):
             else x
             for k, x in found.items()
         }
-
-
-@program()
-def _counting(belief: Posterior, live: Array) -> Posterior:
-    """The posterior in which the rows, having decayed, count as only this many."""
-    noise, unknown = belief._memory.noise, belief._memory.model.noise.unknown
-    lost = noise.rows - live.astype(noise.rows.dtype)
-    if unknown is not None and noise.freedom is not None and noise.residual_scale is not None:
-        freedom = jnp.maximum(noise.freedom - lost, 0)
-        scale = unknown._scale_after(noise.residual_scale**2 * noise.freedom, freedom)
-        noise = noise._replace(scale=scale, dof=unknown.dof + freedom, freedom=freedom)
-    elif belief._settings.has_sandwich:
-        noise = noise._replace(
-            dof=jnp.clip(noise.rows - lost - belief.mean.shape[-1], 0, noise.dof)
-        )
-    return replace(belief, _memory=belief._memory._replace(noise=noise))
 
 
 def _over_windows(windows: Windows, call: Call, side: int) -> dict[Variable, np.ndarray]:

@@ -78,6 +78,13 @@ def log_f_tail(statistic: Array, numerator_dof: Array, dof: Array, most_dof: int
     )
 
 
+def log_t_density(t: Array, dof: Array) -> Array:
+    """Return the log density of Student's t."""
+    dof = jnp.minimum(dof, _LARGEST_DOF)
+    front = log_gamma_ratio(dof / 2, jnp.full_like(dof, 0.5)) - LOG_ROOT_2PI
+    return front - (dof + 1) / 2 * jnp.log1p(t * t / dof)
+
+
 def t_quantile(level: Array, dof: Array) -> Array:
     """Return t with `P(|T| ≤ t) = level`. The log tail is concave in log t, so Newton is safe."""
 

@@ -28,6 +28,11 @@ class Axis(NamedTuple):
     labels: Any
 
 
+def batch_role(place: int) -> str:
+    """The role of the batch axis that is this far from the end of the batch."""
+    return f"datasets (axis {-place})"
+
+
 def _axes(argument: Argument) -> list[Axis]:
     name, value = argument.name, argument.value
     found: list[tuple[str | None, Any]]
@@ -39,7 +44,7 @@ def _axes(argument: Argument) -> list[Axis]:
         found = [(None, None), (None, getattr(value, "column_names", None) or value.columns)]
     else:
         return []
-    roles = [*(f"datasets (axis {-k})" for k in range(len(found), 0, -1)), *argument.axes]
+    roles = [*map(batch_role, range(len(found), 0, -1)), *argument.axes]
     return [
         Axis(name, role, *axis) for role, axis in zip(roles[-len(found) :], found, strict=False)
     ]

@@ -48,6 +48,10 @@ class Correlation:
     _follows_time: ClassVar = True
     # The range of the coordinate that is searched, in which the evidence should be smooth.
     _span: ClassVar[tuple[float, float]]
+    # Whether the coordinate is the logarithm of 1 plus a ratio of variances. Then 0 is an ordinary
+    # estimate, and beyond the span everything follows its asymptote.
+    _is_log_ratio: ClassVar = False
+    _at_edge: ClassVar[str | None] = None  # what a search that ends at an edge means
 
     def _whitened(self, X: Array, weights: Array | None, fit_intercept: bool) -> tuple[Array, Any]:
         """X as independent rows, and the `Whitening` that does the same to y."""

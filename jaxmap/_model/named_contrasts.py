@@ -10,7 +10,7 @@ from jaxmap._model.arrays import as_array
 from jaxmap._model.fields import FEATURES, Argument
 from jaxmap._model.labels import Axis, agreed_labels, features_of, listed
 
-INTERCEPT = "intercept"
+INTERCEPT, CONTRASTS = "intercept", "contrasts"
 
 
 def is_named(contrast: Any) -> bool:
@@ -41,7 +41,7 @@ def by_position(contrast: Any, names: Sequence[Any], p: int) -> Any:
 def contrast_array(given: Any, labels: Sequence[Axis], p: int, has_intercept: bool) -> Any:
     """Any contrast as an array, which has one more weight, last, if it names the intercept."""
     if not is_named(given):
-        agreed_labels(Argument("contrast", given, ("contrasts", FEATURES)), earlier=labels)
+        agreed_labels(Argument("contrast", given, (CONTRASTS, FEATURES)), earlier=labels)
         contrasts = as_array("contrast", given)
         if np.shape(contrasts)[-1:] != (p,) or 0 in np.shape(contrasts)[-2:]:
             raise ValueError(
@@ -57,3 +57,23 @@ def contrast_array(given: Any, labels: Sequence[Axis], p: int, has_intercept: bo
     keys = [*range(p), *[INTERCEPT] * names_intercept]
     contrasts = np.array([[row.get(key, 0) for key in keys] for row in rows], float)
     return contrasts if rows is found else contrasts[0]
+
+
+def _in_words(contrast: Any) -> str:
+    weights = contrast if isinstance(contrast, Mapping) else {contrast: 1}
+    terms = (
+        f"{'-' if x < 0 else '+'} {f'{abs(x):g}*' * bool(abs(x) != 1)}{name}"
+        for name, x in weights.items()
+    )
+    return " ".join(terms).removeprefix("+ ")
+
+
+def labels_of_tests(contrasts: Any, labels: Sequence[Axis]) -> list[Axis]:
+    """The labels of the tests of these contrasts, or for None of each coefficient."""
+    if contrasts is None:
+        return list(labels)
+    names = contrasts.index if hasattr(contrasts, "iloc") and contrasts.ndim == 2 else None
+    if isinstance(contrasts, list | tuple) and is_named(contrasts):
+        names = list(map(_in_words, contrasts))
+    own = [] if names is None else [Axis("contrast", CONTRASTS, None, names)]
+    return [axis for axis in labels if axis.role != FEATURES] + own

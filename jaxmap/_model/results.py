@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +26,7 @@ from jaxmap._model.labels import Axis, agreed_labels, labelled, labels_of
 from jaxmap._model.likelihoods.base import INVERSE_LINKS
 from jaxmap._model.model import Data
 from jaxmap._model.status import Failures, FitError, Status, blanked, is_valid
+from jaxmap._model.tabular import MOST_LISTED, frame_of, lines_of, names_of
 from jaxmap._runtime.program import program
 from jaxmap._runtime.pytree import pytree
 
@@ -54,6 +55,10 @@ class Result(Computed):
         """Any more lines for `summary`."""
         return []
 
+    def _listing(self) -> list[str]:
+        """The table of a single dataset's coefficients, for `summary`."""
+        return []
+
     def _remembering(self, labels: Sequence[Axis], causes: dict[Status, str | None]) -> Self:
         """The result with its labels and the causes of its failures, beside its pytree."""
         if causes:
@@ -78,7 +83,7 @@ class Result(Computed):
             raise FitError(self._failures(status))
 
     def summary(self) -> str:
-        """A few lines on the shapes, the sparsity and the statuses. For use outside `jit`."""
+        """The shapes and the statuses, and a single dataset's coefficients. Not for `jit`."""
         name, coef = self._estimates()
         status = gathered(self.status)
         lines = [
@@ -91,7 +96,8 @@ class Result(Computed):
             lines.append(f"Nonzero entries of {name}: {extremes}, {kept.mean():.1f} on average.")
         outcome = self._failures(status) if status.any() else f"All {status.size} converged."
         lines += [*self._details(), *outcome.splitlines()]
-        return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
+        lines = [textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines]
+        return "\n".join(lines + (self._listing() if status.size == 1 else []))
 
     def __repr__(self) -> str:
         name, coef = self._estimates()
@@ -133,6 +139,19 @@ class Fit(Result):
 
     def _estimates(self) -> tuple[str, Array]:
         return "coef", self.coef
+
+    def _listing(self) -> list[str]:
+        coef, intercept = gathered(self.coef).ravel(), gathered(self.intercept).ravel()
+        shown = np.sort(np.argsort(coef == 0, stable=True)[:MOST_LISTED])
+        names = np.asarray(names_of(labels_of(self), FEATURES, len(coef)), object)[shown]
+        intercept = intercept[intercept != 0]
+        columns = {"coef": np.r_[coef[shown], intercept]}
+        return lines_of([*names, *["intercept"] * len(intercept)], columns, len(coef) - len(shown))
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each dataset and feature, indexed by their labels."""
+        own = {name: gathered(getattr(self, name))[..., None] for name in ("intercept", "status")}
+        return frame_of({"coef": self.coef} | own, labels_of(self), FEATURES)
 
     @entry_point
     def predict(self, X_new: ArrayLike, *, offset: ArrayLike | None = None) -> Array:

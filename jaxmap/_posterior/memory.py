@@ -16,7 +16,8 @@ from jaxmap._posterior.roots import CovarianceFactor
 from jaxmap._posterior.tasks import History, factorise
 from jaxmap._runtime.sharding import chunking_for
 from jaxmap._solvers.cascade import as_posed
-from jaxmap._statistics.nuisance import Nuisance
+from jaxmap._statistics.corrected import SandwichDesign
+from jaxmap._statistics.nuisance import Nuisance, ThreePoints
 
 
 class Choices(NamedTuple):
@@ -44,7 +45,8 @@ class Memory(NamedTuple):
     factor: CovarianceFactor | None  # None if the factors would have taken too much memory
     design: KeptDesign
     model: Model  # its correlation is with the design
-    nuisance: Nuisance | None = None  # each dataset's, if that has a parameter that was estimated
+    nuisance: Nuisance | ThreePoints | None = None  # each dataset's, if ρ or τ was estimated
+    sandwich: SandwichDesign | None = None
 
 
 def own_copy(model: Model) -> Model:

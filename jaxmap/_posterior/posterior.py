@@ -18,7 +18,7 @@ from jaxmap._linalg.products import roundoff
 from jaxmap._model import combinations
 from jaxmap._model.accuracy import ACCEPTED_ERROR
 from jaxmap._model.doubles import entry_point
-from jaxmap._model.fields import with_values
+from jaxmap._model.fields import ROWS, Argument, mapped, with_values
 from jaxmap._model.likelihoods.base import Likelihood
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Model, Noise
@@ -39,6 +39,7 @@ from jaxmap._solvers.call import Call, Goal
 from jaxmap._solvers.derivatives import FIT
 from jaxmap._solvers.reweighting.moving_mode import Approximation, approximation
 from jaxmap._statistics.covariance_types import CovarianceType, with_covariance
+from jaxmap._statistics.noise_shape import Shaped
 from jaxmap._statistics.sandwich import Sandwich
 
 
@@ -121,18 +122,43 @@ class Conditioning(Goal):
         return "A coefficient that rests on one row, or on one cluster, has no sandwich error."
 
     def answer(self, call: Call) -> Posterior:
+        decays, curvatures = call.data.age is not None, None
+        if decays and call.data.X.shape[-2] <= call.data.X.shape[-1]:
+            call = _made_tall(call)
         if call.model.likelihood is None:
             belief = _exact(call)
         else:
-            belief = approximate_posterior(call, calibrated=self.errors is None)[0]
-        return belief if self.errors is None else with_covariance(call, belief)
+            belief, near = approximate_posterior(call, calibrated=self.errors is None)
+            curvatures = near.weights
+        return with_covariance(call, belief, curvatures) if self.errors or decays else belief
+
+
+@program()
+def _made_tall(call: Call) -> Call:
+    """Add absent rows, since a covariance can be replaced only where its root is square."""
+    n, p = (call := aligned(call)).data.X.shape[-2:]
+
+    def padded(argument: Argument) -> Array:
+        own = [(0, (p + 1 - n) * (axis == ROWS)) for axis in argument.axes]
+        return jnp.pad(argument.value, [(0, 0)] * (argument.value.ndim - len(own)) + own)
+
+    return mapped(padded, call)
 
 
 def _exact(call: Call) -> Posterior:
-    (call, nuisance), whitens = with_correlation(call), call.model.noise.correlation is not None
+    whitens = call.model.noise.correlation is not None
+    call, shaped = with_correlation(call, with_doubt=True)
     found, parts = condition(_pose, call.options, call, whitens=whitens)
     design, model = _kept(parts.scatter is None, call)
-    return assembled(found, parts, design, model, call.options, nuisance)
+    if shaped is not None:
+        status, noise = _at_estimate(shaped._replace(nuisance=None), found.status, found.noise)
+        found = found._replace(status=status, noise=noise)
+    return assembled(found, parts, design, model, call.options, shaped and shaped.nuisance)
+
+
+@program()
+def _at_estimate(shaped: Shaped, status: Array, noise: NoiseEstimate) -> tuple:
+    return jnp.maximum(status, shaped.status), noise._replace(scale=noise.scale * shaped.inflation)
 
 
 @program(static=1)

@@ -30,7 +30,8 @@ from jaxmap._runtime.chunks import Stage, require_memory
 from jaxmap._runtime.control import keeping_its_rule
 from jaxmap._runtime.program import program
 from jaxmap._solvers.cascade import map_widely
-from jaxmap._statistics.nuisance import Nuisance
+from jaxmap._statistics.corrected import SandwichDesign
+from jaxmap._statistics.nuisance import Nuisance, ThreePoints
 
 
 class Belief(NamedTuple):
@@ -40,7 +41,8 @@ class Belief(NamedTuple):
     design: KeptDesign
     penalty: Penalty
     estimate: Estimate
-    nuisance: Nuisance | None = None
+    nuisance: Nuisance | ThreePoints | None = None
+    sandwich: SandwichDesign | None = None
 
     @property
     def mean(self) -> Array:

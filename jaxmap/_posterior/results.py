@@ -17,13 +17,15 @@ from jaxmap._data.random_effect import RandomEffect
 from jaxmap._model import combinations
 from jaxmap._model.arrays import broadcast_batches, gathered, is_concrete, new_offset, new_rows
 from jaxmap._model.doubles import entry_point
+from jaxmap._model.fields import FEATURES
 from jaxmap._model.labels import labelled, labels_of
 from jaxmap._model.model import Data, Model
-from jaxmap._model.named_contrasts import contrast_array
+from jaxmap._model.named_contrasts import INTERCEPT, contrast_array, labels_of_tests
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.results import Fit, Result
-from jaxmap._model.significance import Significance, on_one_side, side_of
+from jaxmap._model.significance import Significance, side_of
 from jaxmap._model.status import Status
+from jaxmap._model.tabular import MOST_LISTED, frame_of, lines_of, names_of
 from jaxmap._posterior import queries
 from jaxmap._posterior.design import KeptDesign, Rows, as_triangles, matrix_of
 from jaxmap._posterior.estimate import Arrival, Estimate, Uncertainty
@@ -38,6 +40,7 @@ from jaxmap._runtime.stages import batch_shape
 from jaxmap._solvers.call import Call, Goal
 from jaxmap._solvers.cascade import as_posed
 from jaxmap._statistics import inference
+from jaxmap._statistics.corrected import warn_of_unserved
 from jaxmap._statistics.nuisance import Nuisance
 
 
@@ -67,9 +70,14 @@ class Posterior(Result):
 
     @property
     def _belief(self) -> Belief:
-        own, (factor, design, model, nuisance) = self._memory[:3], self._memory[4:]
+        own, (factor, design, model, *doubts) = self._memory[:3], self._memory[4:]
         estimate = Estimate(self.mean, self.intercept, self.status, self.log_evidence, *own)
-        return Belief(factor, design, model.prior._penalty(model.noise.scale), estimate, nuisance)
+        return Belief(factor, design, model.prior._penalty(model.noise.scale), estimate, *doubts)
+
+    @property
+    def _doubted(self) -> Belief | None:
+        """The belief, if a test needs more of it than the errors and their dof."""
+        return self._belief if self._memory.nuisance or self._memory.sandwich else None
 
     @property
     def _model(self) -> Model:
@@ -143,9 +151,8 @@ class Posterior(Result):
             raise ValueError(
                 f"level must be one number between 0 and 1, such as 0.95, but is {level}."
             )
-        return inference.interval(
-            self._options, self.mean, self.std, self.dof, self._dofs(), self.status, level
-        )
+        own = self.mean, self.std, self.dof, self.status
+        return inference.interval(self._options, *own, level, self._doubted)
 
     @entry_point
     def t_test(self, contrast: Any = None, *, alternative: str = "two-sided") -> Significance:
@@ -160,29 +167,49 @@ class Posterior(Result):
         """
         side, memory, options = side_of(alternative), self._memory, self._options
         if contrast is None:
-            test = inference.of_coefficients(
-                options, self.mean, memory.std, memory.noise, self._dofs()
-            )
+            own = self.mean, memory.std, memory.noise, self._doubted
+            test = inference.of_coefficients(options, side, *own)
         else:
-            test = inference.t_test(options, self._belief, self._contrasts(contrast))
-        if not side:
-            return test
-        return replace(test, log_p_value=on_one_side(side, test.statistic, test.log_p_value))
+            test = inference.t_test(options, side, self._belief, self._contrasts(contrast))
+        return self._reported(test, contrast)
 
     @entry_point
     def f_test(self, contrasts: Any) -> Significance:
         """Test whether all of some contrasts, as for `t_test`, are zero at once: `(...)`."""
-        return inference.f_test(self._options, self._belief, self._contrasts(contrasts))
+        test = inference.f_test(self._options, self._belief, self._contrasts(contrasts))
+        return self._reported(test, contrasts)
+
+    def _reported(self, test: Significance, contrasts: Any) -> Significance:
+        """The test with its labels, after a warning if a sandwich could not serve it."""
+        if self._memory.sandwich and is_concrete(test):
+            warn_of_unserved(test)
+        return labelled(test, labels_of_tests(contrasts, labels_of(self)))
+
+    def to_frame(self) -> Any:
+        """A pandas frame with a row for each dataset and feature, with its t test."""
+        own = {name: gathered(getattr(self, name))[..., None] for name in ("intercept", "status")}
+        tests = {k: x for k, x in self.t_test()._columns().items() if k not in ("effect", "std")}
+        columns = {"mean": self.mean, "std": self.std} | tests | own
+        return frame_of(columns, labels_of(self), FEATURES)
+
+    @entry_point
+    def _listing(self) -> list[str]:
+        p, has_intercept = self.mean.shape[-1], self._settings.fit_intercept
+        shown = [*range(min(p, MOST_LISTED)), *[p] * has_intercept]
+        contrasts = np.equal.outer(shown, range(p + has_intercept)).astype(self.mean.dtype)
+        test = inference.t_test(self._options, 0, self._belief, contrasts)
+        mean, std = (
+            np.append(gathered(coef), gathered(intercept))[shown]
+            for coef, intercept in ((self.mean, self.intercept), (self.std, self.intercept_std))
+        )
+        tests = {"t": test.statistic, "dof": test.dof, "p_value": test.p_value}
+        columns = {"mean": mean, "std": std} | {k: gathered(x).ravel() for k, x in tests.items()}
+        names = [*names_of(labels_of(self), FEATURES, p), INTERCEPT]
+        return lines_of([names[k] for k in shown], columns, p - MOST_LISTED)
 
     def _check_update(self, option: str) -> None:
         sandwich = [combinations.SANDWICH] * self._settings.has_sandwich
         self._model.check_combination([combinations.UPDATE, *sandwich], option)
-
-    def _dofs(self) -> Array | None:
-        """The degrees of freedom of each coefficient's test, if they are not the noise's."""
-        if self._memory.nuisance is None:
-            return None
-        return inference.dof_of_coefficients(self._options, self._belief, self._memory.std)
 
     def _contrasts(self, given: Any) -> Any:
         p, dtype = self.mean.shape[-1], self.mean.dtype
@@ -338,7 +365,7 @@ def _update(options: Options, old: Posterior, data: Data) -> Posterior:
     batch = broadcast_batches({"the posterior": old.status.shape, "the new rows": own})
     rows = with_rank(rows, rows.rank, len(batch))
     old = with_rank(old, old.status.ndim, len(batch))
-    (_, before, penalty, estimate, _), model = old._belief, old._memory.model
+    (_, before, penalty, estimate, *_), model = old._belief, old._memory.model
     design = as_triangles(options, before, Rows(*rows.design))
     history = History(Arrival(estimate, model.noise.unknown), design, before)
     target = rows.target._replace(loc=model.prior.loc)

@@ -163,6 +163,9 @@ class Call(Generic[G]):
         one = dataset_at(self, index[: len(index) - self.goal.own_axes])
         fits = itertools.chain([("", one)], self.goal.partial_fits(one))
         causes = (name + why for name, rows in fits if (why := cause(status, rows)))
+        correlation = self.model.noise.correlation
+        if status is Status.ILL_CONDITIONED and correlation and not correlation._is_given:
+            return next(causes, correlation._at_edge)
         return next(causes, self.goal.own_cause(status))
 
     def toward(self, goal: H, **model: Any) -> "Call[H]":

@@ -1,12 +1,13 @@
 """A covariance type: a step after the fit, which replaces a posterior's covariance.
 
 The posterior then keeps the prior and the one row that would give it that covariance. So its
-standard errors, tests, intervals, predictions and their derivatives need no code of their own.
+standard errors, predictions and their derivatives need no code of their own. Weights that decay
+take this step too, since the inverse Hessian would count the old rows as noisier than they are.
 """
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmap._data.problem import Options, Problem, Solver, blank, takes_whole_batch
+from jaxmap._data.rows import kept_shares
 from jaxmap._kernels import call as kernels
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import apply, dot, roundoff, row_dot
 from jaxmap._model.likelihoods.base import Observed
 from jaxmap._model.likelihoods.gaussian import GaussianNoise
+from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Model, Noise
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.penalty import Penalty
@@ -37,6 +40,8 @@ from jaxmap._runtime.program import program
 from jaxmap._solvers import cascade
 from jaxmap._solvers.call import Call
 from jaxmap._solvers.cascade import Task, map_widely, staged
+from jaxmap._statistics.corrected import SandwichDesign
+from jaxmap._statistics.moments import Pairs
 from jaxmap.core.derivatives import inverse_root
 
 # A leverage within this many of the input's roundings of 1 leaves its row no residual.
@@ -57,6 +62,8 @@ class Influence(NamedTuple):
 class CovarianceType:
     """A way to estimate the covariance. Its fields are arrays that declare their axes."""
 
+    _is_corrected: ClassVar = False  # whether it has `_pairs`, by which tests correct it
+
     @property
     def _follows_time(self) -> bool:
         return False
@@ -72,6 +79,14 @@ class CovarianceType:
     def _independent(self, rows: Influence) -> tuple[Array, Array]:
         """Moves whose products add up to the covariance; and its dof, or NaN if it is invalid."""
         raise NotImplementedError
+
+    def _pairs(self, leverage: Array, present: Array) -> Pairs:
+        """How much the product of each two rows' moves counts in the covariance."""
+        raise NotImplementedError
+
+    def _shared_noise(self, pulls: Array, weights: Array) -> Array:
+        """The share of the variance of a cluster's mean that is common to its rows."""
+        return jnp.zeros_like(pulls[0])
 
 
 class _Bread(NamedTuple):
@@ -94,6 +109,8 @@ class _Found(NamedTuple):
     level: Pair
     level_variance: Array
     dof: Array
+    noise_scale: Array  # as the posterior is to report it
+    shared_noise: Array
     status: Array
 
 
@@ -106,7 +123,7 @@ def _bread(fit_intercept: bool, factor: CovarianceFactor, X: Array) -> _Bread:
 
 
 def _estimate(dtype: Any, bread: _Bread, given: tuple) -> _Found:
-    kind, data, likelihood, coef, level = given
+    kind, data, likelihood, coef, level, noise, unknown_noise = given
     factor, likelihood = bread.factor, likelihood or GaussianNoise()
     weights = jnp.ones_like(data.y) if data.sample_weight is None else data.sample_weight
     offset = 0 if data.offset is None else data.offset
@@ -120,6 +137,15 @@ def _estimate(dtype: Any, bread: _Bread, given: tuple) -> _Found:
         likelihood._curvature(seen, predictor),
     )
     leverage = curvatures * jnp.sum(bread.responses * bread.rows, 1)
+    if kind is None:
+        kept = jnp.where(present, kept_shares(data.age), 0)
+        scale, dof = _decayed_noise(kept, leverage, noise, unknown_noise)
+        lost = row_dot((curvatures * (1 - kept))[:, None] * bread.responses, bread.responses)
+        joint = bread.inverse - lost
+        joint += jnp.diag(jnp.maximum(-jnp.diag(joint), 0))
+        joint *= noise._replace(scale=scale).tested_scale ** 2
+        none = jnp.zeros(len(coef.high), bool)
+        return _factorised(factor, joint, none, coef, level, dof, scale, 0 * scale)
     # The residual of a row that fits itself says nothing of what that row alone decides.
     exact = leverage > 1 - _ROUNDINGS * roundoff(dtype)
     moves = jnp.where(exact, 0, pulls)[:, None] * bread.responses
@@ -136,11 +162,33 @@ def _estimate(dtype: Any, bread: _Bread, given: tuple) -> _Found:
     rounding = (INPUT_ROUNDINGS * roundoff(dtype)) ** 2 * lax.stop_gradient(dot(curvatures, terms))
     is_perfect = jnp.sum(ratio(pulls**2, curvatures)) <= rounding
     joint += jnp.where(is_perfect, rounding, 0) * bread.inverse
-    return _factorised(factor, joint, unknown[:-1] & (variances[:-1] > 0), coef, level, dof)
+    shared = kind._shared_noise(pulls, seen.weights if likelihood._has_noise else curvatures)
+    dof, scale = jnp.where(dof <= 0.5, 0, dof), noise.scale
+    if data.age is not None:
+        kept = jnp.where(present, kept_shares(data.age), 0)
+        scale, most = _decayed_noise(kept, leverage, noise, unknown_noise)
+        dof = jnp.minimum(dof, most)
+    unknown = unknown[:-1] & (variances[:-1] > 0)
+    return _factorised(factor, joint, unknown, coef, level, dof, scale, shared)
+
+
+def _decayed_noise(
+    kept: Array, leverage: Array, noise: NoiseEstimate, prior: UnknownNoise | None
+) -> tuple[Array, Array]:
+    """Return σ and its dof, for rows that have kept these shares of their weights."""
+    if prior is None or noise.freedom is None or noise.residual_scale is None:
+        return noise.scale, noise.dof
+    own, rows = jnp.nan_to_num(noise.freedom), jnp.nan_to_num(noise.rows)
+    freedom = kept.sum() + dot(1 - kept, leverage) - (rows - own)
+    # A weighted mean of squares is worth more rows than its weights add up to (Kish).
+    worth = ratio(kept.sum(), dot(kept, kept))
+    freedom = worth * jnp.where(freedom > _NEGLIGIBLE, freedom, 0)
+    energy = worth * jnp.nan_to_num(noise.residual_scale) ** 2 * own
+    return prior._scale_after(energy, freedom), prior.dof + freedom
 
 
 def _factorised(
-    old: CovarianceFactor, joint: Array, unknown: Array, coef: Pair, level: Pair, dof: Array
+    old: CovarianceFactor, joint: Array, unknown: Array, coef: Pair, level: Pair, *noise: Array
 ) -> _Found:
     root = old.root
     assert isinstance(root, DenseRoot)
@@ -158,8 +206,8 @@ def _factorised(
     unbounded, unknown = (x.astype(cov.dtype) for x in (root.unbounded, unknown | root.untouched))
     std = jnp.where(root.marginals()[1], jnp.inf, std)
     row, level = old.mean_row.plus(shift), level.plus(dot(shift, coef.value))
-    parts = cov, Pair.of(directions), unbounded, unknown, root.slack, std, row, level, variance, dof
-    return _Found(*parts, jnp.int32(Status.CONVERGED.value))
+    parts = cov, Pair.of(directions), unbounded, unknown, root.slack, std, row, level, variance
+    return _Found._make([*parts, *noise, jnp.int32(Status.CONVERGED.value)])
 
 
 class _Fitted(NamedTuple):
@@ -179,6 +227,7 @@ def _pose(call: Call, belief: Posterior) -> Problem[_Fitted]:
         jnp.nan_to_num, (Pair(own.mean, lax.stop_gradient(old.remainder)), old.sums.level)
     )
     given = call.goal.errors, replace(call.data, X=None), old.model.likelihood, *point
+    given += old.noise, old.model.noise.unknown
     return problem._replace(extra=_Fitted(own.factor, (own.design, own.penalty), given))
 
 
@@ -193,20 +242,23 @@ def _stages(problem: Problem[_Fitted], options: Options, is_smooth: bool = False
 def _by_kernel(problem: Problem[_Fitted], options: Options, _: None) -> _Found:
     p, dtype = problem.X.shape[-1], problem.X.dtype
     shapes = dict.fromkeys(("root", "inverse", "inverse_low"), blank(dtype, p, p))
-    shapes |= {"std": blank(dtype, p), "mean_row": blank(dtype, 2, p), "sums": blank(dtype, 4)}
-    problem = kernels.operands(problem, **problem.extra.given[0]._operands)
+    shapes |= {"std": blank(dtype, p), "mean_row": blank(dtype, 2, p), "sums": blank(dtype, 5)}
+    given = problem.extra.given
+    problem = kernels.operands(problem, **given[0]._operands)
     found = kernels.run("Sandwich", problem, options, shapes | {"status": blank(np.int32)})
-    (high, low, variance, dof), zeros = (
+    (high, low, variance, dof, shared), zeros = (
         jnp.unstack(found["sums"], axis=-1),
         jnp.zeros_like(found["std"]),
     )
     root = found["root"], Pair(found["inverse"], found["inverse_low"]), zeros, zeros, zeros
     row = Pair(*jnp.unstack(found["mean_row"], axis=-2))
-    return _Found(*root, found["std"], row, Pair(high, low), variance, dof, found["status"])
+    noise = dof, given[5].scale, shared
+    return _Found(*root, found["std"], row, Pair(high, low), variance, *noise, found["status"])
 
 
 def _solvers(problem: Problem[_Fitted], options: Options) -> list[Solver]:
-    is_known = problem.observation is None and problem.extra.given[0]._operands is not None
+    kind, data, likelihood, *_ = problem.extra.given
+    is_known = likelihood is None and data.age is None and kind._operands is not None
     quick = is_known and kernels.has_basis("Sandwich", problem, options)
     return [*[_by_kernel] * quick, staged(_stages, wide=True)]
 
@@ -217,7 +269,7 @@ def _shapes(problem: Problem, _: Options) -> _Found:
         (square, Pair(square, square), row, row, row),
         (Pair(row, row), Pair(number, number)),
     )
-    return _Found(*root, row, *pairs, number, number, blank(np.int32))
+    return _Found(*root, row, *pairs, number, number, number, number, blank(np.int32))
 
 
 def _smooth(
@@ -232,13 +284,31 @@ def _smooth(
 _TASK = Task(_solvers, _shapes, _smooth)
 
 
-def with_covariance(call: Call, belief: Posterior) -> Posterior:
-    """The posterior with the covariance that the call's `errors` ask for."""
-    return _replaced(call.options, belief, cascade.solve(_TASK, _pose, call.options, call, belief))
+def with_covariance(call: Call, belief: Posterior, curvatures: Array | None) -> Posterior:
+    """The posterior with the covariance that the call's `errors`, or its decay, ask for."""
+    found = cascade.solve(_TASK, _pose, call.options, call, belief)
+    design = None
+    if call.goal.errors is not None and call.goal.errors._is_corrected:
+        design = _kept_design(call, curvatures, belief._memory.model, found.shared_noise)
+    return _replaced(call.options, belief, found, design)
+
+
+@program()
+def _kept_design(
+    call: Call, curvatures: Array | None, model: Model, shared_noise: Array
+) -> SandwichDesign:
+    data, errors = (call := aligned(call)).data, call.goal.errors
+    weights = data.sample_weight if curvatures is None else curvatures
+    own = jax.tree.map(jnp.copy, (data.X, weights, errors))
+    kept = None if data.age is None else kept_shares(data.age)
+    model = Model(model.prior, None, Noise(model.noise.scale))
+    return SandwichDesign(*own[:2], kept, own[2], model, jnp.nan_to_num(shared_noise))
 
 
 @program(static=1)
-def _replaced(options: Options, belief: Posterior, found: _Found) -> Posterior:
+def _replaced(
+    options: Options, belief: Posterior, found: _Found, sandwich: SandwichDesign | None
+) -> Posterior:
     old, own = belief._memory, belief._belief
     floats = jax.tree.map(partial(blanked, valid=is_valid(belief.status)), found[:-1])
     found = _Found._make([*floats, found.status])
@@ -254,10 +324,11 @@ def _replaced(options: Options, belief: Posterior, found: _Found) -> Posterior:
     design = Rows(found.row.high[..., None, :], weight[..., None])
     model = Model(Gaussian(own.mean, cov=found.cov), old.model.likelihood, Noise(scale))
     # Where the fit had no degrees of freedom or no maximum, it has none now.
-    dof = jnp.where((old.noise.dof > 0) & (found.dof > 0.5), found.dof, 0)
-    noise = NoiseEstimate(*(blanked(x, valid) for x in (belief.noise_scale, dof, old.noise.rows)))
+    dof = jnp.where(old.noise.dof > 0, found.dof, 0)
+    noise = NoiseEstimate(*(blanked(x, valid) for x in (found.noise_scale, dof, old.noise.rows)))
     sums = old.sums._replace(level=found.level)
-    memory = Memory(old.remainder, sums, noise, found.std, factor, design, model)
+    std = jnp.where(jnp.isinf(found.noise_scale)[..., None] & (found.std > 0), jnp.inf, found.std)
+    memory = Memory(old.remainder, sums, noise, std, factor, design, model, None, sandwich)
     public = belief.mean, belief.intercept, belief.log_evidence
     mean, intercept, log_evidence = (blanked(x, valid) for x in public)
     settings = belief._settings._replace(has_sandwich=True)

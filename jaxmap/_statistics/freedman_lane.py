@@ -32,8 +32,25 @@ from jaxmap.core.derivatives import inverse_root
 TILE = 128
 # Shares of the residuals that differ by under this many roundings are a tie.
 _TIE_ROUNDINGS = 64
+# Under this share of its square, a column of ones has no part in a direction.
+_FAINT_SHARE = 1e-8
 # Up to this many columns, XLA fuses their squares' sum with what follows if it is written out.
 _MOST_UNROLLED = 32
+
+
+class Levels(NamedTuple):
+    """A level for each block that rows move within, as orthonormal columns that share no row."""
+
+    places: Array
+    entries: Array  # zeros where the blocks flip instead
+
+    def along(self, values: Array) -> Array:
+        """Each block's product with some columns, in its place."""
+        return jnp.zeros_like(values).at[self.places].add(by_row(self.entries, values))
+
+    def removed(self, values: Array) -> Array:
+        """What the levels leave of some columns."""
+        return values - by_row(self.entries, self.along(values)[self.places])
 
 
 class Basis(NamedTuple):
@@ -42,9 +59,10 @@ class Basis(NamedTuple):
     columns: Array
     present: Array
     dof: Array
-    flips: Array  # whether the contrast's regressor is constant
-    stuck: Array  # whether it is not, but is so within every block
+    flips: Array  # whether the contrast tests a level, which no permutation would move
+    stuck: Array  # whether the blocks' levels leave nothing of it
     status: Array
+    levels: Levels | None = None
 
 
 class Residuals(NamedTuple):
@@ -77,28 +95,33 @@ def _basis(options: Options, _: None, design: tuple) -> tuple[Basis, Array]:
     columns = by_row(
         square_root(weights), jnp.c_[X[:, others] - own[:, None] * contrast[others][None], own]
     )
+    least = max((INPUT_ROUNDINGS * roundoff(options.dtype)) ** 2, 1000 * roundoff(X))
+    columns, kept = _orthonormal(columns, least * jnp.sum(columns * columns, 0))
+    ones = row_dot(square_root(ratio(weights, weights.sum())), columns) ** 2
+    flips = (ones.sum() > 1 - _FAINT_SHARE - least) & (ones[-1] > _FAINT_SHARE + least)
+    dof, stuck, levels = present.sum(dtype=X.dtype), jnp.zeros_like(flips), None
+    if blocks is not None:
+        valid &= jnp.all((blocks != NO_LABEL) | ~present)
+        places = group_places(blocks)
+        totals = jnp.zeros_like(weights).at[places].add(weights)
+        count = jnp.sum(totals > 0, dtype=X.dtype)
+        # Otherwise a covariate would carry the blocks' own levels into the residuals.
+        is_used = ~flips & (count > 1)
+        levels = Levels(places, jnp.where(is_used, square_root(ratio(weights, totals[places])), 0))
+        was_kept, floors = kept[-1], jnp.full_like(ones, least + _FAINT_SHARE**1.5)
+        columns, kept = _orthonormal(levels.removed(columns), floors)
+        dof, stuck = dof - jnp.where(is_used, count, 0), was_kept & ~kept[-1]
+    dof -= kept.sum(dtype=X.dtype)
+    status = status_of(kept[-1] & (dof > 0), valid)
+    return Basis(columns, present, dof, flips, stuck, status, levels), weights
+
+
+def _orthonormal(columns: Array, least: Array) -> tuple[Array, Array]:
+    """Return the columns made orthonormal in turn, and those of which over `least` was left."""
+    columns = dot(columns, inverse_root(row_dot(columns, columns), least)[0])
     # The second pass restores the digits that the first loses.
-    for least in (INPUT_ROUNDINGS * roundoff(options.dtype)) ** 2, 1e-2:
-        gram = row_dot(columns, columns)
-        root, pivots = inverse_root(gram, max(least, 1000 * roundoff(gram)) * jnp.diag(gram))
-        columns = dot(columns, root)
-    dof = present.sum(dtype=X.dtype) - jnp.sum(pivots > 0, dtype=X.dtype)
-
-    def is_constant(places: Array) -> Array:
-        values = lax.stop_gradient(apply(X, contrast))
-        ends = (
-            jnp.full_like(values, -jnp.inf).at[places].max(jnp.where(present, x, -jnp.inf))
-            for x in (values, -values)
-        )
-        return jnp.all(
-            sum(ends) <= INPUT_ROUNDINGS * roundoff(options.dtype) * jnp.abs(values).max()
-        )
-
-    flips = is_constant(jnp.zeros(len(X), np.int32))
-    stuck = ~flips & (blocks is not None and is_constant(group_places(blocks)))
-    valid &= blocks is None or jnp.all((blocks != NO_LABEL) | ~present)
-    status = status_of((pivots[-1] > 0) & (dof > 0) & ~stuck, valid)
-    return Basis(columns, present, dof, flips, stuck, status), weights
+    root, pivots = inverse_root(gram := row_dot(columns, columns), 1e-2 * jnp.diag(gram))
+    return dot(columns, root), pivots > 0
 
 
 def _residuals(options: Options, side: int, design: tuple[Basis, Array], y: Array) -> Residuals:
@@ -107,13 +130,16 @@ def _residuals(options: Options, side: int, design: tuple[Basis, Array], y: Arra
     y = square_root(weights) * jnp.where(valid & basis.present, y, 0)
     rest, others = y, basis.columns[:, :-1]
     for _ in range(2):
+        rest = rest if basis.levels is None else basis.levels.removed(rest)
         rest -= apply(others, row_dot(rest, others))
     size, rounding = length(rest, 0), INPUT_ROUNDINGS * roundoff(options.dtype) * length(y, 0)
     status = jnp.maximum(basis.status, status_of(size > rounding, valid))
     rest = jnp.where(status == Status.CONVERGED.value, ratio(rest, size), 0)
     along = dot(rest, basis.columns[:, -1])
     left = jnp.maximum(length(rest - along * basis.columns[:, -1], 0), ratio(rounding, size))
-    lowered = (side * along if side else jnp.abs(along)) - _TIE_ROUNDINGS * roundoff(options.dtype)
+    # Far from 0, values that tie on paper differ by more of their own rounding.
+    ties = _TIE_ROUNDINGS + INPUT_ROUNDINGS * ratio(jnp.abs(y).max(), size)
+    lowered = (side * along if side else jnp.abs(along)) - ties * roundoff(options.dtype)
     threshold = _signed_square(options.dtype, basis.dof, lowered, 1.0)
     return Residuals(rest, ratio(along, left) * square_root(basis.dof), threshold, status)
 
@@ -138,12 +164,15 @@ def prepared(options: Options, side: int, design: tuple, y: Array) -> tuple[Basi
     shapes = Basis(
         blank(y.dtype, n, p + options.fit_intercept), blank(bool, n), number, flag, flag, status
     )
+    if design[3] is not None:
+        shapes = shapes._replace(levels=Levels(blank(np.int32, n), blank(y.dtype, n)))
     basis = map_widely(of_design, options, lax.stop_gradient(design), rank, shapes)
     # The residuals are orthogonal to a column of ones, in any order.
     if options.fit_intercept and design[1] is None and design[2].shape[-1] == p:
         basis = basis._replace(columns=basis.columns[..., 1:])
     rest = Residuals(blank(y.dtype, n), number, number, status)
-    basis = basis._replace(present=None) if design[1] is None else basis  # type: ignore[arg-type]
+    if design[1] is None:  # and with equal weights, they stay so to the blocks' levels
+        basis = basis._replace(present=None, levels=None)  # type: ignore[arg-type]
     return basis, map_widely(of_rows, options, (design, y), rank, rest)
 
 
@@ -163,16 +192,20 @@ def tally(
     """
     rank, (n, m) = own.status.ndim, basis.columns.shape[-2:]
 
-    def rearranged(draws: Draws, _: None, basis: Basis) -> tuple[Array, Array]:
+    def rearranged(draws: Draws, _: None, basis: Basis) -> tuple:
         orders = draws.orders if basis.present is None else draws.among(basis.present)
         columns = basis.columns.T
         flipped = columns[:, None] * draws.signs[None].astype(columns.dtype)
-        return jnp.where(basis.flips, flipped, columns[:, orders]).reshape(-1, n), basis.dof
+        columns = jnp.where(basis.flips, flipped, columns[:, orders]).reshape(-1, n)
+        return columns, basis.dof, basis.levels and (basis.levels, basis.levels.entries[orders.T])
 
-    def scores(design: tuple[Array, Array], values: Array) -> Array:
+    def scores(design: tuple, values: Array) -> Array:
         products = lax.optimization_barrier(apply(design[0], values)).reshape(m, TILE)
         others = products[:-1] ** 2
         explained = sum(others) if m <= _MOST_UNROLLED else others.sum(0)
+        if design[2] is not None:
+            levels, entries = design[2]
+            explained += jnp.sum(levels._replace(entries=values).along(entries) ** 2, 0)
         along = side * products[-1] if side else jnp.abs(products[-1])
         return _signed_square(values.dtype, design[1], along, 1 - explained)
 
@@ -183,7 +216,7 @@ def tally(
         def step(reached: Array, numbers: Array) -> tuple[Array, Array]:
             stages = [
                 Stage(partial(rearranged, draw(source, numbers)), basis, TILE * m * n),
-                Stage(scores, own.values, n + TILE * m),
+                Stage(scores, own.values, n + TILE * (m + 2 * n * (basis.levels is not None))),
             ]
             found = map_stages(stages, rank, options.chunking)
             counted = lax.broadcast_to_rank(numbers < count, rank + 1)

@@ -1,10 +1,4 @@
-"""A parameter of the noise that is estimated by the evidence, and what its doubt does to a test.
-
-The log evidence is found at a few nodes, and is a polynomial between them. Its maximum is the
-estimate. Over the parameter's posterior a contrast's variance is uncertain, and the test takes the
-degrees of freedom for which χ² makes the logarithm of a variance as uncertain as that. For a
-balanced design those are exact, and with many rows they are Satterthwaite's.
-"""
+"""A parameter of the noise that is estimated by its evidence, a polynomial through some nodes."""
 
 import math
 from functools import cache
@@ -16,15 +10,23 @@ from jax import Array, lax
 from numpy.polynomial import chebyshev
 
 from jaxmap._linalg.elementwise import ratio, square_root
-from jaxmap._linalg.products import apply, dot, roundoff
+from jaxmap._linalg.products import apply, roundoff
 
-# The points of the grid on which the posterior is summed, and those that stand for it afterwards.
-GRID, POINTS = 97, 3
+GRID = 97  # points, among which the maximum is first sought
 _DERIVATIVES, _NEWTON_STEPS = 5, 3
 
 
 class Nuisance(NamedTuple):
-    """Three values of the parameter, with weights, that have its posterior's first four moments."""
+    """What one dataset says of the parameter: its coordinate, and the rest at each node."""
+
+    estimate: Array
+    evidence: Array  # its logarithm, less a constant
+    misfits: Array  # minus twice y's part in that, less the last; so the dof times log σ²
+    shifts: Array  # the coefficients and the intercept, less some constants
+
+
+class ThreePoints(NamedTuple):
+    """All that format 2 kept of the parameter: values that have its posterior's first moments."""
 
     coordinates: Array
     weights: Array
@@ -68,8 +70,14 @@ class Nodes(NamedTuple):
         terms = signs / jnp.where(gaps == 0, roundoff(gaps), gaps)
         return terms / terms.sum(-1, keepdims=True)
 
-    def maximum(self, values: Array) -> tuple[Array, Array]:
-        """Where the polynomial is largest, and its curvature there. In a tie, that nearest 0."""
+    @property
+    def last_two(self) -> tuple[float, float]:
+        """The last node, and its distance from the one before."""
+        before, last = _tables(self)[0][-2:].tolist()
+        return last, last - before
+
+    def maximum(self, values: Array) -> Array:
+        """Where the polynomial is largest. In a tie, that nearest 0."""
         grid, step = self.grid(values.dtype), (self.high - self.low) / (GRID - 1)
         faint = roundoff(values) ** 0.5 * 10
         best = jnp.argmax(self.on_grid(values) - faint * (jnp.abs(grid) - grid / 10))
@@ -84,35 +92,7 @@ class Nodes(NamedTuple):
             move = jnp.clip(
                 move - jnp.where(concave, derivative(1, move) / curvature, 0), -step, step
             )
-        return jnp.clip(grid[best] + move, self.low, self.high), derivative(2, move)
-
-    def quadrature(
-        self, log_density: Array, top: Array, curvature: Array, is_even: Array | bool
-    ) -> tuple[Array, Array]:
-        """Three points and their weights (Hong 1998), for a density with this maximum."""
-        grid, step = self.grid(top.dtype), (self.high - self.low) / (GRID - 1)
-        logs = self.on_grid(log_density)
-        weights = jnp.exp(logs - lax.stop_gradient(logs.max()))
-        weights *= jnp.asarray(np.r_[0.5, np.ones(GRID - 2), 0.5], top.dtype)
-        weights *= jnp.where(is_even, 1 + jnp.sign(grid), 1)
-        weights /= weights.sum()
-        mean = dot(weights, grid)
-        variance = jnp.maximum(dot(weights, (grid - mean) ** 2), (step / 10) ** 2)
-        skew, kurtosis = (dot(weights, (grid - mean) ** k) / variance ** (k / 2) for k in (3, 4))
-        # A density that the grid cannot resolve is nearly Gaussian.
-        sharp = curvature * step**2 < -1
-        mean, variance = (
-            jnp.where(sharp, top, mean),
-            jnp.where(sharp, -1 / jnp.minimum(curvature, -1), variance),
-        )
-        skew = jnp.where(sharp, 0, skew)
-        kurtosis = jnp.where(sharp, 3, jnp.maximum(kurtosis, 1 + skew**2))
-        reach = jnp.sqrt(kurtosis - 0.75 * skew**2)
-        below, above = skew / 2 - reach, skew / 2 + reach
-        outer = 1 / (2 * reach * -below), 1 / (2 * reach * above)
-        points = mean + jnp.sqrt(variance) * jnp.stack([below, 0 * below, above])
-        weights = jnp.stack([outer[0], jnp.maximum(1 - sum(outer), 0), outer[1]])
-        return jnp.clip(points, self.low, self.high), weights
+        return jnp.clip(grid[best] + move, self.low, self.high)
 
 
 @cache

@@ -51,8 +51,8 @@ def permutation_test(
     """Test one contrast of least squares in every dataset, and in the batch as a family.
 
     Each draw permutes the residuals of the model without the contrast (Freedman and Lane), alike
-    in all datasets. If the contrast's regressor is constant, as in a one-sample test, it flips
-    their signs. A p-value is (1 + the draws at least as large) / (1 + the draws).
+    in all datasets. If the contrast tests a level, as in a one-sample test, it flips their
+    signs. A p-value is (1 + the draws at least as large) / (1 + the draws).
 
     Args:
         key: A JAX random key.
@@ -62,7 +62,7 @@ def permutation_test(
         draws: How many to make. If no more are distinct, and the design is not traced, each of
             those is made once.
         blocks: `(n,)` labels, or the name of a coordinate of y. Rows move only within their block,
-            and a block's signs flip together.
+            which then has a level of its own in the model. A block's signs flip together.
         fit_intercept: Whether the model has an intercept beside X.
         sample_weight: `(..., n)`. A row of weight 0 is absent.
         alternative: `"two-sided"`, `"greater"` or `"less"`.
@@ -122,10 +122,11 @@ def _answered(call: Call, key: Array) -> PermutationTest:
     basis, own = _prepared(call)
     if is_concrete(basis.stuck) and own.status.size and gathered(basis.stuck).all():
         raise ValueError(
-            "blocks allow no permutation, since the contrast's regressor is constant within each. "
-            "For an effect between blocks, test their means, or use a Sandwich with clusters."
+            "blocks allow no permutation, since beside the other columns the contrast's regressor "
+            "is constant within each. For an effect between blocks, test their means, or use a "
+            "Sandwich with clusters."
         )
-    goal, listed = call.goal, _all_draws(call)
+    goal, listed = call.goal, _all_draws(call, basis.flips)
     listed = listed if listed and len(listed.orders) else None
     source = listed or (jax.random.key_data(key), goal.blocks)
     count = len(listed.orders) if listed else goal.draws
@@ -134,7 +135,7 @@ def _answered(call: Call, key: Array) -> PermutationTest:
     return result
 
 
-def _all_draws(call: Call) -> Draws | None:
+def _all_draws(call: Call, flips: Array) -> Draws | None:
     """The distinct draws, if the design has values and they are no more than were asked for."""
     X, weights, goal = call.data.X, call.data.sample_weight, call.goal
     small = all(np.size(x) <= _LARGEST_ENUMERATED for x in (X, weights))
@@ -144,9 +145,10 @@ def _all_draws(call: Call) -> Draws | None:
     weights = np.ones((1, n)) if weights is None else gathered(weights).reshape(-1, n)
     present = (weights > 0).any(0)
     blocks = np.zeros(n, int) if goal.blocks is None else gathered(goal.blocks)
-    regressor = np.sum(X * gathered(goal.contrast)[..., None, :], -1)[..., present]
-    is_constant = np.isclose(regressor, regressor[..., :1], 1e-7, 0).all(-1)
-    if is_constant.all() and present.any():
+    if not is_concrete(flips):  # only y is traced
+        with jax.core.eval_context():
+            flips = _prepared(with_values(call, {"y": np.zeros(n, call.data.y.dtype)}))[0].flips
+    if (flips := gathered(flips)).all() and present.any():
         units = np.arange(n) if len(set(blocks)) == 1 else blocks
         return rearrangements.all_flips(np.where(present, units, units[present][0]), goal.draws)
     # Rows are of one kind if no dataset tells them apart. Gaps that differ move every row.
@@ -154,7 +156,7 @@ def _all_draws(call: Call) -> Draws | None:
     kinds = np.unique(rows, axis=0, return_inverse=True)[1].ravel()
     kinds = kinds if (weights[:, present] > 0).all() else np.arange(n)
     blocks = np.where(present, blocks, np.int64(blocks.max()) + 1 + np.arange(n))
-    return None if is_constant.any() else rearrangements.all_orders(kinds, blocks, goal.draws)
+    return None if flips.any() else rearrangements.all_orders(kinds, blocks, goal.draws)
 
 
 @program()

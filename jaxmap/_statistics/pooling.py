@@ -1,5 +1,6 @@
 """Let each dataset of a batch borrow strength: an empirical prior on its noise or dispersion."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -34,7 +35,7 @@ from jaxmap._solvers.call import Call, Goal
 from jaxmap._solvers.causes import WIDEST_OFFSETS
 from jaxmap._solvers.derivatives import FIT
 from jaxmap._statistics.counts import COUNTS, DISPERSIONS, Counts
-from jaxmap._statistics.nuisance import lowered_dof, variance_over
+from jaxmap._statistics.nuisance import GRID, lowered_dof, variance_over
 from jaxmap.core.derivatives import inverse_root
 
 # From Smyth's start, Newton's method inverts the trigamma function in this many steps.
@@ -49,6 +50,8 @@ _MOST_VOTERS = 2048
 _STEPS, _LONGEST_STEP = 12, 1.5
 # A narrower prior than this many degrees of freedom make would fall between the grid's points.
 _MOST_DOF = 100.0
+# The prior chance that a dispersion has nothing to do with the trend.
+_OUTLYING_SHARE = 1e-5
 
 
 def _trend_terms(values: Array, usable: Array) -> Array:
@@ -160,8 +163,11 @@ def pooled_dispersions(counts: Counts) -> tuple[Array, Array]:
     first = _Prior(along, jnp.minimum(most, 2))
     prior = _learnt_prior(evidence[voters], terms[voters], voting, first, most)
 
+    # A few datasets belong to no pool, as when one count is an outlier, and may lie anywhere above.
+    logs, rise, _ = prior.log_density(terms)
+    apart = math.log(_OUTLYING_SHARE / GRID) - jnp.logaddexp(0, -rise)
+    weights = _weights(jnp.logaddexp(jax.nn.log_softmax(logs), apart) + evidence)
     # A test goes by the variance of a log count, which is the dispersion plus one over the mean.
-    weights = _weights(prior.log_density(terms)[0] + evidence)
     dispersions = jnp.exp(DISPERSIONS.grid(count.dtype))[None]
     variances = dispersions + jnp.exp(-counts.log_mean)[:, None]
     shares = weights / variances

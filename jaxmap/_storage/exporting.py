@@ -15,12 +15,13 @@ from jaxmap._posterior.estimate import ResidualSums
 from jaxmap._posterior.memory import Choices, Memory
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.roots import CovarianceFactor, DenseRoot, WideRoot
-from jaxmap._statistics.nuisance import Nuisance
+from jaxmap._statistics.corrected import SandwichDesign
+from jaxmap._statistics.nuisance import Nuisance, ThreePoints
 from jaxmap._storage.records import KINDS
 
 # The private parts of a `Posterior` and a `RowSummary`.
 _PARTS = [Memory, ResidualSums, NoiseEstimate, Nuisance, Rows, Scatter, Model, Noise, Means, Sums]
-_PARTS += [CovarianceFactor, DenseRoot, WideRoot, Autocorrelation]
+_PARTS += [CovarianceFactor, DenseRoot, WideRoot, Autocorrelation, SandwichDesign, ThreePoints]
 
 
 def _static_values(cls: Any, data: bytes) -> tuple:

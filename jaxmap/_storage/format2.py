@@ -21,6 +21,8 @@ def upgraded(record: Any) -> Any:
         fields.setdefault("tuned_noise", None)
     if record.kind == "Tuned":
         fields["prior"] = _with_noise(fields["prior"], fields["noise_scale"])
+    if record.kind == "Significance":  # it was not recorded, so all its tests are one family
+        fields["contrast_axes"] = 0
     if record.kind == "RowSummary":
         fields = _with_errors(record._replace(fields=fields))
     return record._replace(fields=fields)

@@ -5,6 +5,7 @@ is named only in the `_to_` and `_from_` functions. Any other change to a kind n
 `VERSION`, and a migration of the older records.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +34,8 @@ from jaxmap._posterior.memory import Choices, Memory
 from jaxmap._posterior.noise import NoiseEstimate
 from jaxmap._posterior.results import Posterior
 from jaxmap._posterior.roots import CovarianceFactor, DenseRoot, WideRoot
-from jaxmap._statistics.nuisance import Nuisance
+from jaxmap._statistics.corrected import SandwichDesign
+from jaxmap._statistics.nuisance import Nuisance, ThreePoints
 from jaxmap._statistics.sandwich import Sandwich
 from jaxmap._streaming.ragged import Padded
 from jaxmap._streaming.summary import RowSummary
@@ -114,9 +116,22 @@ _POSTERIOR = {
     "design_tangent": "float?: ~ p p",
     "design_mean": "pair: ~ p",
     "design_weight design_rows design_log_weights": "pair: ~",
-    # If ρ or τ was estimated: values that stand for its posterior, and what changes at each.
-    "nuisance_coordinates nuisance_weights nuisance_log_variances": "float: ... j",
+    # If ρ or τ was estimated: its coordinate, and what changes at Chebyshev's nodes over its span.
+    "nuisance_estimate": "float: ...",
+    "nuisance_evidence nuisance_misfits": "float: ... j",
     "nuisance_shifts": "float: ... j l",
+    # A posterior from format 2 has the shifts at three points, and these in place of the rest.
+    "nuisance_coordinates nuisance_weights nuisance_log_variances": "float: ... j",
+    # For a sandwich's tests: the rows, the prior and the noise of the fit. Format 2 had none.
+    "sandwich_X": "float: ~ r p",
+    "sandwich_weights sandwich_kept": "float?: ~ r",
+    "sandwich_clusters": "int?: ~ r",
+    "sandwich_lags": "int:",
+    "sandwich_loc": "float: ~ p | ~ 1",
+    "sandwich_scale": "float?: ~ p | ~ 1",
+    "sandwich_cov sandwich_precision": "float?: ~ p p",
+    "sandwich_noise_scale": "float: ~",
+    "sandwich_shared_noise": "float: ...",
     # The covariance's root is absent if it would have taken too much memory.
     "factor_mean_row": "pair: ~ p",
     "factor_weight factor_noise": "float: ~",
@@ -140,12 +155,12 @@ _PRIOR = "loc scale cov precision"
 _FACTOR = "mean_row weight noise"
 _DENSE = "directions unbounded slack untouched"
 _WIDE = "kept kept_rows fixed scale flat"
-_NUISANCE = "coordinates weights log_variances shifts"
+_SANDWICH = f"X weights kept clusters lags {_PRIOR} noise_scale shared_noise"
 _EFFECT = "groups cov ratio"
 
 
 def _to_posterior(belief: Posterior) -> Fields:
-    remainder, residual, noise, std, factor, design, model, nuisance = belief._memory
+    remainder, residual, noise, std, factor, design, model, nuisance, sandwich = belief._memory
     prior, unknown = model.prior, model.noise.unknown
     assert isinstance(prior, Gaussian)
     return {
@@ -158,9 +173,30 @@ def _to_posterior(belief: Posterior) -> Fields:
         **_named("noise_scale likelihood", (model.noise.scale, model.likelihood), "model_"),
         **(_named("scale dof", (unknown.scale, unknown.dof), "unknown_noise_") if unknown else {}),
         **(_named(_ROOT, design, "design_") if isinstance(design, Scatter) else _to_rows(design)),
-        **(_named(_NUISANCE, nuisance, "nuisance_") if nuisance else {}),
+        **(_named(" ".join(nuisance._fields), nuisance, "nuisance_") if nuisance else {}),
+        **(_to_sandwich(sandwich) if sandwich else {}),
         **(_to_factor(factor) if factor else {}),
     }
+
+
+def _to_sandwich(design: SandwichDesign) -> Fields:
+    errors, model = design.errors, design.model
+    prior = (getattr(model.prior, name) for name in _PRIOR.split())
+    values = *design[:3], errors.clusters, errors.lags, *prior, model.noise.scale, design[-1]
+    return _named(_SANDWICH, values, "sandwich_")
+
+
+def _from_sandwich(fields: Fields) -> SandwichDesign:
+    *rows, clusters, lags, loc, scale, cov, precision, noise, shared = _take(
+        fields, _SANDWICH, "sandwich_"
+    )
+    model = Model(Gaussian(loc, scale, cov=cov, precision=precision), None, Noise(noise))
+    return SandwichDesign._make([*rows, Sandwich(clusters, lags), model, shared])
+
+
+def _from_nuisance(fields: Fields) -> Nuisance | ThreePoints:
+    kind = Nuisance if "nuisance_estimate" in fields else ThreePoints
+    return kind(*_take(fields, " ".join(kind._fields), "nuisance_"))
 
 
 def _to_factor(factor: CovarianceFactor) -> Fields:
@@ -210,7 +246,8 @@ def _from_posterior(fields: Fields) -> Posterior:
         _from_factor(fields) if "root_directions" in fields else None,
         _from_rows(fields) if "design_X" in fields else Scatter(*_take(fields, _ROOT, "design_")),
         Model(prior, fields["model_likelihood"], Noise(fields["model_noise_scale"], unknown)),
-        Nuisance(*_take(fields, _NUISANCE, "nuisance_")) if "nuisance_weights" in fields else None,
+        _from_nuisance(fields) if "nuisance_shifts" in fields else None,
+        _from_sandwich(fields) if "sandwich_X" in fields else None,
     )
     mean, intercept, status, log_evidence = _take(fields, _ESTIMATE)
     flags = (fields.get(name, False) for name in ("has_sandwich", "from_floats"))
@@ -257,6 +294,7 @@ _TUNED = {
     "prior": "prior",
     "scales scores": "float?: ... k",
 }
+_TEST = "effect std statistic dof log_p_value contrast_axes"
 _TESTS = {"statistic dof log_p_value": "float: ...", "effect std": "float: ... | ... q"}
 
 
@@ -300,7 +338,12 @@ PUBLIC = _INPUTS | {
     "Path": Kind(Path, {"scales": "float: ...", "fit": "fit: ..."}),
     "Tuned": Kind(Tuned, _TUNED, None, lambda fields: Tuned(**fields)),
     "Posterior": Kind(Posterior, _POSTERIOR, _to_posterior, _from_posterior),
-    "Significance": Kind(Significance, _TESTS),
+    "Significance": Kind(
+        Significance,
+        _TESTS | {"contrast_axes": "int:"},
+        lambda test: _named(_TEST, [getattr(test, x.name) for x in dataclasses.fields(test)]),
+        lambda fields: Significance(*_take(fields, _TEST)),
+    ),
     "PermutationTest": Kind(
         PermutationTest, {"statistic p_value family_p_value": "float: ...", "status": "int: ..."}
     ),

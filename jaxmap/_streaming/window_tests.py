@@ -91,7 +91,7 @@ def _by_kernel(windows: Windows, call: Call) -> WindowTests:
     valid = is_valid(found["status"]) & (prior is None or prior._is_valid())
     status = jnp.maximum(found["status"], status_of(accurate | (prior is None), valid))
     std = found["std"] * given[..., None]
-    test = inference.of_coefficients(options, found["coef"], std[..., :p], noise)
+    test = inference.of_coefficients(options, 0, found["coef"], std[..., :p], noise)
     std = noise.scaled(std)
     features = found["coef"], std[..., :p], test.statistic, test.log_p_value
     floats = [blanked(x, valid) for x in (*features, found["intercept"], std[..., p], *noise[:2])]

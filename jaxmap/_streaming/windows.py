@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmap._data.equivalent_rows import EquivalentRows, equivalent_rows
+from jaxmap._data.rows import kept_shares
 from jaxmap._data.summary import Sums, decayed, emptied, merge, of_block, of_rows
 from jaxmap._data.unsettled import Unsettled, centred_rows, unsettled
 from jaxmap._linalg import lapack
@@ -129,6 +130,7 @@ def map_windows(read: Callable[[Any], Any], windows: Windows, call: Call) -> Map
     options = call.options._replace(chunking=call.options.chunking._replace(mesh_axes=None))
     own = replace(call, data=replace(data, sample_weight=weights), options=options)
     own, by_rows = jax.tree.map(lambda x: jnp.expand_dims(x, rank), own), needs_rows(call)
+    by_rows |= data.age is not None and call.goal.learns_noise  # errors need the squared weights
     length = max(min(windows.length, n), 1) if by_rows else windows.reach(data)
     stages = (_by_rows if by_rows else _by_sums)(read, windows._replace(length=length), own)
     found = map_stages(stages, rank + 1, call.options.chunking)
@@ -155,11 +157,6 @@ def _unsettled(
     return when(status == Status.ILL_CONDITIONED.value, lambda _: find(), none)
 
 
-def _kept(age: Array) -> Array:
-    """The share of its weight that each of these rows still has at the last."""
-    return jnp.exp2(-lax.cumsum(jnp.roll(age, -1).at[-1].set(0), reverse=True))
-
-
 def _by_rows(read: Callable, windows: Windows, call: Call) -> list[Stage]:
     (n, p), rank, length = call.data.X.shape[-2:], call.data.y.ndim - 1, windows.length
     given = {name: x for name, x in arguments_of(call).items() if ROWS in x.axes}
@@ -181,7 +178,7 @@ def _by_rows(read: Callable, windows: Windows, call: Call) -> list[Stage]:
         count = jnp.count_nonzero(own["sample_weight"]).astype(jnp.int32)
         weights = jnp.where(count < windows.min_rows, jnp.nan, own["sample_weight"])
         if "age" in own:
-            weights *= _kept(own["age"])
+            weights *= kept_shares(own["age"])
         result = (one := with_values(arguments[0], own | {"sample_weight": weights})).answer()
         rows = centred_rows(own["X"], weights, call.options.fit_intercept)
         flat = _unsettled(one, result.status, *rows, *[roundoff(own["X"])] * 2)
@@ -218,7 +215,7 @@ def _of_segment(windows: Windows, segment: int, data: Data) -> tuple[Sums, Array
     first, kept = emptied(jax.tree.map(lambda x: x[0], rows)), None
     if segment < length:
         shares = present[middle].astype(y.dtype) * (
-            1 if data.age is None else _kept(data.age[middle])
+            1 if data.age is None else kept_shares(data.age[middle])
         )
         weights = data.sample_weight[middle] * shares
         shared = of_rows(_MOST_SEGMENTS, data.X[middle], y[middle], weights)

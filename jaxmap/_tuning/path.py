@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._data.problem import Options, Problem, blank
-from jaxmap._fit import fitted, with_correlation
+from jaxmap._fit import fitted, flagged_at_edge, with_correlation
 from jaxmap._model import combinations
 from jaxmap._model.doubles import entry_point
 from jaxmap._model.fields import FACTORS, POSITIVE, array
@@ -98,10 +98,11 @@ class Tracing(Goal):
         return spread_out(problem, self.scales)
 
     def answer(self, call: Call) -> Path:
-        call, factors, noise = with_correlation(call)[0], self.scales, call.model.noise.scale
+        (call, shaped), factors, noise = with_correlation(call), self.scales, call.model.noise.scale
         if factors is None:
             factors = _default_factors(may_be_unpenalised(call.model.prior), call)
         fit = fitted(call.toward(Tracing(factors)), _with_last_axis(noise))
+        fit = flagged_at_edge(fit, shaped, own_axes=1)
         return Path(_reported(self.scales is None, factors, fit), fit)
 
 

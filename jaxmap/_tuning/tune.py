@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmap._data.problem import Problem, blank
-from jaxmap._fit import Fitting, fitted, with_correlation
+from jaxmap._fit import Fitting, fitted, flagged_at_edge, with_correlation
 from jaxmap._linalg.elementwise import over
 from jaxmap._model import combinations
 from jaxmap._model.doubles import entry_point
@@ -143,8 +143,8 @@ class Tuning(Goal):
         return problem._replace(extra=Candidates(self.scales, folds))
 
     def answer(self, call: Call) -> Tuned:
-        model = (call := with_correlation(call)[0]).model
-        noise = replace(model.noise, unknown=None)
+        call, shaped = with_correlation(call)
+        model, noise = call.model, replace(call.model.noise, unknown=None)
         if model.noise.unknown is not None and model.likelihood is not None:
             noise = Noise(call.toward(Fitting()).solve(FIT).noise)
         settings = self.settings._replace(maybe_flat=may_be_unpenalised(model.prior))
@@ -154,6 +154,7 @@ class Tuning(Goal):
         fit = fitted(
             with_values(call.toward(Fitting(), noise=noise), changed), tuned["noise_scale"]
         )
+        fit = flagged_at_edge(fit, shaped)
         tuned, score, status, at_edge, curve = _blank_invalid(tuned, choice, fit)
         # The caller's own arrays may be refilled.
         prior = mapped(

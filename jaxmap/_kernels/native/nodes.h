@@ -1,5 +1,4 @@
-// A polynomial through Chebyshev's nodes: its maximum, and three points that stand for the density
-// of which it is the logarithm. The method is that of `_statistics/nuisance.py`.
+// The maximum of a polynomial through Chebyshev's nodes, as in `_statistics/nuisance.py`.
 #pragma once
 #include <algorithm>
 #include <cmath>
@@ -23,7 +22,6 @@ class Nodes {
  public:
   const int count;
   Row<double> coordinates;
-  double top = 0, points[3] = {}, weights[3] = {};
 
   Nodes(int count, Arena& arena)
       : to_grid(arena.matrix<double>(count, kGrid)),
@@ -43,7 +41,7 @@ class Nodes {
       to_grid[k].fill(kGrid, 0), differences[k].fill(count, 0);
     }
     for (int g = 0; g < kGrid; ++g) {
-      grid.put(g, low + (high - low) * g / (kGrid - 1)), interpolation(next, grid[g]);
+      grid.put(g, g + 1 < kGrid ? low + step * g : high), interpolation(next, grid[g]);
       for (int k = 0; k < count; ++k) to_grid[k].put(g, next[k]);
     }
     for (int i = 0; i < count; ++i)
@@ -66,8 +64,7 @@ class Nodes {
     for (int k : parts<double>(count)) shares.set(k, shares(k) * unit);
   }
 
-  // Finds `top`, and returns the curvature there.
-  OUTLINE double maximise(Row<double> values) {
+  OUTLINE double maximum(Row<double> values) {
     combine(on_grid, Into::kReplace, values, to_grid, count, kGrid);
     int best = 0;
     for (int g = 0; g < kGrid; ++g) {
@@ -87,39 +84,7 @@ class Nodes {
     };
     for (int turn = 0; turn < kNewtonSteps && terms[2] < -kFaint; ++turn)
       move = std::clamp(move - at_move(1) / lesser(at_move(2), terms[2] / 4), -step, step);
-    top = std::clamp(grid[best] + move, low, high);
-    return at_move(2);
-  }
-
-  // Finds `points` and `weights`. An even density is folded onto the positive side.
-  OUTLINE void integrate(Row<double> log_density, double curvature, bool is_even) {
-    double mean = top, variance = -1 / curvature, skew = 0, kurtosis = 3;
-    if (!(curvature * step * step < -1)) {
-      combine(on_grid, Into::kReplace, log_density, to_grid, count, kGrid);
-      const double most = *std::max_element(on_grid.entries, on_grid.entries + kGrid);
-      Doubles total = 0, moments[3] = {0, 0, 0};
-      for (int g : parts<double>(kGrid)) {
-        const Doubles place = indices<double>(g), mass = exponential(on_grid(g) - most);
-        Doubles share = where((place == 0) | (place == kGrid - 1), Doubles(0.5), 1);
-        if (is_even) share = where(grid(g) > 0, share * 2, where(grid(g) < 0, 0, share));
-        on_grid.set(g, where(place < kGrid, share * mass, 0)), total = total + on_grid(g);
-      }
-      mean = inner(on_grid, grid, kGrid) / sum(total);
-      for (int g : parts<double>(kGrid)) {
-        Doubles term = on_grid(g) * (grid(g) - mean);
-        for (Doubles& moment : moments) term = term * (grid(g) - mean), moment = moment + term;
-      }
-      variance = greater(sum(moments[0]) / sum(total), step * step / 100);
-      skew = sum(moments[1]) / sum(total) / (variance * square_root(variance));
-      kurtosis = greater(sum(moments[2]) / sum(total) / (variance * variance), 1 + skew * skew);
-    }
-    const double reach = square_root(kurtosis - 0.75 * skew * skew);
-    const double places[] = {skew / 2 - reach, 0, skew / 2 + reach};
-    for (int k = 0; k < 3; ++k) {
-      points[k] = std::clamp(mean + square_root(variance) * places[k], low, high);
-      if (k != 1) weights[k] = 1 / (2 * reach * magnitude(places[k]));
-    }
-    weights[1] = greater(1 - weights[0] - weights[2], 0.0);
+    return std::clamp(grid[best] + move, low, high);
   }
 };
 

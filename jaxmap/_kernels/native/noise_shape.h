@@ -10,16 +10,16 @@ namespace JAXMAP_BUILD {
 
 template <class In, class Real>
 class NoiseShapeRung : Shaped {
-  static constexpr double kPriorPower = 0.6, kInputRoundings = 4;
+  static constexpr double kInputRoundings = 4;
 
   Basis<In> basis;
   const int n, m, most_terms;
   Nodes nodes;
   NodeMatrices hessians;
   // Kind k has the terms from `starts[k]` on. The first kind is the prior's.
-  Matrix<double> design, precisions, gram, sides;
+  Matrix<double> design, precisions, gram, sides, shifts;
   Row<double> terms, roots, totals, means, slope;
-  Row<double> log_volumes, log_prior, energies, evidence, log_variances, shares, at_top;
+  Row<double> log_volumes, energies, evidence, misfits;
   int *starts, *order, *partner;
   int kinds = 0, units = 0, ends[2] = {};  // the units are pairs of neighbours, or groups
   double heaviest = 1;
@@ -40,11 +40,11 @@ class NoiseShapeRung : Shaped {
         precisions(
             arena.matrix<double>(has(shape, kLabels) ? n + 2 : 3 * std::sqrt(n) + 4, nodes.count)),
         gram(arena.matrix<double>(m, m)),
-        sides(arena.matrix<double>(m, nodes.count)) {
+        sides(arena.matrix<double>(m, nodes.count)),
+        shifts(arena.matrix<double>(nodes.count, m)) {
     terms = arena.row<double>(most_terms), slope = arena.row<double>(m);
     for (auto row : {&roots, &totals, &means}) *row = arena.row<double>(basis.size);
-    for (auto row :
-         {&log_volumes, &log_prior, &energies, &evidence, &log_variances, &shares, &at_top})
+    for (auto row : {&log_volumes, &energies, &evidence, &misfits})
       *row = arena.row<double>(nodes.count);
     starts = arena.take<int>(2 * n + 3), order = arena.take<int>(n), partner = arena.take<int>(n);
   }
@@ -55,9 +55,9 @@ class NoiseShapeRung : Shaped {
       const Dataset<In>& data = cursor.data;
       nodes.span(*data[kLower], *data[kUpper]);
       if (basis.adopt(data)) prepare(data);
-      const bool done = basis.is_regular || !basis.rows;
-      if (done) answer(data, basis.is_regular && basis.fit(data) && weigh_nodes(data));
-      *data.integer(kStatus) = done ? kConverged : kUnfinished, unfinished |= !done;
+      const bool is_telling = basis.is_regular && basis.fit(data) && weigh_nodes(data);
+      const int status = basis.is_regular || !basis.rows ? answer(data, is_telling) : kUnfinished;
+      *data.integer(kStatus) = status, unfinished |= status == kUnfinished;
     }
     return unfinished;
   }
@@ -93,10 +93,6 @@ class NoiseShapeRung : Shaped {
       ends[1] = i;
     }
     auto rho = [](Doubles x) { return 1 - 2 / (exponential(x * 2) + 1); };
-    for (int k : parts<double>(nodes.count)) {
-      const Doubles own = rho(nodes.coordinates(k));
-      log_prior.set(k, logarithm(1 - own * own) * kPriorPower);
-    }
     add_kind(2 * (basis.rows > 0), [](Doubles, int) { return Doubles(0.5); });
     each_run([&](int i) { return i - partner[i]; },
              [&](int gap, int count) {
@@ -121,19 +117,15 @@ class NoiseShapeRung : Shaped {
     for (int i = 0; i < n; ++i)
       if (totals[i] > 0) order[units++] = i;
     heaviest = heaviest > 0 ? heaviest : 1;
-    log_prior.fill(nodes.count, Digits<double>::kRoundoff * Digits<double>::kRoundoff);
     add_kind(n, [](Doubles, int) { return Doubles(1); });
     each_run([&](int i) { return totals[i]; },
              [&](double total, int count) {
                add_kind(count, [&](Doubles x, int k) {
                  const Doubles share = 1 / (1 + (exponential(x) - 1) * (total / heaviest));
                  log_volumes.set(k, log_volumes(k) + logarithm(share) * (count / 2.0));
-                 log_prior.set(k, log_prior(k) + share * share * (total * total * count));
                  return share;
                });
              });
-    for (int k : parts<double>(nodes.count))
-      log_prior.set(k, logarithm(log_prior(k)) * 0.5 + nodes.coordinates(k));
   }
 
   // Writes the `terms` of one of the basis's vectors.
@@ -214,11 +206,10 @@ class NoiseShapeRung : Shaped {
     const double sigma = *data[has(shape, kSigma) ? kSigma : kNoise];
     const double dof = has(shape, kSigma) ? *data[kSigmaDof] : __builtin_inf();
     for (int k : parts<double>(nodes.count)) {
-      const bool learns = is_finite(dof);
-      log_variances.set(k, learns ? logarithm(energies(k) + dof * sigma * sigma) : 0);
-      const Doubles misfit = learns ? log_variances(k) * (dof + basis.rows - basis.flats)
-                                    : energies(k) / (sigma * sigma);
-      evidence.set(k, log_volumes(k) - misfit * 0.5);
+      misfits.set(k, is_finite(dof) ? logarithm(energies(k) + dof * sigma * sigma) *
+                                          (dof + basis.rows - basis.flats)
+                                    : energies(k) / (sigma * sigma));
+      evidence.set(k, log_volumes(k) - misfits(k) * 0.5);
     }
     for (int k = 0; k < nodes.count; ++k)
       if (!(energies[k] > 0 && is_finite(energies[k] + evidence[k]))) return false;
@@ -227,34 +218,27 @@ class NoiseShapeRung : Shaped {
     return true;
   }
 
-  OUTLINE void answer(const Dataset<In>& data, bool is_telling) {
+  // `optimality`, `sums`, `slope` and `coef` are the fields of a `Nuisance`.
+  OUTLINE int answer(const Dataset<In>& data, bool is_telling) {
     if (!is_telling) evidence.fill(nodes.count, 0);
-    const double curvature = nodes.maximise(evidence);
-    if (is_even) nodes.top = magnitude(nodes.top);
-    for (int k : parts<double>(nodes.count)) evidence.set(k, evidence(k) + log_prior(k));
-    nodes.integrate(evidence, curvature, is_even);
-    *data[kSigmaFound] =
-        has(shape, kLabels) ? std::expm1(nodes.top) / heaviest : std::tanh(nodes.top);
-    nodes.interpolation(at_top, nodes.top);
-    for (int point = 0; point < 3; ++point) {
-      In* const shifts = data[kCoef] + point * (p + 1);
-      data[kSums][point] = nodes.points[point], data[kSums][3 + point] = nodes.weights[point];
-      data[kSums][6 + point] = 0, std::fill_n(shifts, p + 1, In(0));
+    const double found = nodes.maximum(evidence), top = is_even ? magnitude(found) : found;
+    const bool has_groups = has(shape, kLabels);
+    if (has_groups && top > nodes.coordinates[nodes.count - 1]) return kUnfinished;
+    *data[kSigmaFound] = has_groups ? std::expm1(top) / heaviest : std::tanh(top);
+    if (has(shape, kCoef)) write_nodes(data, is_telling), *data[kOptimality] = top;
+    return has_groups || magnitude(top) < *data[kUpper] ? kConverged : kIllConditioned;
+  }
+
+  OUTLINE void write_nodes(const Dataset<In>& data, bool is_telling) {
+    const Matrix<double> to_coef = {basis.columns.entries + basis.tail, basis.columns.stride};
+    if (is_telling) multiply(shifts, Into::kReplace, transposed(sides), to_coef, nodes.count, m, m);
+    for (int k = 0; k < nodes.count; ++k) {
+      In* const out = data[kCoef] + Index(k) * (p + 1);
+      data[kSums][k] = evidence[k], data[kSlope][k] = 0, std::fill_n(out, p + 1, In(0));
       if (!is_telling) continue;
-      nodes.interpolation(shares, nodes.points[point]);
-      for (int k : parts<double>(nodes.count)) shares.set(k, shares(k) - at_top(k));
-      auto change = [&](Row<double> values) {
-        Doubles total = 0;
-        for (int k : parts<double>(nodes.count))
-          total = total + where(shares(k) == 0, 0, shares(k) * values(k));
-        return sum(total);
-      };
-      data[kSums][6 + point] = change(log_variances);
-      for (int j = 0; j < m; ++j) slope.put(j, change(sides[j]));
-      const Matrix<double> to_coef = {basis.columns.entries + basis.tail, basis.columns.stride};
-      combine(basis.along, Into::kReplace, slope, to_coef, m, m);
-      std::copy_n(basis.along.entries, p, shifts);
-      if (shape.fit_intercept) shifts[p] = basis.along[p] - inner(basis.along, basis.mean, m);
+      data[kSlope][k] = misfits[k] - misfits[nodes.count - 1];
+      std::copy_n(shifts[k].entries, p, out);
+      if (shape.fit_intercept) out[p] = shifts[k][p] - inner(shifts[k], basis.mean, m);
     }
   }
 };

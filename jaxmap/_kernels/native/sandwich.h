@@ -16,7 +16,7 @@ class SandwichRung : Shaped {
   const int n, m;
   // A response is what a unit of each row's weighted residual does to one coefficient.
   Matrix<double> responses, moves, joint;
-  Row<double> gains, pulls, shift;
+  Row<double> gains, pulls, totals, shift;
   double dof = 0, factor = 1;
   bool is_usable = false;
 
@@ -33,6 +33,7 @@ class SandwichRung : Shaped {
         joint(arena.matrix<double>(p + 1, p + 1)),
         gains(arena.row<double>(n)),
         pulls(arena.row<double>(n)),
+        totals(arena.row<double>(n)),
         shift(arena.row<double>(p)) {}
 
   bool run(const Job& job, Index first, Index last, bool) {
@@ -63,13 +64,14 @@ class SandwichRung : Shaped {
     dof = basis.rows - sum(leverages);
     factor = is_hc3 ? 1 : basis.rows / dof / (*data[kParameter] + 1.0);
     if (has(shape, kLabels)) {
-      pulls.fill(n, 0);
+      double clusters = 0;
+      totals.fill(n, 0);
       for (int i = 0; i < n; ++i) {
         if (gains[i] == 0) continue;
         if (data[kLabels][i] < 0) return false;
-        pulls.put(data[kLabels][i], 1);
+        double& total = totals.entries[int(data[kLabels][i])];
+        clusters += total == 0, total += gains[i];
       }
-      const double clusters = inner(pulls, pulls, n);
       factor = clusters / (clusters - 1) * (basis.rows - 1) / dof, dof = clusters - 1;
     }
     return dof > 0.5;
@@ -163,7 +165,21 @@ class SandwichRung : Shaped {
     }
     put_pair(data[kSums], data[kSums] + 1, level);
     data[kSums][2] = greater(joint[p][p] * joint[p][p], Digits<double>::kRoundoff * level_variance);
-    data[kSums][3] = dof;
+    data[kSums][3] = dof, data[kSums][4] = has(shape, kLabels) ? shared_noise(data) : 0;
+  }
+
+  // By the analysis of variance. `totals` has each cluster's weight.
+  OUTLINE double shared_noise(const Dataset<In>& data) const {
+    const Row<double> sums = moves[0];
+    double between = 0, whole = 0;
+    sums.fill(n, 0);
+    for (int i = 0; i < n; ++i)
+      if (gains[i] != 0)
+        sums.entries[int(data[kLabels][i])] += pulls[i], whole += pulls[i] * basis.residual[i];
+    for (int i = 0; i < n; ++i) between += totals[i] > 0 ? sums[i] * sums[i] / totals[i] : 0;
+    const double within = (whole - between) * dof;
+    between *= basis.rows - (dof + 1);
+    return between > 0 ? greater(1 - within / between, 0.0) : 0;
   }
 };
 

@@ -58,12 +58,13 @@ class WindowsRung : Shaped {
   static constexpr double kFaint = 1e-280, kClear = 1e-240;
   // A column has a part in a dependence if it has more than this share of the squares.
   static constexpr double kLeastShare = 1e-12, kClearPart = 100;
+  static constexpr double kNegligible = 1e-9;  // degrees of freedom
 
   // Only every `segment`th tail is kept, and those between are found again when they are due.
   const Index window, blocks, segment, segments, size;
   const double rounding = 4 * Digits<double>::kRoundoff * (p + 2 + square_root(double(window)));
-  Stored *head, *marks, *tails, *values, *row, *base, *unpinned, *flat, *blanks, *squares, *coef,
-      *work, *ridges;
+  Stored *head, *faded, *marks, *tails, *values, *row, *base, *unpinned, *flat, *blanks, *squares,
+      *coef, *work, *ridges;
   Doubles squared_terms;  // the squared length of y and of the terms of its fit, about the anchors
   Dataset<In> data[kWidth];
   Index starts[kWidth];
@@ -79,11 +80,12 @@ class WindowsRung : Shaped {
         segments((window + segment - 1) / segment),
         size(Scatter::size(p)) {
     // Measured for a lone thread, this is its share of what the warp takes.
-    const Index entries = (1 + segments + segment) * size + 10 * (p + 1);
+    const Index entries = (1 + has_faded() + segments + segment) * size + 10 * (p + 1);
     head = arena.lanes == 1 ? reinterpret_cast<Stored*>(arena.take<double>(entries))
                             : arena.take<Stored>(entries);
     if (!kOnGpu && !head) return;
-    marks = head + size, tails = marks + segments * size, values = tails + segment * size;
+    faded = head + size, marks = faded + has_faded() * size, tails = marks + segments * size,
+    values = tails + segment * size;
     row = values + p + 1, base = row + p + 1, unpinned = base + p + 1, flat = unpinned + p + 1;
     blanks = flat + p + 1, squares = blanks + p + 1, coef = squares + p + 1, work = coef + p + 1;
     ridges = work + p + 1;
@@ -104,7 +106,7 @@ class WindowsRung : Shaped {
         for (Index i = end_of(s) - 1; i >= s * segment; --i)
           take(marks + (s - 1) * size, i - window);
       }
-      fill(head, size, 0.0);
+      fill(head, (1 + has_faded()) * size, 0.0);
       for (Index s = 0; s < segments; ++s) roll(s);
     }
     return false;
@@ -116,6 +118,8 @@ class WindowsRung : Shaped {
     return huge * huge;
   }
   static INLINE double nan() { return 0 * infinity(); }
+  // Errors under a decay also need `faded`: the rows with the squares of what they have kept.
+  INLINE bool has_faded() const { return has(shape, kAge) && has(shape, kStd); }
   INLINE Index end_of(Index s) const { return lesser((s + 1) * segment, window); }
 
   // The prior, as the rows that every tail starts from. Coefficients are measured from `base`.
@@ -149,7 +153,8 @@ class WindowsRung : Shaped {
       take(tails + (i - 1) * size, first + i - window);
     }
     for (Index i = 0; i < count; ++i) {
-      if (has(shape, kAge)) decay(Scatter(head, p), first + i);
+      if (has(shape, kAge)) decay(Scatter(head, p), first + i, 1);
+      if (has_faded()) decay(Scatter(faded, p), first + i, 2), take(faded, first + i);
       take(head, first + i);
       const Scatter part(head, p), whole(tails + i * size, p);
       add(whole, part.anchor, part.mean, part.counts[Scatter::kTotal]);
@@ -166,10 +171,11 @@ class WindowsRung : Shaped {
     }
   }
 
-  OUTLINE void decay(const Scatter& part, Index distance) {
+  OUTLINE void decay(const Scatter& part, Index distance, double power) {
     constexpr double kLog2 = 0.6931471805599453;
     const Doubles kept = exponential(Doubles::make([&](int k) {
-      return -kLog2 * data[k][kAge][lesser<Index>(starts[k] + distance, Index(shape.n) - 1)];
+      return -kLog2 * power *
+             data[k][kAge][lesser<Index>(starts[k] + distance, Index(shape.n) - 1)];
     }));
     const auto shrink = [&](Stored& value) { value = value * kept; };
     for (int j = 0; j <= p; ++j) shrink(*row_of(part, j));
@@ -416,6 +422,49 @@ class WindowsRung : Shaped {
     }
   }
 
+  // Solves `UᵀDU coef = coef`.
+  INLINE void divide(const Scatter& whole) {
+    for (int j = 0; j < p; ++j) {
+      const Stored* upper = row_of(whole, j) - j;
+      for (int l = j + 1; l < p; ++l) coef[l] = multiply_add(-upper[l], coef[j], coef[l]);
+      coef[j] = where(upper[j] > 0, coef[j] / upper[j], 0);
+    }
+    for (int j = p - 1; j >= 0; --j) {
+      const Stored* upper = row_of(whole, j) - j;
+      for (int l = j + 1; l < p; ++l) coef[j] = multiply_add(-upper[l], coef[l], coef[j]);
+    }
+  }
+
+  // Under a decay, the variance of an estimate that weighs each row by `level + v · (x - mean)`.
+  OUTLINE Doubles spread(const Scatter& whole, const Stored* v, int count, Doubles level) const {
+    const Scatter twice(faded, p);
+    Doubles sum = 0;
+    for (int j = 0; j < count; ++j) {
+      const Stored* upper = row_of(twice, j) - j;
+      Doubles along = v[j];
+      for (int l = j + 1; l < count; ++l) along = multiply_add(upper[l], v[l], along);
+      sum = sum + upper[j] * along * along + ridges[j] * v[j] * v[j];
+      level = level + v[j] * (twice.anchor[j] - whole.anchor[j] + (twice.mean[j] - whole.mean[j]));
+    }
+    return multiply_add(twice.counts[Scatter::kTotal] * level, level, sum);
+  }
+
+  // Puts such variances in `work`. Returns what the residuals' freedom gains by the decay.
+  OUTLINE Doubles decayed_errors(const Scatter& whole) {
+    const Doubles level = shape.fit_intercept ? 1 / whole.counts[Scatter::kTotal] : Doubles(0);
+    Doubles gain = double(shape.fit_intercept) - Scatter(faded, p).counts[Scatter::kTotal] * level;
+    for (int j = 0; j <= p; ++j) {
+      for (int k = 0; k < p; ++k)
+        coef[k] = j < p ? Doubles(j == k) : -(whole.anchor[k] + whole.mean[k]);
+      divide(whole), work[j] = spread(whole, coef, p, j < p ? Doubles(0) : level);
+      if (j == p) break;
+      const Doubles pivot = row_of(whole, j)[0];
+      invert_column(whole, j);
+      gain = gain + where(pivot > 0, 1 - spread(whole, row, j + 1, 0) / pivot, 0);
+    }
+    return gain;
+  }
+
   // `std` has the coefficients' and then the intercept's, at noise 1. `sums` has the length of the
   // residual, its error, its degrees of freedom, and the length of the fit's terms about 0.
   OUTLINE void report_errors(const Scatter& whole, Index distance) {
@@ -436,10 +485,17 @@ class WindowsRung : Shaped {
       work[p] = multiply_add(level * level, inverse, work[p]);
       freedom = freedom - where(pivot > 0, flat[j], 0), levels = multiply_add(term, term, levels);
     }
+    Doubles worth = 1;  // of each unit of weight, in rows
+    if (has_faded()) {
+      const Doubles twice = Scatter(faded, p).counts[Scatter::kLiveRows];
+      worth = where(twice > 0, whole.counts[Scatter::kLiveRows] / twice, 1);
+      freedom = freedom + decayed_errors(whole),
+      freedom = where(freedom > kNegligible, freedom * worth, 0);
+    }
     for (int j = 0; j <= p; ++j) work[j] = where(blanks[j] == 0, square_root(work[j]), infinity());
     const double widening = greater(1.0, rounding / Digits<In>::kRoundoff);
-    const Doubles sums[] = {square_root(row_of(whole, p)[0]), rounding * square_root(squared_terms),
-                            maximum(freedom, Doubles(0)),
+    const Doubles sums[] = {square_root(row_of(whole, p)[0] * worth),
+                            rounding * square_root(squared_terms), maximum(freedom, Doubles(0)),
                             widening * square_root(multiply_add(total, levels, squared_terms))};
     for (int k = 0; k < kWidth; ++k) {
       const Index i = starts[k] + distance;

@@ -92,6 +92,10 @@ class Likelihood:
         """The sign of the direction in which each loss falls for ever, or 0."""
         return jnp.zeros_like(y)
 
+    def _with_pseudocounts(self, rows: Observed, leverage: Array) -> Observed:
+        """The rows whose likelihood has Firth's penalty in it, at these leverages."""
+        return rows
+
     def _classes(self, y: Array, present: Array) -> Array | None:
         """Which rows are of one class, if folds must share out two classes evenly."""
         return None

@@ -6,6 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmap._linalg.elementwise import ratio
 from jaxmap._model.likelihoods.base import Likelihood, Observed
 from jaxmap._runtime.pytree import pytree
 
@@ -67,3 +68,9 @@ class Bernoulli(Likelihood):
 
     def _open_side(self, y: Array) -> Array:
         return (y == 1).astype(y.dtype) - (y == 0).astype(y.dtype)
+
+    def _with_pseudocounts(self, rows: Observed, leverage: Array) -> Observed:
+        weights = rows.weights + leverage
+        return rows._replace(
+            y=ratio(rows.weights * rows.y + leverage / 2, weights), weights=weights
+        )

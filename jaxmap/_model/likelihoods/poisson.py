@@ -6,7 +6,7 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmap._linalg.elementwise import LOG_ROOT_2PI
+from jaxmap._linalg.elementwise import LOG_ROOT_2PI, ratio
 from jaxmap._model.distributions import stirling_remainder
 from jaxmap._model.likelihoods.base import Likelihood, Observed
 from jaxmap._runtime.pytree import pytree
@@ -54,3 +54,6 @@ class Poisson(Likelihood):
 
     def _open_side(self, y: Array) -> Array:
         return -(y == 0).astype(y.dtype)
+
+    def _with_pseudocounts(self, rows: Observed, leverage: Array) -> Observed:
+        return rows._replace(y=rows.y + ratio(leverage / 2, rows.weights))

@@ -42,13 +42,12 @@ class UnknownNoise:
         scale = jnp.where(dof + freedom > 0, square_root(variance), jnp.inf)
         return jnp.where(certain, self.scale, scale)
 
-    def _profile(self, energies: Array, freedom: Array) -> tuple[Array, Array]:
-        """For several positive energies: `_log_evidence` less a constant, and the log of σ²."""
+    def _misfits(self, energies: Array, freedom: Array) -> Array:
+        """For several positive energies, minus twice `_log_evidence`, less that of the last."""
         certain = jnp.isposinf(self.dof)
         dof = jnp.where(certain, 0, self.dof)
-        logs = jnp.log(dof * self.scale**2 + energies)
-        evidence = jnp.where(certain, energies / self.scale**2, (dof + freedom) * logs) / -2
-        return evidence, jnp.where(certain, 0, logs)
+        logs = jnp.log((dof * self.scale**2 + energies) / (dof * self.scale**2 + energies[-1]))
+        return jnp.where(certain, (energies - energies[-1]) / self.scale**2, (dof + freedom) * logs)
 
     def _log_evidence(self, energy: Array, freedom: Array) -> Array:
         """The log of the prior mean of `σ^-freedom · exp(-energy / 2σ²)`."""
