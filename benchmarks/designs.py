@@ -92,8 +92,8 @@ def _clusters(rng: Generator, is_plenty: bool) -> tuple[Design, np.ndarray]:
     labels = labels if spread else np.arange(5 * count) // 5
     is_between = rng.random() < 0.75
     design = _design(rng, labels if is_between else np.arange(len(labels)), is_plenty)
-    where = f"{'between' if is_between else 'within'} {count} clusters of up to {np.bincount(labels).max()}"
-    return design._replace(name=f"{design.name} {where}"), labels
+    where, largest = "between" if is_between else "within", np.bincount(labels).max()
+    return design._replace(name=f"{design.name} {where} {count} clusters of ≤ {largest}"), labels
 
 
 def _noise_sizes(rng: Generator, design: Design, units: np.ndarray) -> tuple[str, np.ndarray]:

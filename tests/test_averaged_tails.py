@@ -43,10 +43,15 @@ MODELS = {
 
 def averages(y, points, null=0):
     """The log tails of each coefficient on either side of `null`, and of F for the first two."""
-    fits, priors = zip(*((generalised(DESIGN, y, cov), prior) for cov, prior in points))
-    weights = special.log_softmax([prior - x.deviance / 2 for x, prior in zip(fits, priors)])
+    fits, priors = zip(
+        *((generalised(DESIGN, y, cov), prior) for cov, prior in points), strict=True
+    )
+    weights = special.log_softmax(priors - np.array([x.deviance for x in fits]) / 2)
     t = np.array([(x.coef[:3] - null) / np.sqrt(x.cov.diagonal()[:3]) for x in fits])
     f = np.array([x.coef[:2] @ np.linalg.solve(x.cov[:2, :2], x.coef[:2]) / 2 for x in fits])
+    best = min(fits, key=lambda x: x.deviance)
+    moves = np.array([x.coef[:2] - best.coef[:2] for x in fits])
+    f /= 1 + np.exp(weights) @ np.sum(moves @ np.linalg.inv(best.cov[:2, :2]) * moves, 1)
     logs = stats.t.logsf(t, N - 4), stats.t.logsf(-t, N - 4), stats.f.logsf(f, 2, N - 4)[:, None]
     return [special.logsumexp(weights[:, None] + x, 0) for x in logs]
 

@@ -32,21 +32,21 @@ MODELS = {
 }
 
 
-def both_ways(monkeypatch, kernel, function):
-    """The function's values where the kernel finishes every dataset, and where none serves."""
-    statuses, run = [], call.run
+def both_ways(monkeypatch, kernels, function):
+    """The function's values where the kernels finish every dataset, and where none serves."""
+    called, run = set(), call.run
 
     def watched(name, *arguments, **settings):
         found = run(name, *arguments, **settings)
-        if name == kernel:
-            statuses.append(None)
+        if name in kernels:
+            called.add(name)
             found["status"] = jax.numpy.maximum(found["status"], 0)  # so no fallback can mend it
         return found
 
     monkeypatch.setattr(call, "run", watched)
     jax.clear_caches()
     quick = function()
-    assert statuses
+    assert called == set(kernels)
     monkeypatch.setattr(call, "has_basis", lambda *_: False)
     jax.clear_caches()
     slow = function()
@@ -61,11 +61,12 @@ def test_a_posterior(name, dtype, monkeypatch):
         belief = jm.posterior(dtype(X), dtype(Y), PRIOR, **model)
         test, predicted = belief.t_test([1, 20, 0]), belief.predictive(dtype(X[:2]), noise=False)
         found = belief.autocorrelation, belief.random_scale, belief.std, test.std, test.dof
+        found += (test.p_value,)
         constant = slice(int(model["fit_intercept"]), None)  # whose errors are only rounding
         return belief.status, *(x[constant] for x in (*found, *predicted, belief.intercept_std))
 
-    kernel = "Sandwich" if "errors" in MODELS[name] else "NoiseShape"
-    for quick, slow in both_ways(monkeypatch, kernel, values):
+    kernels = ["Sandwich", "Correction"] if "errors" in MODELS[name] else ["NoiseShape"]
+    for quick, slow in both_ways(monkeypatch, kernels, values):
         assert_allclose(quick, slow, 2e-3 if dtype is np.float32 else 1e-6, 1e-9)
 
 
@@ -78,7 +79,7 @@ def test_dispersions(dtype, monkeypatch):
         found = jm.pool_dispersion(dtype(X), dtype(counts), X[:, 0] / 9, WEIGHTS[2], True)
         return found.dispersion, found.dof
 
-    for quick, slow in both_ways(monkeypatch, "Dispersions", values):
+    for quick, slow in both_ways(monkeypatch, ["Dispersions"], values):
         assert_allclose(quick, slow, 2e-3 if dtype is np.float32 else 1e-6)
 
 

@@ -152,7 +152,7 @@ def _instruction_set(shape: plan.Shape) -> int:
     narrow |= shape.interleaved > 0 and shape.p > _WIDEST_FULLY_INTERLEAVED
     narrow &= not (shape.likelihood or shape.window)  # which work along the rows
     # These have a test, or a row, in each lane.
-    narrow &= table.SOLVERS[shape.kernel].header not in ("tails.h", "scores.h")
+    narrow &= table.SOLVERS[shape.kernel].header not in ("tails.h", "scores.h", "correction.h")
     return min(library.instruction_set(), library.AVX2 if narrow else library.AVX512)
 
 

@@ -65,7 +65,7 @@ class _Mixture(NamedTuple):
 
     log_weights: Array
     log_variances: Array  # of each contrast, with the noise's
-    at: Callable[[Array], Array]  # takes values at the nodes to the estimate and then the points
+    shares: Array  # takes values at the nodes to the estimate, and then to the points
     is_lost: Array  # for each contrast
 
 
@@ -129,22 +129,22 @@ def _mixture(nodes: Nodes, given: _AtNodes, nuisance: Nuisance, dof: Array) -> _
     low, high = (jnp.arcsinh((end - estimate) / unit) for end in (low, high))
     places = low + (high - low) * (places + 1) / 2
     points, sizes = estimate + unit * jnp.sinh(jnp.pad(places, (1, 0))), sizes * jnp.cosh(places)
-    at, (gain, fall) = partial(dot, weights_at(points)), beyond(points)
-    own = at(ends := jnp.column_stack([density, logs + (misfits / dof)[:, None]]))
+    shares, (gain, fall) = weights_at(points), beyond(points)
+    own = dot(shares, ends := jnp.column_stack([density, logs + (misfits / dof)[:, None]]))
     log_weights, variances = (own[:, 0] + gain)[1:] + jnp.log(sizes), own[:, 1:] + fall[:, None]
     if extends:
         variances += jnp.log1p(jnp.expm1(jnp.maximum(points - last, 0))[:, None] * growth[None])
     slopes = jnp.stack([ends[0] - ends[1], ends[-1] - ends[-2]]) / gap
     is_lost = ((slopes[:, :1] > _RISING_DENSITY) & (slopes[:, 1:] > _RISING_VARIANCE)).any(0)
     log_weights -= logsumexp(log_weights)
-    return _Mixture(log_weights, variances[1:] - variances[:1], at, is_lost & (not extends))
+    return _Mixture(log_weights, variances[1:] - variances[:1], shares, is_lost & (not extends))
 
 
 def _of_three(nodes: Nodes, given: _AtNodes, points: ThreePoints) -> _Mixture:
     logs = dot(nodes.interpolation(points.coordinates), given.log_variances)
     logs += points.log_variances[:, None]
-    at = partial(jnp.pad, pad_width=((1, 0), (0, 0)))
-    return _Mixture(jnp.log(points.weights), logs, at, jnp.zeros_like(given.counts))
+    shares = jnp.eye(4, 3, -1, logs.dtype)  # its shifts are at the points already
+    return _Mixture(jnp.log(points.weights), logs, shares, jnp.zeros_like(given.counts))
 
 
 class _Effects(NamedTuple):
@@ -165,7 +165,7 @@ def _effects(nodes: Nodes, given: _AtNodes, nuisance: Any, dof: Array, std: Arra
     shifts = (
         shifts[:, :-1] if contrasts is None else dot(shifts[:, : contrasts.shape[1]], contrasts.T)
     )
-    found, usable = mixture.at(shifts), (std > 0) & jnp.isfinite(std)
+    found, usable = dot(mixture.shares, shifts), (std > 0) & jnp.isfinite(std)
     moves = jnp.where(usable[None], found[1:] - found[:1], 0) / jnp.where(usable, std, 1)[None]
     weights = jnp.exp(mixture.log_weights)
     doubts = variance_over(weights[None], mixture.log_variances.T) + _MOVEMENT * dot(
@@ -210,16 +210,18 @@ def _f_test(options: Options, nodes: Nodes, given: _AtNodes, own: tuple) -> tupl
     lowered = jnp.where((mixture.is_lost & given.counts).any(), 0, lowered_dof(dof, doubt))
     if isinstance(nuisance, ThreePoints):
         return lowered, lowered
-    effect = (effect[None] + effects.shifts) / (scale * given.design.basis.sigma)
-    parts = jnp.einsum("ki,kij->kj", effect, given.to_independent, precision="highest")
-    parts = jnp.where(given.counts[None], parts, 0)
-    parts = mixture.at(parts) * jnp.exp(-mixture.at(given.log_variances)[:1] / 2)
+    shares, unit = mixture.shares, scale * given.design.basis.sigma
+    sizes = jnp.where(given.counts, jnp.exp(-dot(shares[0], given.log_variances) / 2) / unit, 0)
+    whitening = given.to_independent * sizes[None, None]
+    parts = jnp.einsum("ki,kij->kj", effect[None] + effects.shifts, whitening, precision="highest")
+    parts = dot(shares, parts)
     walds = jnp.sum(parts[1:] ** 2 * jnp.exp(-mixture.log_variances), 1)
     # The posterior's own statistic has more digits, and knows what lies beyond the nodes.
     walds *= (wald + 1e-6) / (jnp.sum(parts[0] ** 2) + 1e-6)
     # The effects' moves add to F, but should count twice against it (Kenward and Roger).
-    moves = dot(jnp.exp(mixture.log_weights), (parts[1:] - parts[:1]) ** 2)
-    walds /= 1 + 2 * moves.sum() / rank
+    whitening = jnp.tensordot(shares[0], whitening, 1, precision="highest")
+    moves = jnp.sum(dot(effects.moves * std[None], whitening) ** 2, 1)
+    walds /= 1 + 2 * dot(jnp.exp(mixture.log_weights), moves) / rank
     logs = _log_tails(options, walds[:, None] / rank, rank, dof, len(std))
     return lowered, _averaged(mixture, logs)[0]
 

@@ -8,16 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmap._data.problem import Options, blank, decomposed
+from jaxmap._data.problem import (
+    Options,
+    Problem,
+    Solver,
+    Target,
+    blank,
+    decomposed,
+    takes_whole_batch,
+)
 from jaxmap._data.rows import by_row
+from jaxmap._kernels import call as kernels
 from jaxmap._linalg.elementwise import ratio, square_root
 from jaxmap._linalg.products import dot, row_dot
 from jaxmap._model.arrays import gathered
 from jaxmap._model.caller import warn_caller
 from jaxmap._model.model import Model
-from jaxmap._model.status import ConvergenceWarning
+from jaxmap._model.status import ConvergenceWarning, Status
 from jaxmap._runtime.chunks import Stage
-from jaxmap._solvers.cascade import map_widely
+from jaxmap._solvers import cascade
+from jaxmap._solvers.cascade import Task, map_widely, staged
 from jaxmap._statistics import moments
 from jaxmap._statistics.basis import Basis, basis_of, independent_contrasts
 from jaxmap._statistics.moments import Moments, Pairs, Source
@@ -55,8 +65,14 @@ class _Design(NamedTuple):
     hidden: Array
 
 
+class _Found(NamedTuple):
+    sources: list[Moments]
+    rank: Array
+    status: Array
+
+
 def _design(options: Options, _: None, given: tuple) -> _Design:
-    X, weights, kept, errors, penalty = given
+    X, weights, penalty, kept, errors = given
     basis = basis_of(options, X, weights, penalty)
     roots, present = square_root(basis.weights), basis.weights > 0
     Z = by_row(roots, basis.Z)
@@ -74,7 +90,7 @@ def _design(options: Options, _: None, given: tuple) -> _Design:
     return _Design(basis, pairs, sources, moments.hidden_parts(pairs, lax.stop_gradient(Z)))
 
 
-def _of_test(design: _Design, contrasts: Array) -> tuple[list[Moments], Array]:
+def _of_test(design: _Design, contrasts: Array) -> _Found:
     Z, along = design.sources[0].Z, design.basis.along(contrasts).T
     G, hidden = dot(Z, along), dot(Z, dot(design.hidden, along))
     gram = row_dot(G, G)
@@ -82,28 +98,66 @@ def _of_test(design: _Design, contrasts: Array) -> tuple[list[Moments], Array]:
     G, is_shown = dot(G, root), jnp.sum(dot(hidden, root) ** 2) < _HIDDEN_SHARE
     of_source = moments.of_several if len(gram) > 1 else moments.of_one
     rank = jnp.where(is_shown, jnp.sum(pivots > 0, dtype=G.dtype), 0)
-    return [of_source(design.pairs, source, G) for source in design.sources], rank
+    sources = [of_source(design.pairs, source, G) for source in design.sources]
+    return _Found(sources, rank, jnp.int32(Status.CONVERGED.value))
+
+
+def _stages(problem: Problem[tuple], options: Options) -> list[Stage]:
+    (n, p), (kept, errors, contrasts) = problem.X.shape[-2:], problem.extra
+    given = *problem.design, decomposed(problem.penalty, options), kept, errors
+    floats = n * (p + 1) * (1 if errors.clusters is None else 3)
+    return [
+        Stage(partial(_design, options), given, 3 * floats),
+        Stage(_of_test, contrasts, 2 * floats + 3 * n * contrasts.shape[-2]),
+    ]
+
+
+@takes_whole_batch
+def _by_kernel(problem: Problem[tuple], options: Options, _: None) -> _Found:
+    (errors, contrasts), p = problem.extra[1:], problem.X.shape[-1]
+    level = contrasts[..., 0, p:] if contrasts.shape[-1] > p else 0.0
+    given = {"init": contrasts[..., 0, :p], "lower": level, "upper": _MOSTLY_SHARED}
+    shapes = {"sums": blank(problem.X.dtype, 7), "status": blank(np.int32)}
+    problem = kernels.operands(problem, **given, **errors._operands)
+    found = kernels.run("Correction", problem, options, shapes)
+    *sums, rank = jnp.unstack(found["sums"], axis=-1)
+    both = (sums[:3], sums[3:])[: 1 if errors.clusters is None else 2]
+    sources = [Moments(bias, doubt, doubt[..., None], size) for bias, doubt, size in both]
+    return _Found(sources, rank, found["status"])
+
+
+def _solvers(problem: Problem[tuple], options: Options) -> list[Solver]:
+    kept, _, contrasts = problem.extra
+    is_plain = kept is None and contrasts.shape[-2] == 1
+    quick = is_plain and kernels.has_basis("Correction", problem, options)
+    return [*[_by_kernel] * quick, staged(_stages, wide=True)]
+
+
+def _shapes(problem: Problem[tuple], _: Options) -> _Found:
+    (_kept, errors, contrasts), number = problem.extra, blank(problem.X.dtype)
+    one = Moments(number, number, blank(number.dtype, contrasts.shape[-2]), number)
+    return _Found([one] * (1 if errors.clusters is None else 2), number, blank(np.int32))
+
+
+def _smooth(moving: Problem, _standing: Problem, _answers: _Found, options: Options) -> dict:
+    found = map_widely(_stages, options, moving, moving.rank, _shapes(moving, options))
+    return {"sources": found.sources}
+
+
+_TASK = Task(_solvers, _shapes, _smooth)
 
 
 def correction(options: Options, design: SandwichDesign, contrasts: Array) -> Correction:
     """Correct each of the `(..., m)` joint tests of some aligned `(..., m, q, p)` contrasts."""
-    (n, p), q, rank = design.X.shape[-2:], contrasts.shape[-2], contrasts.ndim - 2
-    given = *design[:4], design.model.prior._penalty(design.model.noise.scale)
-    given = jax.tree.map(partial(jnp.expand_dims, axis=rank - 1), given)
-    has_clusters, number = design.errors.clusters is not None, blank(design.X.dtype)
-
-    def pipeline(tree: tuple, options: Options) -> list[Stage]:
-        *rows, penalty = tree[0]
-        floats = n * (p + 1) * (1 + 2 * has_clusters)
-        return [
-            Stage(partial(_design, options), (*rows, decomposed(penalty, options)), 3 * floats),
-            Stage(_of_test, tree[1], 2 * floats + 3 * n * q),
-        ]
-
-    shapes = [Moments(number, number, blank(number.dtype, q), number)] * (1 + has_clusters), number
-    sources, ranks = map_widely(pipeline, options, (given, contrasts), rank, shapes)
+    X, weights, kept, errors, model, _ = design
+    rank, penalty = contrasts.ndim - 2, model.prior._penalty(model.noise.scale)
+    given = jax.tree.map(
+        partial(jnp.expand_dims, axis=rank - 1), (X, weights, penalty, kept, errors)
+    )
+    problem = Problem(*given[:3], Target(None, None), extra=(*given[3:], contrasts))  # type: ignore[arg-type,misc]
+    sources, ranks, _ = cascade.differentiable(_TASK, options, problem)
     apart, alike = sources[0], sources[-1]
-    if not has_clusters:
+    if errors.clusters is None:
         return Correction(*apart[:3], ranks)
     # As Imbens and Kolesár do, each dataset takes the share of common noise that it shows.
     share = jnp.minimum(design.shared_noise / _MOSTLY_SHARED, 1)[..., None]
