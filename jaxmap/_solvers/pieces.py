@@ -24,6 +24,8 @@ PIECE_WORK = 2**34
 _FIXED_WORK, _NEWTON_STEPS = 2**14, 8
 # Each piece factorises a shared design again, which this many datasets for each column repay.
 _DATASETS_PER_COLUMN = 128
+# Likewise for a shared covariance of the rows.
+_DATASETS_PER_ROW = 4
 # The last piece overlaps the one before, and with fewer than this many that would be felt.
 _FEWEST_PIECES = 4
 
@@ -49,6 +51,9 @@ def cut_for(problem: Problem, fits: int) -> Cut | None:
     is_ridge = problem.observation is None and not penalty.is_sparse and penalty.other is None
     if is_ridge and problem.X.shape[axis] == 1 and not problem.shares_rows:
         length = max(length, _DATASETS_PER_COLUMN * min(n, p) * size // math.prod(batch))
+    shared = (x for x in jax.tree.leaves(problem.correlation) if x.shape[axis] == 1)
+    if any(x.ndim > problem.rank + 1 for x in shared):
+        length = max(length, _DATASETS_PER_ROW * n * size // math.prod(batch))
     return Cut(axis, max(length, 1)) if size >= _FEWEST_PIECES * max(length, 1) else None
 
 

@@ -25,7 +25,7 @@ struct Basis : Shaped {
   Row<double> metric, mean, residual, along;
   double total = 0, level = 0, y_squares = 0;
   int rows = 0, flats = 0;
-  bool is_regular = false;
+  bool is_valid = false, is_regular = false;
 
   Basis(Known shape, Arena& arena)
       : Shaped(shape),
@@ -88,12 +88,12 @@ struct Basis : Shaped {
 
   OUTLINE bool weigh() {
     const double noise = has(shape, kNoise) ? *known[kNoise] : 1;
-    bool valid = noise > 0 && is_finite(noise);
+    is_valid = noise > 0 && is_finite(noise);
     metric.fill(size, 0), mean.fill(p + 1, 0), total = rows = flats = 0;
     const In* first = nullptr;  // measured from this row, a constant column is exactly 0
     for (int i = 0; i < n; ++i) {
       const double weight = has(shape, kWeights) ? known[kWeights][i] : 1;
-      valid &= weight >= 0 && is_finite(weight);
+      is_valid &= weight >= 0 && is_finite(weight);
       if (!(weight > 0)) continue;
       const In* const row = known[kX] + Index(i) * p;
       metric.put(i, weight), total += weight, first = rows++ ? first : row;
@@ -106,9 +106,9 @@ struct Basis : Shaped {
     for (int j = 0; j < m; ++j) {
       const double root = scale(j) > 0 ? noise / scale(j) : 0;
       metric.put(tail + j, root * root), flats += scale(j) > Digits<double>::kHuge;
-      valid &= scale(j) >= 0;
+      is_valid &= scale(j) >= 0;
     }
-    return valid && rows > flats;
+    return is_valid && rows > flats;
   }
 
   // Takes off a vector its part along the first columns, and returns that part's energy.

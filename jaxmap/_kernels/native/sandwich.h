@@ -41,8 +41,9 @@ class SandwichRung : Shaped {
     for (Cursor<In> cursor(job, first); cursor.index < last; cursor.advance(job)) {
       const Dataset<In>& data = cursor.data;
       if (basis.adopt(data)) is_usable = basis.is_regular && prepare(data);
-      const bool done = is_usable && basis.fit(data) && estimate(data);
-      if (done) answer(data);
+      const bool found = is_usable && basis.fit(data) && estimate(data);
+      found ? answer(data) : void(std::fill_n(data[kSums], 5, In(0)));
+      const bool done = found || !basis.is_valid;  // the posterior has flagged that
       *data.integer(kStatus) = done ? kConverged : kUnfinished, unfinished |= !done;
     }
     return unfinished;
