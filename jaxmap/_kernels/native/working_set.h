@@ -17,7 +17,7 @@ template <class In, bool kUnderLikelihood>
 class WorkingSet : Shaped {
   static constexpr int kOnes = -1;  // as a slot's feature
   // Below these sizes the other rungs are the faster.
-  static constexpr Index kFewestRows = 96, kFewestColumns = 400, kFewestEntries = 1 << 15;
+  static constexpr Index kFewestColumns = 400, kFewestEntries = 1 << 15;
   // An elastic net's support may outgrow the rows. Beyond this, it is left to the other rungs.
   static constexpr Index kSpareSlots = 2048;
   // The last step, and the most that rounding may hide, as shares of the coefficients.
@@ -50,8 +50,8 @@ class WorkingSet : Shaped {
       if (is_given(shape, k)) return false;
     if (shape.resumes || !is_given(shape, kLaplaceScale)) return false;
     if (!kUnderLikelihood)
-      return !shape.likelihood && shape.n >= kFewestRows && shape.p >= kFewestColumns &&
-             2 * shape.p >= shape.n;
+      return !shape.likelihood && shape.n * shape.p >= kFewestEntries &&
+             shape.p >= kFewestColumns && 2 * shape.p >= shape.n;
     return shape.likelihood != kHuber &&
            (shape.path_length > 1 || shape.n * shape.p >= kFewestEntries);
   }
