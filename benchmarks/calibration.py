@@ -34,10 +34,10 @@ def rates(case: Case, nulls: int) -> Rates:
     some = np.resize([1, -1], nulls // 20)
     effects = np.r_[np.zeros(nulls), near * some, far * some]
     with warnings.catch_warnings(action="ignore"):
-        p = np.asarray(case.test(np.float32(case.draw(effects))))
+        p = np.asarray(case.test(case.draw(effects).astype("f4")))
     null, *others = np.split(p, [nulls, nulls + len(some)])
     powers = (np.mean(x < level) for x, level in zip(others, EFFECTS, strict=True))
-    return Rates(np.mean(null < 0.05), np.mean(null < 1e-3), *powers, np.isnan(null).mean())
+    return Rates._make([np.mean(null < 0.05), np.mean(null < 1e-3), *powers, np.isnan(null).mean()])
 
 
 def keeps_the_promise(case: Case, found: Rates, nulls: int) -> bool:

@@ -74,10 +74,10 @@ def _design(rng: Generator, units: np.ndarray, is_plenty: bool, *more: str) -> D
             "step": t > rng.uniform(-0.5, 0.5),
         }
         kinds |= in_time if "time" in more else {}
-    name = rng.choice(list(kinds))
+    name = str(rng.choice(list(kinds)))
     tested = np.c_[kinds[name]][units] * 1.0
     others = rng.normal(size=(n, rng.integers(3))) + rng.uniform(0, 1) * tested[:, :1]
-    return Design(str(name), np.float32(np.c_[tested, others, np.ones(n)]), tested.shape[1])
+    return Design(name, np.c_[tested, others, np.ones(n)].astype("f4"), tested.shape[1])
 
 
 def _rows(rng: Generator, is_plenty: bool, *more: str) -> Design:
@@ -104,8 +104,8 @@ def _noise_sizes(rng: Generator, design: Design, units: np.ndarray) -> tuple[str
         "noisy leaders": say.mean() * 1.001,
         "a noisy leader": say.max(),
     }
-    name = rng.choice(list(kinds))
-    return str(name), 1.0 + (say >= kinds[name])[units]
+    name = str(rng.choice(list(kinds)))
+    return name, 1.0 + (say >= kinds[name])[units]
 
 
 def wald(design: Design, y: np.ndarray, **model: Any) -> Any:
@@ -190,9 +190,9 @@ def outcomes(rng: Generator, is_plenty: bool) -> Case:
 def counts(kind: str, rng: Generator, is_plenty: bool) -> Case:
     design, mean = _rows(rng, is_plenty), 20 if is_plenty else rng.choice([0.1, 0.5, 3, 100])
     if kind == "pooled" and not is_plenty and rng.random() < 0.5:
-        design = Design("two arms", np.float32(np.c_[np.arange(6) % 2, np.ones(6)]), 1)
+        design = Design("two arms", np.c_[np.arange(6) % 2, np.ones(6)].astype("f4"), 1)
     n, unit = len(design.X), 3 if kind == "quasi" else 1
-    offset, dispersion = np.float32(rng.normal(0, 0.3, n)), 0.1 * (kind == "pooled")
+    offset, dispersion = rng.normal(0, 0.3, n).astype("f4"), 0.1 * (kind == "pooled")
 
     def draw(effects: np.ndarray) -> np.ndarray:
         signal = design.signal(np.eye(n) * (1 / mean + dispersion), effects)
@@ -214,15 +214,16 @@ def counts(kind: str, rng: Generator, is_plenty: bool) -> Case:
 def permuted(rng: Generator, is_plenty: bool) -> Case:
     design, kind = (
         _rows(rng, is_plenty),
-        rng.choice(["plain", "blocks", "weighted blocks", "level"]),
+        str(rng.choice(["plain", "blocks", "weighted blocks", "level"])),
     )
-    (n, p), key, model = design.X.shape, jax.random.key(rng.integers(2**31)), {}
+    (n, p), key = design.X.shape, jax.random.key(rng.integers(2**31))
+    model: dict[str, Any] = {}
     cov, contrast = np.eye(n), np.eye(p)[0]
     if "blocks" in kind:
         labels, weights = np.arange(n) // 4, rng.lognormal(0, "weighted" in kind, n)
         X = design.X + np.c_[rng.normal(size=(n, p - 1))[labels], np.zeros(n)]
         design, cov = (
-            design._replace(X=np.float32(X)),
+            design._replace(X=X.astype("f4")),
             np.diag(1 / weights) + 9 * np.equal.outer(labels, labels),
         )
         model = {"blocks": labels} | ({"sample_weight": weights} if "weighted" in kind else {})
@@ -234,7 +235,7 @@ def permuted(rng: Generator, is_plenty: bool) -> Case:
     def test(design: Design, y: np.ndarray) -> Any:
         return jm.permutation_test(key, design.X, y, contrast, draws=3000, **model).p_value
 
-    return design.case(str(kind), is_plenty, draw, test)
+    return design.case(kind, is_plenty, draw, test)
 
 
 def decaying(rng: Generator, is_plenty: bool) -> Case:

@@ -113,6 +113,20 @@ def test_a_search_that_ends_at_an_edge_is_flagged_and_says_so():
         jm.posterior(X, rng.normal(size=10)[GROUPS], FLAT, **SUBJECTS, **LEVEL)
 
 
+def test_where_the_evidence_levels_off_at_the_edge_rho_is_its_mean():
+    y = np.random.default_rng(4).normal(size=(12, N)).cumsum(1)
+    found = jm.posterior(X, y, FLAT, autocorrelation="estimate", **LEVEL)
+    places, at_edge = np.linspace(-1, 1, 601) * np.arctanh(0.99), 0
+    for rho, one in zip(found.autocorrelation, y, strict=True):
+        logs = np.array(
+            [generalised(DESIGN, one, cov).deviance / -2 for cov, _ in autocorrelated()]
+        )
+        at_edge += (is_at_edge := logs.argmax() == 600)
+        wanted = special.softmax(logs) @ places if is_at_edge else places[logs.argmax()]
+        assert_allclose(np.arctanh(rho), wanted, atol=0.03)
+    assert found.converged.all() and at_edge > 1
+
+
 @pytest.mark.parametrize("scale", [np.inf, 0.5])
 def test_contrasts_batches_and_transformations_agree(scale):
     y = np.float32(EFFECTS[:2] @ X.T + rng.normal(size=(2, 10))[:, GROUPS] + rng.normal(size=N))
@@ -129,6 +143,31 @@ def test_contrasts_batches_and_transformations_agree(scale):
     belief = jm.posterior(X, y[:2], jm.Gaussian(scale=scale), **SUBJECTS, **LEVEL)
     assert_allclose(belief.t_test(np.eye(3)[:, None, None]).p_value[..., 0].T, own[:2], 2e-3)
     assert_allclose(belief.f_test(np.eye(2, 3)).log_p_value, joint.log_p_value[:2], 2e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_alone_gives_the_same_tails(name, pretend_backend):
+    rng = np.random.default_rng(5)
+    y = np.float32(
+        EFFECTS[:3] @ X.T + rng.normal(size=(3, N)) + rng.normal(size=(3, 10))[:, GROUPS]
+    )
+
+    def tested(y):
+        return jm.posterior(X, y, FLAT, **MODELS[name][0], **LEVEL).t_test().log_p_value
+
+    wanted = tested(y)
+    pretend_backend("tpu")
+    assert_allclose(jax.jit(tested)(y), wanted, 0.02, 0.01)
+
+
+@pytest.mark.slow
+def test_a_bad_dataset_spoils_no_gradient():
+    y = np.float32([np.full(N, np.nan), np.ones(N), rng.normal(size=N)])
+
+    def loss(X):
+        return jm.posterior(X, y, FLAT, **SUBJECTS, **LEVEL).t_test().log_p_value[2].sum()
+
+    assert np.isfinite(jax.jit(jax.grad(loss))(X)).all()
 
 
 def test_a_wide_design_has_the_tests_of_its_covariance():

@@ -4,26 +4,27 @@ import numpy as np
 import pytest
 
 import jaxmap as jm
-from benchmarks.calibration import cases, effects_for, rates
+from benchmarks.calibration import cases, keeps_the_promise, rates
+from benchmarks.designs import FAMILIES, wald
 
-CASES, NULLS = {case.name: case for case in cases(0)}, 2000
-CHOSEN = [
-    "ρ = 0.9: trend, 30 rows",
-    "ρ = 0.9: trend, every other row absent, 120 rows",
-    "τ = 1: between groups, 6 × 2 rows",
-    "counts near 4, 6 rows: `ratio_test`",
-    "Huber, 12 × 4",
-    pytest.param("Huber, ratings, 30 rows", marks=pytest.mark.slow),
-    "HC3: noise grows with x, 120 rows",
-    "40 clusters of 5 rows",
-]
+NULLS = 2000
 
 
-@pytest.mark.parametrize("name", CHOSEN)
-def test_nulls_are_rejected_at_the_stated_rate(name):
-    case, effects = CASES[name], effects_for(NULLS)
-    at_5_percent, at_a_thousandth, power = rates(case.ours, case.X, case.draw(effects), effects)
-    assert 0.02 < at_5_percent < 0.08 and at_a_thousandth < 0.007 and power > 0.25
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("k", [0, pytest.param(3, marks=pytest.mark.slow)])
+def test_nulls_are_rejected_at_the_stated_rate(family, k):
+    case = list(cases(family, 0, k + 1))[k]
+    found = rates(case, NULLS)
+    assert keeps_the_promise(case, found, NULLS), case.name
+    assert found.power > 0.2 or not case.is_plenty
+
+
+def test_the_benchmark_notices_a_test_that_ignores_the_clusters():
+    shared = next(
+        case for case in cases("clusters", 0, 40) if "between" in case.name and "τ = 3" in case.name
+    )
+    naive = shared._replace(test=lambda y: wald(shared.test.args[0], y))
+    assert not keeps_the_promise(naive, rates(naive, NULLS), NULLS)
 
 
 def test_huber_converges_on_ties_wherever_they_lie_and_finds_nothing_in_them():

@@ -6,7 +6,7 @@ import pytest
 import statsmodels.api as sm
 from calls import strict_promotion
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
+from scipy import optimize, special, stats
 
 import jaxmap as jm
 
@@ -26,7 +26,7 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_rise_in_deviance_is_that_of_statsmodels(name):
+def test_the_rise_in_deviance_is_the_lesser_with_and_without_pseudocounts(name):
     likelihood, family = FAMILIES[name]
     y = COUNTS[0] % 3 / 2 if name == "bernoulli" else COUNTS[0]
     # The third contrast follows from the others.
@@ -34,7 +34,40 @@ def test_the_rise_in_deviance_is_that_of_statsmodels(name):
         model = {"likelihood": likelihood, "offset": OFFSET, "fit_intercept": True}
         test = jm.ratio_test(X[:, :2], y, FLAT, [[1, 0], [1, 1], [0, 2]], **model)
     full, null = (sm.GLM(y, rows, family, OFFSET).fit() for rows in (X, X[:, 2:]))
-    assert_allclose(test.p_value, stats.chi2.sf(null.deviance - full.deviance, 2), 1e-3)
+    roots = np.sqrt(family.weights(null.mu))[:, None]
+    leverage = np.sum(np.linalg.qr(roots * X)[0] ** 2, 1)
+    weights = 1 + leverage * (name == "bernoulli")
+    more = (
+        sm.GLM((y + leverage / 2) / weights, rows, family, OFFSET, var_weights=weights).fit()
+        for rows in (X[:, 2:], X)
+    )
+    rise = min(null.deviance - full.deviance, np.subtract(*(x.deviance for x in more)))
+    assert_allclose(test.p_value, stats.chi2.sf(rise, 2), 1e-3)
+
+
+def test_two_groups_have_firths_own_test_and_no_events_are_no_discovery():
+    arms, y = np.c_[np.arange(20) < 6, np.ones(20)], np.r_[1, 1, 1, 1, 1, 1, 1, np.zeros(13)]
+
+    def penalised(coef):
+        chances = special.expit(arms @ coef)
+        information = arms.T * (chances * (1 - chances)) @ arms
+        return -2 * stats.bernoulli.logpmf(y, chances).sum() - np.linalg.slogdet(information)[1]
+
+    rise = optimize.minimize_scalar(lambda x: penalised([0, x])).fun
+    rise -= optimize.minimize(penalised, [0, 0]).fun
+    found = jm.ratio_test(arms, y, FLAT, [1, 0], likelihood=jm.Bernoulli())
+    assert_allclose(found.statistic, rise, 1e-4)
+    exposures, counts = np.log(np.where(arms[:, 0], 1e-5, 5)), 5 * (1 - arms[:, 0])
+    rare = jm.ratio_test(arms, counts, FLAT, [1, 0], likelihood=jm.Poisson(), offset=exposures)
+    assert rare.p_value > 0.9
+
+
+def test_one_outlying_count_is_no_discovery():
+    rng, arms = np.random.default_rng(1), np.c_[np.arange(6) % 2, np.ones(6)]
+    genes = rng.negative_binomial(10, 10 / (10 + np.exp(rng.uniform(2, 7, (1000, 1)))), (1000, 6))
+    genes[:2] = [4, 0, 0, 600, 0, 0], [20, 600, 25, 500, 15, 700]
+    test = jm.ratio_test(arms, genes, FLAT, [1, 0], likelihood=jm.pool_dispersion(arms, genes))
+    assert test.p_value[0] > 0.01 and test.q_value[1] < 1e-6
 
 
 def test_a_quasi_likelihood_has_pearsons_scale():
@@ -66,7 +99,7 @@ def test_where_there_is_no_maximum():
     off, empty = jm.ratio_test(X, y, FLAT, [1, 0, 0], **model).p_value
     assert off < 1e-20 and np.isnan(empty)
     separated = jm.ratio_test(X, X[:, 0], FLAT, np.eye(2, 3), likelihood=jm.Bernoulli())
-    assert_allclose(separated.statistic, 12 * np.log(2), 1e-3)
+    assert 4 < separated.statistic < 12 * np.log(2)
 
 
 def test_dispersions_follow_their_trend_and_bad_genes_harm_none(tmp_path):

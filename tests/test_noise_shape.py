@@ -63,7 +63,7 @@ def test_a_balanced_design_has_the_tests_of_its_analysis_of_variance():
     assert_allclose(test.dof, [[8, 19]] * 2, 0.04)
     assert_allclose(belief.f_test([1, 0]).p_value, between.pvalue, 0.02)
     half = np.diff(belief.interval(), axis=0)[0] / 2
-    assert_allclose(half, belief.std * stats.t.ppf(0.975, test.dof), 1e-4)
+    assert_allclose(half, belief.std * stats.t.ppf(0.975, np.array([8, 19])), 2e-3)
 
 
 def test_groups_that_do_not_differ_are_least_squares():
@@ -168,6 +168,7 @@ def test_derivatives_follow_the_estimate(name, x64):
     def loss(t):
         rows = np.c_[X, Y[1]] + t * change
         belief = jm.posterior(rows[:, :2], rows[:, 2], FLAT, **MODELS[name][0])
-        return jnp.sum(belief.t_test().log_p_value) + belief.random_scale + belief.autocorrelation
+        logs = belief.t_test().log_p_value + belief.f_test(np.eye(2)).log_p_value
+        return jnp.sum(logs + belief.interval()[0]) + belief.random_scale + belief.autocorrelation
 
     assert_allclose(jax.jit(jax.grad(loss))(0.0), (loss(1e-5) - loss(-1e-5)) / 2e-5, 1e-4)

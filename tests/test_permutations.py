@@ -37,16 +37,36 @@ def test_draws_within_blocks_are_refits_of_freedman_and_lane():
         exact = jm.permutation_test(KEY, X, Y, [1, -1], **model)
     drawn = jax.jit(lambda X: jm.permutation_test(KEY, X, Y, [1, -1], draws=3000, **model))(X)
     for k, roots in enumerate(np.sqrt(np.float64(weights))):
-        rows = (np.c_[X[:, 0], X.sum(1), np.ones(9), Y[k]] * roots[:, None])[roots > 0]
-        rest = rows[:, 3] - rows[:, 1:3] @ np.linalg.lstsq(rows[:, 1:3], rows[:, 3])[0]
+        rows = (np.c_[X[:, 0], X.sum(1), np.eye(2)[blocks], Y[k]] * roots[:, None])[roots > 0]
+        rest = rows[:, 4] - rows[:, 1:4] @ np.linalg.lstsq(rows[:, 1:4], rows[:, 4])[0]
         members = [np.flatnonzero(blocks[roots > 0] == block) for block in (0, 1)]
         orders = np.array(
             [a + b for a, b in itertools.product(*map(itertools.permutations, members))]
         )
-        coef, misfit, *_ = np.linalg.lstsq(rows[orders[0], :3], rest[orders].T)
+        coef, misfit, *_ = np.linalg.lstsq(rows[orders[0], :4], rest[orders].T)
         sizes = np.abs(coef[0]) / np.sqrt(misfit)
         assert_allclose(exact.p_value[k], np.mean(sizes >= sizes[0] * (1 - 1e-9)), atol=1e-3)
     assert_allclose(drawn.p_value, exact.p_value, atol=0.03)
+
+
+def test_a_level_is_tested_as_with_its_column_centred():
+    age, y = np.float32(np.c_[20:65:5]), Y + 2
+    centred = jm.permutation_test(KEY, age - 45, y, "intercept", **LEVEL)
+    level = lambda y: jm.permutation_test(KEY, age, y, {"intercept": 1, 0: 45}, **LEVEL)  # noqa: E731
+    for found in level(y), jax.jit(level)(y):
+        assert_allclose(found.p_value, centred.p_value, 1e-6)
+    assert_allclose(centred.p_value * 2**8, np.round(centred.p_value * 2**8), 1e-5)
+
+
+@pytest.mark.parametrize("level", [0, 1000])
+def test_ties_count_wherever_they_lie(level, dtype):
+    tenths = np.array([2, 5, 3, 6, 7, 2, 5, 20, 5, 13, 12, 7, 2, 2])
+    sums = np.array([tenths[[*rows]].sum() for rows in itertools.combinations(range(14), 7)])
+    wanted = np.mean(abs(2 * sums - tenths.sum()) >= abs(2 * sums[0] - tenths.sum()))
+    found = jm.permutation_test(
+        KEY, dtype(np.c_[:14] // 7), dtype(level + tenths / 10), [1], **LEVEL
+    )
+    assert_allclose(found.p_value, wanted, 1e-5)
 
 
 def test_the_family_wise_rate_holds_for_correlated_datasets_and_a_confounder():

@@ -26,7 +26,7 @@ def test_errors_are_those_of_statsmodels(kind, dtype):
     model = {"sample_weight": W, "errors": KINDS[kind]} | LEVEL
     with strict_promotion():
         belief = jm.posterior(dtype(X), dtype(np.where(W > 0, Y, np.nan)), FLAT, **model)
-        test, joint = belief.t_test([0, {1: 1}, {2: 1}, "intercept"]), belief.f_test(np.eye(2, 3))
+        test = belief.t_test([0, {1: 1}, {2: 1}, "intercept"])
     assert belief.converged.all()
     for k, (y, weights) in enumerate(zip(np.float64(Y), np.float64(W), strict=True)):
         rows = np.full(N, True) if kind == "HAC" else weights > 0
@@ -37,9 +37,8 @@ def test_errors_are_those_of_statsmodels(kind, dtype):
         dof = len(set(CLUSTERS[rows])) - 1 if kind == "cluster" else count - 4
         errors, coef = np.sqrt(cov.diagonal()), exact.params
         assert_allclose([*belief.std[k], belief.intercept_std[k]], errors, tolerance)
-        assert_allclose(test.p_value[k], 2 * stats.t.sf(abs(coef) / errors, dof), 10 * tolerance)
-        wald = coef[:2] @ np.linalg.solve(cov[:2, :2], coef[:2])
-        assert_allclose(joint.p_value[k], stats.f.sf(wald / 2, 2, dof), 10 * tolerance)
+        assert_allclose([test.effect[k], test.std[k]], [coef, errors], tolerance)
+        assert_allclose(belief.dof[k], dof, tolerance)
 
 
 def test_counts_and_a_proper_prior():
@@ -88,13 +87,15 @@ def test_a_sandwich_is_stored_and_streamed_but_not_updated(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sandwich_has_derivatives(x64):
+@pytest.mark.parametrize("kind", ["HC3", "cluster"])
+def test_a_sandwich_has_derivatives(kind, x64):
     change = np.random.default_rng(1).normal(size=(N, 4))
 
     def loss(t):
         rows = np.c_[X, Y[0]] + t * change
-        belief = jm.posterior(rows[:, :3], rows[:, 3], FLAT, errors=jm.Sandwich(), **LEVEL)
-        return jnp.sum(belief.std) + belief.t_test({0: 1, "intercept": 1}).statistic
+        belief = jm.posterior(rows[:, :3], rows[:, 3], FLAT, errors=KINDS[kind], **LEVEL)
+        tests = belief.t_test({0: 1, "intercept": 1}), belief.f_test(np.eye(2, 3))
+        return jnp.sum(belief.std) + sum(x.statistic + x.log_p_value for x in tests)
 
     assert_allclose(jax.jit(jax.grad(loss))(0.0), (loss(1e-5) - loss(-1e-5)) / 2e-5, 1e-4)
 

@@ -64,6 +64,31 @@ def test_windows_of_sums_and_of_rows_have_the_same_tests(option):
         assert_allclose(by_rows.x[rows.index][9:], slope[9:], 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
+@pytest.mark.parametrize("joint", [None, ["a"]])
+@pytest.mark.parametrize(
+    ("scale", "noise", "n"), [(np.inf, None, 40), (0.3, 2.0, 40), (1, None, 2)]
+)
+def test_errors_under_a_half_life_are_the_estimates_own_spread(scale, noise, n, joint):
+    rng, kept = np.random.default_rng(1), 2.0 ** (np.arange(1 - n, 1) / 6)
+    table = pd.DataFrame({"a": np.arange(n) + 500.0, "b": np.arange(n) % 7 == 0})
+    table = table.assign(y=rng.normal(size=n), w=rng.uniform(1, 3, n))
+    model = {"halflife": 6, "weight": "w", "noise_scale": noise, "f_test": joint} | LEVEL
+    found = tables.posterior(table, "y", ["a", "b"], jm.Gaussian(scale=scale), **model).iloc[-1]
+
+    rows = np.c_[table.a, table.b, np.ones(n)] * np.sqrt(table.w.to_numpy())[:, None]
+    ridge = np.diag([1, 1, 0]) * ((noise or 1) / scale) ** 2
+    inverse, y = np.linalg.inv(rows.T * kept @ rows + ridge), table.y * np.sqrt(table.w)
+    cov = inverse @ (rows.T * kept**2 @ rows + ridge) @ inverse
+    form = np.diag(kept) - (kept[:, None] * rows) @ inverse @ (rows.T * kept)
+    # The mean of the energy over σ², for y from the prior and the noise.
+    from_prior = rows[:, :2] @ rows[:, :2].T * (scale**2 if np.isfinite(scale) else 0)
+    variance = noise**2 if noise else y @ form @ y / np.sum(form * (np.eye(n) + from_prior))
+    assert_allclose(
+        found[["a_std", "b_std", "intercept_std"]], np.sqrt(variance * cov.diagonal()), 1e-4
+    )
+
+
 @pytest.mark.parametrize("option", [{"window": "2D"}, {"window": 9}, {"halflife": 9}], ids=str)
 def test_the_order_within_an_instant_does_not_matter(option):
     daily, model = (
@@ -81,7 +106,8 @@ def test_rolling_betas_with_newey_west_errors():
     last = rows[rows.key == "b"].sort_values("when")[-30:]
     options = {"maxlags": 3, "use_correction": True}
     exact = smf.ols("y ~ x", last).fit(cov_type="HAC", cov_kwds=options, use_t=True)
-    wanted = [exact.bse.x, exact.pvalues.x, exact.rsquared, (exact.ssr / 30) ** 0.5]
+    alone = jm.posterior(last[["x"]], last.y, FLAT, errors=jm.Sandwich(lags=3), **LEVEL)
+    wanted = [exact.bse.x, alone.t_test([1]).p_value, exact.rsquared, (exact.ssr / 30) ** 0.5]
     assert_allclose(
         found.loc[last.index[-1], ["x_std", "x_p_value", "r2", "rmse"]].astype(float), wanted
     )

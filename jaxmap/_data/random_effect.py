@@ -229,10 +229,20 @@ class _Diagonalised(Correlation):
         shares = 1 / (1 + parameters[:, None] * values)
         plain = [jnp.ones_like(parameters)] * isinstance(self.basis, _Groups)
         # Jeffreys's prior, for which a balanced design gives the tests of its analysis of variance.
-        parts, rows = values * shares, jnp.sum(weights > 0, dtype=shares.dtype)
-        information = jnp.sum(parts**2, 1) + roundoff(shares) ** 3
+        information = jnp.sum((values * shares) ** 2, 1) + roundoff(shares) ** 3
         # Once λ K swamps the noise in every row, a larger λ is the same model, so the prior fades.
         # At the rate of Jeffreys's for an unknown σ, tests would be too bold near there.
-        unlike = jnp.abs(1 - ratio(parts.sum(1) ** 2, rows) / information) + 1e3 * roundoff(shares)
+        unlike = _spread(values[0], shares, weights) / information + roundoff(np.float64)
         log_prior = jnp.log(information) / 2 + coordinates + jnp.log(unlike) / 4
         return Precisions(self.basis.blocks, [*plain, shares], jnp.log(shares).sum(1), log_prior)
+
+
+def _spread(values: Array, shares: Array, weights: Array) -> Array:
+    """At each λ, the sum of squares of `values · shares` about their mean over the rows present."""
+    top = shares[:, jnp.argmax(values)][:, None]
+    # Measured from the largest, they do not cancel where they are all but equal.
+    gaps = jnp.where(values[None] > 0, (values.max() - values)[None] * shares * top, 0)
+    rows, nonzero = (jnp.sum(x > 0, dtype=shares.dtype) for x in (weights, values))
+    zeros, gap = jnp.maximum(rows - nonzero, 0), values.max() * top[:, 0]
+    total = gaps.sum(1) + zeros * gap
+    return jnp.maximum(jnp.sum(gaps**2, 1) + zeros * gap**2 - ratio(total**2, rows), 0)

@@ -27,7 +27,8 @@ def frame_of(columns: Mapping[str, Any], labels: Sequence[Axis], last: str | Non
     titles = {batch_role(rank - k): f"dataset_{k}" if rank > 1 else "dataset" for k in range(rank)}
     titles |= {last: last.removesuffix("s")} if last else {}
     titles |= {x.role: x.dimension for x in labels if x.dimension and x.role in titles}
-    levels, names = [], []
+    levels: list[Any] = []
+    names: list[Any] = []
     for (role, title), size, places in zip(titles.items(), shape, np.indices(shape), strict=True):
         index = names_of(labels, role, size)
         index = (index if isinstance(index, pd.Index) else pd.Index(index)).take(places.ravel())

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._fit import Fitting, with_correlation
-from jaxmap._linalg.elementwise import ratio, square_root
+from jaxmap._linalg.elementwise import ratio, square_root, times
 from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import roundoff
 from jaxmap._model import combinations
@@ -158,7 +158,9 @@ def _exact(call: Call) -> Posterior:
 
 @program()
 def _at_estimate(shaped: Shaped, status: Array, noise: NoiseEstimate) -> tuple:
-    return jnp.maximum(status, shaped.status), noise._replace(scale=noise.scale * shaped.inflation)
+    return jnp.maximum(status, shaped.status), noise._replace(
+        scale=times(noise.scale, shaped.inflation)
+    )
 
 
 @program(static=1)

@@ -70,9 +70,10 @@ class Posterior(Result):
 
     @property
     def _belief(self) -> Belief:
-        own, (factor, design, model, *doubts) = self._memory[:3], self._memory[4:]
+        own, (factor, design, model, nuisance, sandwich) = self._memory[:3], self._memory[4:]
         estimate = Estimate(self.mean, self.intercept, self.status, self.log_evidence, *own)
-        return Belief(factor, design, model.prior._penalty(model.noise.scale), estimate, *doubts)
+        penalty = model.prior._penalty(model.noise.scale)
+        return Belief(factor, design, penalty, estimate, nuisance, sandwich)
 
     @property
     def _doubted(self) -> Belief | None:
@@ -196,7 +197,7 @@ class Posterior(Result):
     def _listing(self) -> list[str]:
         p, has_intercept = self.mean.shape[-1], self._settings.fit_intercept
         shown = [*range(min(p, MOST_LISTED)), *[p] * has_intercept]
-        contrasts = np.equal.outer(shown, range(p + has_intercept)).astype(self.mean.dtype)
+        contrasts: Any = np.equal.outer(shown, range(p + has_intercept)).astype(self.mean.dtype)
         test = inference.t_test(self._options, 0, self._belief, contrasts)
         mean, std = (
             np.append(gathered(coef), gathered(intercept))[shown]

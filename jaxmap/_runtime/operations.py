@@ -128,7 +128,9 @@ def _threefry(*words: Any) -> list[Any]:
 _ELEMENTWISE: dict[str, Operation] = {
     **{name: getattr(operator, name) for name in ["add", "sub", "mul", "neg", "abs", "xor"]},
     **{name: getattr(operator, name) for name in ["eq", "ne", "lt", "le", "gt", "ge"]},
-    **{name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "sin", "tanh"]},
+    **{name: getattr(np, name) for name in ["exp", "expm1", "log", "log1p", "sin"]},
+    **{name: getattr(np, name) for name in ["sinh", "cosh", "tanh"]},
+    "asinh": np.arcsinh,
     **{name: getattr(np, name) for name in ["sqrt", "square", "sign", "floor", "ceil"]},
     **{name: _special(name) for name in ["erf", "erfc", "digamma"]},
     "add_any": operator.add,

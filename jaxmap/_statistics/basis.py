@@ -36,6 +36,11 @@ class Basis(NamedTuple):
             return self.to_coef[:-1]
         return dot(contrasts, self.to_coef[: contrasts.shape[1]])
 
+    def turned(self, axes: Array) -> "Basis":
+        """Return the coordinates along these orthonormal axes."""
+        prior = row_dot(axes, dot(self.prior, axes))
+        return self._replace(Z=dot(self.Z, axes), to_coef=dot(self.to_coef, axes), prior=prior)
+
     def unseen(self, contrasts: Array | None, jointly: bool) -> Array | float:
         """Return the variances, or the covariance, that the prior has outside these coordinates."""
         if self.wide is None:

@@ -151,14 +151,13 @@ def correction(options: Options, design: SandwichDesign, contrasts: Array) -> Co
     """Correct each of the `(..., m)` joint tests of some aligned `(..., m, q, p)` contrasts."""
     X, weights, kept, errors, model, _ = design
     rank, penalty = contrasts.ndim - 2, model.prior._penalty(model.noise.scale)
-    given = jax.tree.map(
-        partial(jnp.expand_dims, axis=rank - 1), (X, weights, penalty, kept, errors)
-    )
-    problem = Problem(*given[:3], Target(None, None), extra=(*given[3:], contrasts))  # type: ignore[arg-type,misc]
+    given = Problem(X, weights, penalty, Target(None, None), extra=(kept, errors))  # type: ignore[arg-type]
+    problem = jax.tree.map(partial(jnp.expand_dims, axis=rank - 1), given)
+    problem = problem._replace(extra=(*problem.extra, contrasts))
     sources, ranks, _ = cascade.differentiable(_TASK, options, problem)
     apart, alike = sources[0], sources[-1]
     if errors.clusters is None:
-        return Correction(*apart[:3], ranks)
+        return Correction._make([*apart[:3], ranks])
     # As Imbens and Kolesár do, each dataset takes the share of common noise that it shows.
     share = jnp.minimum(design.shared_noise / _MOSTLY_SHARED, 1)[..., None]
     share = ratio(share * alike.size, share * alike.size + (1 - share) * apart.size)

@@ -22,7 +22,6 @@ from jaxmap._linalg.pairs import Pair
 from jaxmap._linalg.products import apply, dot, roundoff, row_dot
 from jaxmap._model.likelihoods.base import Observed
 from jaxmap._model.likelihoods.gaussian import GaussianNoise
-from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Model, Noise
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.priors.penalty import Penalty
@@ -40,6 +39,7 @@ from jaxmap._runtime.program import program
 from jaxmap._solvers import cascade
 from jaxmap._solvers.call import Call
 from jaxmap._solvers.cascade import Task, map_widely, staged
+from jaxmap._statistics import decay
 from jaxmap._statistics.corrected import SandwichDesign
 from jaxmap._statistics.moments import Pairs
 from jaxmap.core.derivatives import inverse_root
@@ -137,15 +137,15 @@ def _estimate(dtype: Any, bread: _Bread, given: tuple) -> _Found:
         likelihood._curvature(seen, predictor),
     )
     leverage = curvatures * jnp.sum(bread.responses * bread.rows, 1)
-    if kind is None:
+    scale, most_dof = noise.scale, jnp.full_like(noise.scale, jnp.inf)
+    if data.age is not None:
         kept = jnp.where(present, kept_shares(data.age), 0)
-        scale, dof = _decayed_noise(kept, leverage, noise, unknown_noise)
-        lost = row_dot((curvatures * (1 - kept))[:, None] * bread.responses, bread.responses)
-        joint = bread.inverse - lost
-        joint += jnp.diag(jnp.maximum(-jnp.diag(joint), 0))
+        scale, most_dof = decay.noise_of(kept, leverage, noise, unknown_noise)
+    if kind is None:
+        joint = decay.covariance(kept, curvatures, bread.responses, bread.inverse)
         joint *= noise._replace(scale=scale).tested_scale ** 2
         none = jnp.zeros(len(coef.high), bool)
-        return _factorised(factor, joint, none, coef, level, dof, scale, 0 * scale)
+        return _factorised(factor, joint, none, coef, level, most_dof, scale, jnp.zeros_like(scale))
     # The residual of a row that fits itself says nothing of what that row alone decides.
     exact = leverage > 1 - _ROUNDINGS * roundoff(dtype)
     moves = jnp.where(exact, 0, pulls)[:, None] * bread.responses
@@ -163,28 +163,9 @@ def _estimate(dtype: Any, bread: _Bread, given: tuple) -> _Found:
     is_perfect = jnp.sum(ratio(pulls**2, curvatures)) <= rounding
     joint += jnp.where(is_perfect, rounding, 0) * bread.inverse
     shared = kind._shared_noise(pulls, seen.weights if likelihood._has_noise else curvatures)
-    dof, scale = jnp.where(dof <= 0.5, 0, dof), noise.scale
-    if data.age is not None:
-        kept = jnp.where(present, kept_shares(data.age), 0)
-        scale, most = _decayed_noise(kept, leverage, noise, unknown_noise)
-        dof = jnp.minimum(dof, most)
+    dof = jnp.minimum(jnp.where(dof <= 0.5, 0, dof), most_dof)
     unknown = unknown[:-1] & (variances[:-1] > 0)
     return _factorised(factor, joint, unknown, coef, level, dof, scale, shared)
-
-
-def _decayed_noise(
-    kept: Array, leverage: Array, noise: NoiseEstimate, prior: UnknownNoise | None
-) -> tuple[Array, Array]:
-    """Return σ and its dof, for rows that have kept these shares of their weights."""
-    if prior is None or noise.freedom is None or noise.residual_scale is None:
-        return noise.scale, noise.dof
-    own, rows = jnp.nan_to_num(noise.freedom), jnp.nan_to_num(noise.rows)
-    freedom = kept.sum() + dot(1 - kept, leverage) - (rows - own)
-    # A weighted mean of squares is worth more rows than its weights add up to (Kish).
-    worth = ratio(kept.sum(), dot(kept, kept))
-    freedom = worth * jnp.where(freedom > _NEGLIGIBLE, freedom, 0)
-    energy = worth * jnp.nan_to_num(noise.residual_scale) ** 2 * own
-    return prior._scale_after(energy, freedom), prior.dof + freedom
 
 
 def _factorised(
@@ -299,10 +280,10 @@ def _kept_design(
 ) -> SandwichDesign:
     data, errors = (call := aligned(call)).data, call.goal.errors
     weights = data.sample_weight if curvatures is None else curvatures
-    own = jax.tree.map(jnp.copy, (data.X, weights, errors))
+    X, weights, errors = jax.tree.map(jnp.copy, (data.X, weights, errors))
     kept = None if data.age is None else kept_shares(data.age)
     model = Model(model.prior, None, Noise(model.noise.scale))
-    return SandwichDesign(*own[:2], kept, own[2], model, jnp.nan_to_num(shared_noise))
+    return SandwichDesign(X, weights, kept, errors, model, jnp.nan_to_num(shared_noise))
 
 
 @program(static=1)

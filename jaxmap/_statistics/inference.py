@@ -91,7 +91,7 @@ def _t_test(
     estimable, has_dof = jnp.isfinite(std), dof > 0
     # An effect with no error is pinned by the prior, or y is all zero. Neither is a discovery.
     defined = estimable & (std > 0) & has_dof
-    statistic, log_p = jnp.where(defined, effect, 0) / jnp.where(defined, std, 1), None
+    statistic = jnp.where(defined, effect, 0) / jnp.where(defined, std, 1)
     if belief and belief.sandwich:
         factor, dof = _corrected(options, belief, contrasts)
         statistic *= factor
@@ -142,7 +142,7 @@ def f_test(options: Options, belief: Belief, contrasts: Array) -> Significance:
     belief, contrasts, effect, std, wald, rank = _read(
         options, belief, jnp.atleast_2d(contrasts), jointly=True
     )
-    noise, most, log_p = belief.estimate.noise, std.shape[-1], None
+    noise, most = belief.estimate.noise, std.shape[-1]
     scale, dof = noise.tested_scale, jnp.broadcast_to(noise.dof, wald.shape)
     if most == 1 and (belief.sandwich or belief.nuisance):
         one = _t_test(options, 0, effect, std, noise, belief, contrasts)
@@ -181,7 +181,8 @@ def interval(
     belief: Belief | None,
 ) -> tuple[Array, Array]:
     """Return the central interval that holds each coefficient with this probability."""
-    level, dof, factor = jnp.full((1,) * mean.ndim, level, mean.dtype), dof[..., None], 1.0
+    level, dof = jnp.full((1,) * mean.ndim, level, mean.dtype), dof[..., None]
+    factor = jnp.ones_like(level)
     if belief and belief.sandwich:
         factor, dof = _corrected(options, belief, None)
     elif belief and belief.nuisance:

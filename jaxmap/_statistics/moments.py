@@ -140,7 +140,7 @@ def of_several(pairs: Pairs, source: Source, G: Array) -> Moments:
         variance += _low_rank_part(source, form, form)
         return jnp.stack([variance, jnp.sum(left * paired) + _low_rank_part(source, form, whole)])
 
-    places, order = np.int32(np.triu_indices(q)), np.zeros((q, q), np.int32)
+    places, order = np.array(np.triu_indices(q), np.int32), np.zeros((q, q), np.int32)
     order[*places] = order[*places[::-1]] = np.arange(places.shape[1])
     variances, with_trace = lax.map(of_entry, jnp.asarray(places.T)).T[:, order]
     axes = lapack.eigh(lax.stop_gradient(with_trace))[1]

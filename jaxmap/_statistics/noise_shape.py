@@ -18,9 +18,10 @@ from jaxmap._data.problem import Options, Problem, Solver, blank, decomposed, ta
 from jaxmap._data.random_effect import RandomEffect
 from jaxmap._data.rows import present_weights, shifted
 from jaxmap._kernels import call as kernels
+from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.elimination import log_product
-from jaxmap._linalg.products import apply, dot, roundoff, row_dot
+from jaxmap._linalg.products import apply, dot, norm, roundoff, row_dot
 from jaxmap._model.likelihoods.unknown_noise import UnknownNoise
 from jaxmap._model.model import Correlation, Precisions
 from jaxmap._model.priors.penalty import Penalty
@@ -34,6 +35,8 @@ from jaxmap.core.derivatives import inverse_root
 
 # A ratio of variances is followed this far beyond its span, in its logarithm.
 _FURTHEST = 10.0
+# In float32, no more than this is left within groups of a column of length 1 that lies between.
+_FAINT_COLUMN = 2e-5
 
 
 class Shaped(NamedTuple):
@@ -84,8 +87,18 @@ def _grams(block: Array, weights: Array) -> Array:
 
 def _design(options: Options, state: tuple[_Noise, Array], penalty: Penalty) -> Design:
     noise, basis = state[0], basis_of(options, state[1], state[0].weights, penalty)
-    blocks = noise.precisions.blocks(basis.Z)
-    hessians = sum(map(_grams, blocks, noise.precisions.weights)) + basis.prior[None]
+    blocks, weights = noise.precisions.blocks(basis.Z), noise.precisions.weights
+    if noise.correlation._is_log_ratio and basis.Z.dtype == np.float32:
+        # At the last nodes, directions between groups are fainter than the others' rounding. They
+        # keep their digits only as coordinates of their own, with exact zeros within the groups.
+        last = sum(_grams(x, own[-1:])[0] for x, own in zip(blocks, weights, strict=True))
+        unused = jnp.diag(jnp.where(basis.to_coef.any(0), 0, 2).astype(np.float32))
+        basis = basis.turned(lapack.eigh(lax.stop_gradient(last + basis.prior + unused))[1])
+        blocks = noise.precisions.blocks(basis.Z)
+        blocks = [
+            jnp.where(norm(lax.stop_gradient(x), 0)[None] > _FAINT_COLUMN, x, 0) for x in blocks
+        ]
+    hessians = sum(map(_grams, blocks, weights)) + basis.prior[None]
     roots, pivots = jax.vmap(inverse_root)(hessians)
     log_volumes = (noise.precisions.log_determinants - log_product(pivots)) / 2
     return Design(noise, basis, blocks, roots, log_volumes)
@@ -152,15 +165,18 @@ def _estimate(
         evidence = factors.log_volumes - misfits / 2
         return jnp.where(telling, evidence - lax.stop_gradient(evidence.max()), 0)
 
-    top, inflation = nodes.maximum(evidence_of(misfits_of(energies))), jnp.ones((), y.dtype)
-    top = jnp.where(noise.precisions.is_even, jnp.abs(top), top)
-    at_edge = (top <= nodes.low) | (top >= nodes.high)
+    evidence, is_even = evidence_of(misfits_of(energies)), noise.precisions.is_even
+    top, inflation = nodes.maximum(evidence), jnp.ones((), y.dtype)
+    top = jnp.where(is_even, jnp.abs(top), top)
     if noise.correlation._is_log_ratio:
         distance, floor, left = _beyond(nodes, factors, energies, unknown)
         is_beyond = (top > nodes.last_two[0]) & (distance > 0)
         top = jnp.where(is_beyond, nodes.last_two[0] + distance, top)
         at_edge, floor = is_beyond & (distance >= _FURTHEST), jnp.where(is_beyond, floor, 0)
         energies, inflation = energies + floor, jnp.sqrt(1 + ratio(floor, left))
+    else:
+        top = nodes.inside(evidence, top, is_even)
+        at_edge = (top <= nodes.low) | (top >= nodes.high)
     steps = jnp.einsum("kij,kj->ki", factors.roots, whitened, precision="highest")
     shifts, misfits = dot(jnp.where(telling, steps, 0), design.to_coef.T), misfits_of(energies)
     nuisance = Nuisance(top, evidence_of(misfits), misfits, shifts) if with_doubt else None

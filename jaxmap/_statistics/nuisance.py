@@ -4,16 +4,19 @@ import math
 from functools import cache
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from numpy.polynomial import chebyshev
 
 from jaxmap._linalg.elementwise import ratio, square_root
-from jaxmap._linalg.products import apply, roundoff
+from jaxmap._linalg.products import apply, dot, roundoff
 
 GRID = 97  # points, among which the maximum is first sought
 _DERIVATIVES, _NEWTON_STEPS = 5, 3
+# A log density that rises more slowly than this at an edge has under half a unit left to gain.
+_LEVEL_SLOPE = 1.0
 
 
 class Nuisance(NamedTuple):
@@ -93,6 +96,14 @@ class Nodes(NamedTuple):
                 move - jnp.where(concave, derivative(1, move) / curvature, 0), -step, step
             )
         return jnp.clip(grid[best] + move, self.low, self.high)
+
+    def inside(self, values: Array, top: Array, is_even: Array | bool) -> Array:
+        """The maximum; or on an edge where the log density has levelled off, the density's mean."""
+        grid, heights = self.grid(values.dtype), self.on_grid(values)
+        rise = jnp.where(top > 0, heights[-1] - heights[-2], heights[0] - heights[1])
+        mean = dot(jax.nn.softmax(heights), jnp.where(is_even, jnp.abs(grid), grid))
+        is_level = rise < _LEVEL_SLOPE * (grid[1] - grid[0])
+        return jnp.where(is_level & ((top <= self.low) | (top >= self.high)), mean, top)
 
 
 @cache

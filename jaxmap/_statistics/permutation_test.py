@@ -148,7 +148,7 @@ def _all_draws(call: Call, flips: Array) -> Draws | None:
     if not is_concrete(flips):  # only y is traced
         with jax.core.eval_context():
             flips = _prepared(with_values(call, {"y": np.zeros(n, call.data.y.dtype)}))[0].flips
-    if (flips := gathered(flips)).all() and present.any():
+    if (is_level := gathered(flips)).all() and present.any():
         units = np.arange(n) if len(set(blocks)) == 1 else blocks
         return rearrangements.all_flips(np.where(present, units, units[present][0]), goal.draws)
     # Rows are of one kind if no dataset tells them apart. Gaps that differ move every row.
@@ -156,7 +156,7 @@ def _all_draws(call: Call, flips: Array) -> Draws | None:
     kinds = np.unique(rows, axis=0, return_inverse=True)[1].ravel()
     kinds = kinds if (weights[:, present] > 0).all() else np.arange(n)
     blocks = np.where(present, blocks, np.int64(blocks.max()) + 1 + np.arange(n))
-    return None if flips.any() else rearrangements.all_orders(kinds, blocks, goal.draws)
+    return None if is_level.any() else rearrangements.all_orders(kinds, blocks, goal.draws)
 
 
 @program()

@@ -13,7 +13,7 @@ INLINE double chebyshev_node(int k, int count, double low, double high) {
 
 class Nodes {
   static constexpr int kGrid = 97, kDerivatives = 5, kNewtonSteps = 3;
-  static constexpr double kFaint = 1e-7;
+  static constexpr double kFaint = 1e-7, kLevelSlope = 1;
 
   Matrix<double> to_grid, differences;  // from the values at the nodes, as rows
   Row<double> signs, grid, on_grid, derivative, next;
@@ -85,6 +85,19 @@ class Nodes {
     for (int turn = 0; turn < kNewtonSteps && terms[2] < -kFaint; ++turn)
       move = std::clamp(move - at_move(1) / lesser(at_move(2), terms[2] / 4), -step, step);
     return std::clamp(grid[best] + move, low, high);
+  }
+
+  // For a maximum on an edge at which the log density has levelled off, the density's mean.
+  OUTLINE double inside(double top, bool is_even) const {
+    const int end = top > 0 ? kGrid - 1 : 0, before = top > 0 ? end - 1 : 1;
+    if ((low < top && top < high) || on_grid[end] - on_grid[before] >= kLevelSlope * step)
+      return top;
+    double total = 0, moment = 0;
+    for (int g = 0; g < kGrid; ++g) {
+      const double mass = std::exp(on_grid[g] - on_grid[end]);
+      total += mass, moment += mass * (is_even ? magnitude(grid[g]) : grid[g]);
+    }
+    return moment / total;
   }
 };
 

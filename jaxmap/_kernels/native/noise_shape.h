@@ -221,8 +221,9 @@ class NoiseShapeRung : Shaped {
   // `optimality`, `sums`, `slope` and `coef` are the fields of a `Nuisance`.
   OUTLINE int answer(const Dataset<In>& data, bool is_telling) {
     if (!is_telling) evidence.fill(nodes.count, 0);
-    const double found = nodes.maximum(evidence), top = is_even ? magnitude(found) : found;
     const bool has_groups = has(shape, kLabels);
+    double top = nodes.maximum(evidence);
+    if (!has_groups) top = nodes.inside(is_even ? magnitude(top) : top, is_even);
     if (has_groups && top > nodes.coordinates[nodes.count - 1]) return kUnfinished;
     *data[kSigmaFound] = has_groups ? std::expm1(top) / heaviest : std::tanh(top);
     if (has(shape, kCoef)) write_nodes(data, is_telling), *data[kOptimality] = top;
