@@ -58,6 +58,13 @@ def test_a_level_is_tested_as_with_its_column_centred():
     assert_allclose(centred.p_value * 2**8, np.round(centred.p_value * 2**8), 1e-5)
 
 
+def test_flips_beside_many_covariates_keep_their_rate():
+    rng = np.random.default_rng(3)
+    X, y = np.float32(rng.normal(size=(12, 5))), np.float32(rng.normal(size=(4000, 12)))
+    p = jm.permutation_test(KEY, X - X.mean(0), y, "intercept", **LEVEL).p_value
+    assert 0.02 < np.mean(p < 0.05) < 0.06
+
+
 @pytest.mark.parametrize("level", [0, 1000])
 def test_ties_count_wherever_they_lie(level, dtype):
     tenths = np.array([2, 5, 3, 6, 7, 2, 5, 20, 5, 13, 12, 7, 2, 2])

@@ -75,6 +75,33 @@ def subjects(tiny: bool) -> Job:
     )
 
 
+def kinship(tiny: bool) -> Job:
+    """One trait and one kinship matrix, with a model for each marker."""
+    (count, n), rng = (16, 60) if tiny else (10_000, 1400), np.random.default_rng(0)
+    markers = rng.binomial(2, rng.uniform(0.1, 0.9, (count, 40))[:, np.arange(n) % 40]).astype("f4")
+    centred = markers - markers.mean(1, keepdims=True)
+    cov = centred.T @ centred / count
+    y = (rng.normal(size=count) @ centred / count**0.5 + rng.normal(size=n)).astype("f4")
+
+    def with_jaxmap(X: Array, y: Array, cov: Array) -> tuple[Array, Array]:
+        effect = jm.RandomEffect(cov=cov)
+        test = jm.posterior(X, y, FLAT, fit_intercept=True, random_effect=effect).t_test([1])
+        return test.statistic, test.p_value
+
+    def statistic(k: int) -> float:
+        found = with_effect(np.c_[markers[k], np.ones(n)], y, np.ones(n), cov + 1e-7 * np.eye(n))
+        return found.coef[0] / found.cov[0, 0] ** 0.5
+
+    return Job(
+        f"a kinship scan, {count:,} × {n:,} × 2",
+        each={"X": markers[..., None]},
+        shared={"y": y, "cov": cov},
+        ours=ours(with_jaxmap, lambda found: np.asarray(found[0])),
+        peers=[],
+        check=matches(statistic, floor=1, sample=2),
+    )
+
+
 def permutations(tiny: bool) -> Job:
     """An answer is right if NumPy's own draws give the same family-wise p-values, nearly."""
     count, draws, rng = 64 if tiny else 20_000, 1000, np.random.default_rng(0)
@@ -149,6 +176,7 @@ def sandwich(lags: int, tiny: bool) -> Job:
 JOBS = {
     "counts": counts,
     "subjects": subjects,
+    "kinship": kinship,
     "permutations": permutations,
     "sandwich": partial(sandwich, 0),
     "newey-west": partial(sandwich, 5),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import statsmodels.api as sm
 import xarray as xr
 
 import jaxmap as jm
@@ -135,6 +136,28 @@ def errors_of_windows(tiny: bool) -> Job:
     return replace(job, ours=Solver("jaxmap", with_errors), peers=[fit], check=matches(exact))
 
 
+def newey_west_windows(tiny: bool) -> Job:
+    """Rolling slopes with Newey and West's errors and tests, beside plain ones."""
+    job, options = errors_of_windows(tiny), {"by": "key", "window": WINDOW, "fit_intercept": True}
+    table, kind = job.each["table"], {"maxlags": 5, "use_correction": True}
+
+    def with_errors(table: pl.DataFrame) -> np.ndarray:
+        model: dict[str, Any] = options | {"errors": jm.Sandwich(lags=5)}
+        found = jm.tables.posterior(table, "y", FEATURES, FLAT, **model)
+        return found[[f"{name}_std" for name in FEATURES]].to_numpy()
+
+    def exact(k: int) -> np.ndarray:
+        rows = table.head(k + 1).filter(key=table["key"][k]).tail(WINDOW)
+        if len(rows) < WINDOW:
+            return np.full(len(FEATURES), np.nan)
+        return (
+            sm.OLS(rows["y"].to_numpy(), _design(rows)).fit(cov_type="HAC", cov_kwds=kind).bse[:-1]
+        )
+
+    plain = replace(job.ours, method="plain errors", baseline=True)
+    return replace(job, ours=Solver("jaxmap", with_errors), peers=[plain], check=matches(exact))
+
+
 JOBS = {
     "trends": trends,
     "ordered-groups": partial(groups, False),
@@ -142,4 +165,5 @@ JOBS = {
     "one-series": partial(windows, 1, 1_000_000),
     "interleaved-series": partial(windows, 1000, 2500),
     "errors-of-windows": errors_of_windows,
+    "newey-west-windows": newey_west_windows,
 }

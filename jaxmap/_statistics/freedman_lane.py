@@ -34,6 +34,8 @@ TILE = 128
 _TIE_ROUNDINGS = 64
 # Under this share of its square, a column of ones has no part in a direction.
 _FAINT_SHARE = 1e-8
+# With fewer rows than this for each other column, residuals share a sign too often for flips.
+_ROWS_PER_COLUMN = 6
 # Up to this many columns, XLA fuses their squares' sum with what follows if it is written out.
 _MOST_UNROLLED = 32
 
@@ -61,6 +63,7 @@ class Basis(NamedTuple):
     dof: Array
     flips: Array  # whether the contrast tests a level, which no permutation would move
     stuck: Array  # whether the blocks' levels leave nothing of it
+    is_crowded: Array  # whether it flips, and the other columns leave too few residuals for that
     status: Array
     levels: Levels | None = None
 
@@ -113,7 +116,8 @@ def _basis(options: Options, _: None, design: tuple) -> tuple[Basis, Array]:
         dof, stuck = dof - jnp.where(is_used, count, 0), was_kept & ~kept[-1]
     dof -= kept.sum(dtype=X.dtype)
     status = status_of(kept[-1] & (dof > 0), valid)
-    return Basis(columns, present, dof, flips, stuck, status, levels), weights
+    is_crowded = flips & ((kept.sum() - 1) * _ROWS_PER_COLUMN > present.sum())
+    return Basis(columns, present, dof, flips, stuck, is_crowded, status, levels), weights
 
 
 def _orthonormal(columns: Array, least: Array) -> tuple[Array, Array]:
@@ -162,7 +166,13 @@ def prepared(options: Options, side: int, design: tuple, y: Array) -> tuple[Basi
         return [first, Stage(partial(_residuals, options, side), tree[1], 4 * n)]
 
     shapes = Basis(
-        blank(y.dtype, n, p + options.fit_intercept), blank(bool, n), number, flag, flag, status
+        blank(y.dtype, n, p + options.fit_intercept),
+        blank(bool, n),
+        number,
+        flag,
+        flag,
+        flag,
+        status,
     )
     if design[3] is not None:
         shapes = shapes._replace(levels=Levels(blank(np.int32, n), blank(y.dtype, n)))

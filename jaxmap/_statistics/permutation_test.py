@@ -19,13 +19,13 @@ from jaxmap._model.named_contrasts import contrast_array
 from jaxmap._model.priors.gaussian import Gaussian
 from jaxmap._model.row_groups import row_groups
 from jaxmap._model.shapes import aligned
-from jaxmap._model.significance import PermutationTest, side_of
+from jaxmap._model.significance import PermutationTest, on_one_side, side_of
 from jaxmap._model.status import Status, blanked, warn_of_failures
 from jaxmap._runtime.program import is_top_level, program
 from jaxmap._runtime.pytree import pytree
 from jaxmap._solvers.call import Call, Goal
 from jaxmap._solvers.pieces import PIECE_WORK
-from jaxmap._statistics import freedman_lane, rearrangements
+from jaxmap._statistics import freedman_lane, rearrangements, tails
 from jaxmap._statistics.freedman_lane import TILE, Basis, Residuals
 from jaxmap._statistics.rearrangements import Draws
 
@@ -130,7 +130,8 @@ def _answered(call: Call, key: Array) -> PermutationTest:
     listed = listed if listed and len(listed.orders) else None
     source = listed or (jax.random.key_data(key), goal.blocks)
     count = len(listed.orders) if listed else goal.draws
-    result = _concluded(count, own, *_tallies(call.options, goal.side, count, source, basis, own))
+    tallies = _tallies(call.options, goal.side, count, source, basis, own)
+    result = _concluded(call.options, goal.side, count, basis, own, *tallies)
     warn_of_failures(result.status, call.cause)
     return result
 
@@ -212,9 +213,22 @@ def _tally(
     return reached if earlier is None else earlier + reached, largest
 
 
-@program(static=1)
-def _concluded(count: int, own: Residuals, reached: Array, largest: list[Array]) -> PermutationTest:
+@program(static=3)
+def _concluded(
+    options: Options,
+    side: int,
+    count: int,
+    basis: Basis,
+    own: Residuals,
+    reached: Array,
+    largest: list[Array],
+) -> PermutationTest:
     beyond = count - jnp.searchsorted(jnp.sort(jnp.concatenate(largest)[:count]), own.threshold)
-    p_values = ((1 + x).astype(own.values.dtype) / (1 + count) for x in (reached, beyond))
+    t, dof = lax.stop_gradient((own.statistic[..., None], basis.dof[..., None]))
+    log_p = tails.log_f_tail(options, t * t, jnp.ones_like(dof), dof)
+    least = jnp.exp(on_one_side(side, t, log_p) if side else log_p)[..., 0]
+    least = jnp.where(basis.is_crowded, least, 0)
+    shares = ((1 + x).astype(t.dtype) / (1 + count) for x in (reached, beyond))
+    p_values = (jnp.maximum(share, least) for share in shares)
     values = (blanked(x, own.status == Status.CONVERGED.value) for x in (own.statistic, *p_values))
     return PermutationTest(*values, own.status)  # type: ignore[call-arg]
