@@ -100,6 +100,17 @@ def test_the_order_within_an_instant_does_not_matter(option):
     assert (found.x.groupby(daily.when).nunique() <= 1).all()
 
 
+@pytest.mark.parametrize("option", [{"window": 20}, {"halflife": 9}], ids=str)
+@pytest.mark.parametrize("matrix", ["cov", "precision"])
+def test_windows_under_a_priors_matrix_have_the_tests_of_its_scale(matrix, option):
+    found, wanted = (
+        tables.posterior(SHUFFLED, "y", "x", prior, min_rows=5, **option, **SERIES)
+        for prior in (jm.Gaussian(**{matrix: np.eye(1)}), jm.Gaussian())
+    )
+    names = ["x", "x_std", "x_p_value", "intercept_std", "dof", "noise_scale", "rmse", "r2"]
+    assert_allclose(found[names], wanted[names], 1e-6, 1e-9)
+
+
 def test_rolling_betas_with_newey_west_errors():
     rows = SHUFFLED.dropna()
     found = tables.posterior(rows, "y", "x", FLAT, window=30, errors=jm.Sandwich(lags=3), **SERIES)

@@ -78,6 +78,8 @@ def serve(problem: Problem, options: Options, kernel: str | None = None, **setti
         return False
     if kernel is None:
         kernel, settings = _kernel_for(problem), _fit_settings(problem)
+    elif problem.penalty.has_matrix:  # which only the fits' kernels read
+        return False
     reason = _model_obstacle(problem, options) or _obstacle(
         kernel, problem.X, batch_shape(problem, problem.rank), options
     )

@@ -106,6 +106,9 @@ class Tuned(Result):
     def _details(self) -> list[str]:
         return [f"Optima at the edge of the search: {gathered(self.at_edge).sum()}."]
 
+    def _listing(self) -> list[str]:
+        return self.fit._listing()
+
     def __repr__(self) -> str:
         if not (_has_values(self.status) and _has_values(self.at_edge)):
             return f"Tuned(score={self.score!r}, status={self.status!r})"

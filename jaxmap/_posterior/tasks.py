@@ -214,9 +214,7 @@ def _by_kernel(
 def _solvers(problem: Problem[History], options: Options) -> list[Solver]:
     n, p = problem.X.shape[-2:]
     plain = problem.extra.design is None and problem.correlation is None and p <= n
-    quick = (
-        plain and not problem.penalty.has_matrix and kernels.serve(problem, options, "Posterior")
-    )
+    quick = plain and kernels.serve(problem, options, "Posterior")
     return [*kernels.in_turns(_by_kernel, options) * quick, staged(_stages, wide=True)]
 
 

@@ -19,13 +19,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmap._data.equivalent_rows import EquivalentRows, equivalent_rows
-from jaxmap._data.rows import kept_shares
+from jaxmap._data.rows import centre, kept_shares
 from jaxmap._data.summary import Sums, decayed, emptied, merge, of_block, of_rows
 from jaxmap._data.unsettled import Unsettled, centred_rows, unsettled
 from jaxmap._linalg import lapack
 from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.pairs import Pair
-from jaxmap._linalg.products import roundoff
+from jaxmap._linalg.products import dot, roundoff
 from jaxmap._model import combinations
 from jaxmap._model.arrays import as_array, whole_number
 from jaxmap._model.fields import ROWS, arguments_of, with_values
@@ -182,7 +182,8 @@ def _by_rows(read: Callable, windows: Windows, call: Call) -> list[Stage]:
         result = (one := with_values(arguments[0], own | {"sample_weight": weights})).answer()
         rows = centred_rows(own["X"], weights, call.options.fit_intercept)
         flat = _unsettled(one, result.status, *rows, *[roundoff(own["X"])] * 2)
-        return Mapped(read(result), flat, count)
+        scores = None if needs_rows(call) else _scores_of_rows(one, result)
+        return Mapped(read(result), flat, count, scores)
 
     starts = lax.broadcast_to_rank(jnp.arange(max(n, 1), dtype=jnp.int32) + 1, rank)
     rest = with_values(call, dict.fromkeys(given))
@@ -231,11 +232,23 @@ def _of_segment(windows: Windows, segment: int, data: Data) -> tuple[Sums, Array
     return sums._replace(y=enough), count
 
 
-def _scores(sums: Sums, rows: EquivalentRows, result: Any) -> Array:
+def _scores(misfit: Array, spread: Array, total: Array) -> Array:
+    explained = jnp.where(spread > 0, 1 - ratio(misfit, spread), 1 - jnp.sign(misfit))
+    return lax.stop_gradient(jnp.stack([jnp.sqrt(misfit / total), explained], -1))
+
+
+def _scores_of_rows(call: Call, result: Any) -> Array:
+    data, weights = call.data, call.data.sample_weight
+    y = jnp.where(weights != 0, data.y - (0 if data.offset is None else data.offset), 0)
+    fitted = jnp.where(weights != 0, dot(data.X, result._estimates()[1]) + result.intercept, 0)
+    spread = jnp.sum(centre(y, weights, True)[0] ** 2)
+    return _scores(dot(weights, (y - fitted) ** 2), spread, weights.sum())
+
+
+def _scores_of_sums(sums: Sums, rows: EquivalentRows, result: Any) -> Array:
     misfit = jnp.sum((rows.y - jnp.sum(rows.X * result._estimates()[1][:, None], -1)) ** 2, -1)
     spread = sums.yy.value[:, 0, 0] * sums.y.size[:, 0] ** 2
-    explained = jnp.where(spread > 0, 1 - ratio(misfit, spread), 1 - jnp.sign(misfit))
-    return lax.stop_gradient(jnp.stack([jnp.sqrt(misfit / sums.total.value[:, 0]), explained], -1))
+    return _scores(misfit, spread, sums.total.value[:, 0])
 
 
 def _by_sums(read: Callable, windows: Windows, call: Call) -> list[Stage]:
@@ -259,7 +272,7 @@ def _by_sums(read: Callable, windows: Windows, call: Call) -> list[Stage]:
         mean = (sums.x.anchor + sums.x.offset.high) * float(call.options.fit_intercept)
         error = jnp.sqrt(rows.rounding[..., 0]).astype(mean.dtype)
         flat = jax.vmap(partial(_unsettled, call))(result.status, rows.X, mean, error)
-        return Mapped(read(result), flat, count, _scores(sums, rows, result))
+        return Mapped(read(result), flat, count, _scores_of_sums(sums, rows, result))
 
     starts = lax.broadcast_to_rank(jnp.arange(segments, dtype=jnp.int32) * segment, rank)
     rest = replace(call, data=None)  # type: ignore[arg-type]
