@@ -18,7 +18,6 @@ from benchmarks.workloads import WORKLOADS, Problem, Workload
 SHARED = WORKLOADS["gauss-shared"]
 SEPARATE = Workload("laplace", "separate", 1000, 100, 20, correlation=0.5)
 TRIALS = Workload("laplace", "separate", 64, 200, 50, correlation=0.5)
-GENES = Workload("laplace", "separate", 1, 70, 4088, correlation=0.5)
 RIDGE_SCALES = np.geomspace(0.01, 10, 20)
 LASSO_POINTS, FOLDS, PATH_POINTS = 30, 5, 50
 # The references are searches too, in float64 at a tight tolerance, and so are slow.
@@ -98,8 +97,8 @@ def evidence(tiny: bool) -> Job:
     )
 
 
-def cross_validation(workload: Workload, tiny: bool) -> Job:
-    title, X, y = _draw(workload, tiny)
+def cross_validation(tiny: bool) -> Job:
+    title, X, y = _draw(SEPARATE, tiny)
     n = y.shape[-1]
     largest = np.abs(np.einsum("bn,bnp->bp", y, X)).max(-1, keepdims=True) / n
     alphas = largest * np.geomspace(1, 1e-3, LASSO_POINTS, dtype=np.float32)
@@ -209,8 +208,7 @@ def path(family: str, n: int, p: int, tiny: bool) -> Job:
 JOBS = {
     "tune-loo": leave_one_out,
     "tune-evidence": evidence,
-    "tune-cv": partial(cross_validation, SEPARATE),
-    "tune-cv-wide": partial(cross_validation, GENES),
+    "tune-cv": cross_validation,
     "tune-logistic": logistic_cross_validation,
     "lasso-path": partial(path, "gaussian", 300, 3000),
     "lasso-path-square": partial(path, "gaussian", 1000, 1000),
