@@ -79,7 +79,7 @@ def kinship(tiny: bool) -> Job:
     """One trait and one kinship matrix, with a model for each marker."""
     (count, n), rng = (16, 60) if tiny else (10_000, 1400), np.random.default_rng(0)
     markers = rng.binomial(2, rng.uniform(0.1, 0.9, (count, 40))[:, np.arange(n) % 40]).astype("f4")
-    centred = markers - markers.mean(1, keepdims=True)
+    centred = markers - markers.mean(1, float, keepdims=True)
     cov = centred.T @ centred / count
     y = (rng.normal(size=count) @ centred / count**0.5 + rng.normal(size=n)).astype("f4")
 
@@ -89,13 +89,13 @@ def kinship(tiny: bool) -> Job:
         return test.statistic, test.p_value
 
     def statistic(k: int) -> float:
-        found = with_effect(np.c_[markers[k], np.ones(n)], y, np.ones(n), cov + 1e-7 * np.eye(n))
+        found = with_effect(np.c_[markers[k], np.ones(n)], y, np.ones(n), cov)
         return found.coef[0] / found.cov[0, 0] ** 0.5
 
     return Job(
         f"a kinship scan, {count:,} × {n:,} × 2",
         each={"X": markers[..., None]},
-        shared={"y": y, "cov": cov},
+        shared={"y": y, "cov": cov.astype("f4")},
         ours=ours(with_jaxmap, lambda found: np.asarray(found[0])),
         peers=[],
         check=matches(statistic, floor=1, sample=2),
