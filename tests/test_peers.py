@@ -1,4 +1,4 @@
-"""What meets other tools: the solvers for benchopt, the peers in R, and glmnet's translation."""
+"""What meets other tools: the solvers for benchopt, the peers in R, and the translations."""
 
 import os
 import shutil
@@ -70,6 +70,36 @@ def test_benchopt_runs_the_solver(kind, peer, tmp_path):
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path)})
     errors = pd.read_parquet(next(tmp_path.glob("outputs/*.parquet"))).objective_value
     assert len(errors) == 2 and errors.max() < 1e-9
+
+
+FLAT = jm.Gaussian(scale=np.inf)
+# jaxopt's operator and its argument; the manual's prior for `minimize`; and that for `fit`.
+FROM_JAXOPT = [
+    ("prox_lasso", 0.3, jm.Laplace(scale=1 / 0.3), jm.Laplace(scale=1 / (40 * 0.3))),
+    ("prox_non_negative_lasso", 0.3, jm.Laplace(scale=1 / 0.3, positive=True), None),
+    ("prox_ridge", 0.3, jm.Gaussian(scale=0.3**-0.5), jm.Gaussian(scale=(40 * 0.3) ** -0.5)),
+    ("projection_box", (-0.5, 0.25), jm.Bounded(FLAT, -0.5, 0.25), None),
+    ("projection_simplex", 1.0, jm.Bounded(FLAT, lower=0, total=1), None),
+]
+
+
+@pytest.mark.filterwarnings("ignore:JAXopt is no longer:DeprecationWarning")
+@pytest.mark.parametrize("case", FROM_JAXOPT, ids=lambda case: case[0])
+def test_the_manuals_priors_give_jaxopts_answers(case):
+    jaxopt = pytest.importorskip("jaxopt")
+    name, argument, prior, prior_of_fit = case
+    X = np.random.default_rng(0).normal(size=(40, 5)).astype(np.float32)
+    data, init = (X, X @ np.float32([1, -1, 0.5, 0, 0])), np.zeros(5, np.float32)
+    loss = jaxopt.objective.least_squares
+    module = name.split("_")[0]
+    solver = jaxopt.ProximalGradient if module == "prox" else jaxopt.ProjectedGradient
+    operator = getattr(import_module(f"jaxopt.{module}"), name)
+    theirs = solver(loss, operator, tol=1e-6).run(init, argument, data).params
+    ours = jm.minimize(lambda w: loss(w, data), init, prior)
+    assert ours.converged
+    np.testing.assert_allclose(ours.params, theirs, atol=1e-3)
+    if prior_of_fit is not None:
+        np.testing.assert_allclose(jm.fit(*data, prior_of_fit).coef, theirs, atol=1e-3)
 
 
 def in_r(call):
