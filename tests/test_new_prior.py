@@ -55,6 +55,35 @@ class Box(jm.Laplace):
         return jnp.clip(params, self.loc - self.width, self.loc + self.width)
 
 
+BASIS = np.linalg.qr(np.random.default_rng(1).normal(size=(6, 6)))[0]
+
+
+@dataclass(frozen=True)
+class Rotated(Prior):
+    """The lasso in another basis, which is orthogonal only to float32's rounding."""
+
+    scale: Any
+
+    def neg_log_density(self, coef):
+        return jnp.sum(jnp.abs(jnp.float32(BASIS) @ coef) / self.scale)
+
+    def prox(self, params, step_size):
+        turned, cut = jnp.float32(BASIS) @ params, step_size / self.scale
+        return (turned - jnp.clip(turned, -cut, cut)) @ jnp.float32(BASIS)
+
+
+@pytest.mark.filterwarnings("ignore::jaxmap.ConvergenceWarning")
+def test_a_prox_with_float32_constants_is_valid_and_their_rounding_is_counted():
+    rng = np.random.default_rng(2)
+    spectra = np.geomspace(1, [1, 3, 1e3], 6).T
+    X = np.float32(rng.normal(size=(3, 30, 6)) * spectra[:, None] @ BASIS)
+    y = np.float32(rng.normal(size=(3, 30)))
+    fit, exact = jm.fit(X, y, Rotated(1e6)), np.linalg.pinv(np.float64(X)) @ y[..., None]
+    errors = norm(fit.coef - exact[..., 0], axis=1) / norm(exact, axis=(1, 2))
+    assert fit.converged.tolist() == [True, True, False]
+    assert errors[:2].max() < 1e-4 < errors[2] < 1
+
+
 def fit_pairs(X=X, y=y, weights=WEIGHTS, noise=0.8, loc=0.05, scale=0.04, **options):
     model = {"noise_scale": noise, "sample_weight": weights, "fit_intercept": True}
     return jm.fit(X, y, Pairs(loc, scale), **model, **options)

@@ -15,8 +15,9 @@ from jax import Array, lax
 from jaxmap._data.certify import optimality_of, solution
 from jaxmap._data.problem import Options, Problem, Solution, Target
 from jaxmap._linalg import lapack
+from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import dot, norm, roundoff
-from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO
+from jaxmap._model.accuracy import ACCEPTED_ERROR, NEAR_ZERO, promised_error
 from jaxmap._model.priors.base import Opaque, Prior
 from jaxmap._model.priors.group_laplace import Grouping
 from jaxmap._model.priors.penalty import Penalty
@@ -76,6 +77,13 @@ class ProximalMap(NamedTuple):
         """`T(w) - w`, in units of `unit`."""
         return (self.apply(w) - w) / self.unit
 
+    def drift(self, w: Array) -> Array:
+        """How far a vanishing step of the prox moves one of its own results, in units of `unit`.
+
+        That is mere rounding, unless the prox holds constants that have fewer digits than w.
+        """
+        return (self.prior.prox(w, self.step_size * roundoff(w)) - w) / self.unit
+
     def jacobian(self, w: Array) -> Array:
         """The Jacobian of `-misfit`, in the same units."""
         of_prox = jax.jacfwd(self.prior.prox)(w - self.step_size * self.gradient(w), self.step_size)
@@ -106,6 +114,10 @@ def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
     loc, y_length = data.response.loc, norm(data.y) / data.penalty.noise
     size, shares = y_length + norm(loc / mapping.unit), mapping.step_size / mapping.unit**2
     limit = _MOST_STEPS if target.max_steps is None else target.max_steps
+    allowed, is_own = (
+        least_squares.allowed_error(size, ACCEPTED_ERROR / 10),
+        isinstance(penalty.other, Opaque),
+    )
 
     def review(w: Array, steps: Array, _: Review) -> Review:
         misfit = mapping.misfit(w)
@@ -116,6 +128,8 @@ def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
         optimality = optimality_of(misfit / shares, size)
         settled = (norm(newton) <= unseen) & jnp.isfinite(unseen) | (norm(misfit) <= norm(rounding))
         settled |= (target.tol is not None) & target.accepts(optimality)
+        if is_own and w.dtype == "f8":  # float32 constants are held to float32's promise
+            unseen += norm(dot(inverse, mapping.drift(w))) * allowed / promised_error("f4")
         error = (norm(newton) + unseen) / jnp.maximum(norm(scaled), NEAR_ZERO * y_length)
         leap, goes_on = mapping.apply(w + mapping.unit * newton), ~settled & (steps < limit)
         better = goes_on & (norm(mapping.misfit(leap)) < norm(misfit))
@@ -132,14 +146,14 @@ def _solve(prepared: Prepared, arguments: tuple[Penalty, Target]) -> Solution:
     (coef, _, _, (settled, error, optimality)), steps = descend(
         mapping.gradient, prox, mapping.step_size, review, first, _STEPS_PER_ROUND, limit
     )
-    allowed = least_squares.allowed_error(coef, ACCEPTED_ERROR / 10)
     accurate = (error <= allowed) | (optimality == 0) & (size == 0)
     trusted = settled & (accurate if target.tol is None else target.accepts(optimality))
     trusted &= data.in_range(data.gram) & data.in_range(mapping.hessian)
     failure = jnp.where(settled, Status.ILL_CONDITIONED.value, Status.MAX_STEPS.value)
-    if isinstance(penalty.other, Opaque):
+    if is_own:
         shifted = coef - mapping.step_size * mapping.gradient(coef)
-        valid &= is_its_prox(mapping.prior._energy, prox, shifted, mapping.step_size)
+        blur = jnp.fmin(ratio(norm(mapping.drift(coef) * mapping.unit), norm(coef)), roundoff("f4"))
+        valid &= is_its_prox(mapping.prior._energy, prox, shifted, mapping.step_size, blur)
         coef = jnp.where(valid, coef, jnp.nan)
     status = status_of(trusted, valid, failure)
     return solution(coef, data.response.intercept(coef), status, steps, optimality)

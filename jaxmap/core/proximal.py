@@ -146,15 +146,20 @@ def descend(
 
 
 def is_its_prox(
-    energy: Callable[[Array], Array], prox: Callable[[Array, Any], Array], z: Array, step: Array
+    energy: Callable[[Array], Array],
+    prox: Callable[[Array, Any], Array],
+    z: Array,
+    step: Array,
+    blur: Array | float = 0,
 ) -> Array:
     """Whether `w = prox(z, step)` seems to minimise a convex `energy(w) + ‖w - z‖² / (2 step)`.
 
     Then the energy lies above its tangent at w, whose slope is `(z - w) / step`. That is tried at
     points near w and far from it, on the prox's own path, and among w's nonzero entries.
+    `blur` is the prox's own relative error, if that is more than a rounding.
     """
-    z, step = lax.stop_gradient((z, step))
-    w, u = prox(z, step), roundoff(z)
+    z, step, blur = lax.stop_gradient((z, step, blur))
+    w, u = prox(z, step), jnp.maximum(roundoff(z), blur).astype(z.dtype)
     shares = jnp.asarray(_SHARES, z.dtype)
     lines = jnp.stack([w, w * probe(w), z - w])
     points = w + jnp.concatenate([shares, -shares])[:, None, None] * lines[None]
