@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmap._linalg.cholesky import probe
+from jaxmap._linalg.elementwise import ratio
 from jaxmap._linalg.products import roundoff
 from jaxmap._runtime.control import fori_loop, select, when, while_loop
 
@@ -162,25 +163,22 @@ def is_its_prox(
     w, u = prox(z, step), jnp.maximum(roundoff(z), blur).astype(z.dtype)
     shares = jnp.asarray(_SHARES, z.dtype)
     lines = jnp.stack([w, w * probe(w), z - w])
-    points = w + jnp.concatenate([shares, -shares])[:, None, None] * lines[None]
+    moves = jnp.concatenate([shares, -shares])[:, None, None] * lines[None]
+    points = w[None] + moves.reshape(-1, len(w))
+    # A density allows an equality some tolerance, so a point that is barely outside is put inside.
+    inside = jax.vmap(lambda point: prox(point, step * u))(points)
+    is_near = jnp.abs(inside - points).max(1, keepdims=True) <= _SLACK * jnp.abs(w).max()
     on_path = jax.vmap(lambda share: prox(z, step * share))(jnp.concatenate([shares, 1 / shares]))
-    # Rounding may have put w just outside a constraint.
-    points = jnp.concatenate(
-        [(w * (1 - 8 * u))[None], w[None], points.reshape(-1, len(w)), on_path]
-    )
+    # Rounding may have put w just outside a constraint. Inside lies toward 0, or away from z.
+    nudge = _ROUNDINGS * u * jnp.maximum(jnp.abs(z), jnp.abs(w)).max()
+    beside = [w - nudge * ratio(x, jnp.abs(x).max()) for x in (w, z - w)]
+    points = jnp.vstack([w, *beside, jnp.where(is_near, inside, points), on_path])
     energies = lax.map(energy, points)
-    own, rises = (
-        jnp.where(jnp.isfinite(energies[1]), energies[1], energies[0]),
-        (points - w[None]) * ((z - w) / step)[None],
-    )
-    unseen = (
-        jnp.abs(energies)
-        + jnp.abs(own)
-        + jnp.sum(
-            (jnp.abs(points) + jnp.abs(w)[None]) * ((jnp.abs(z - w) + u * jnp.abs(z)) / step)[None],
-            1,
-        )
-    )
-    unseen += jnp.sum(jnp.abs(points - w[None]) * (jnp.abs(z) / step)[None], 1)
+    own = energies[jnp.argmax(jnp.isfinite(energies[:3]))]
+    rises = (points - w[None]) * ((z - w) / step)[None]
+    pull = (jnp.abs(z - w) + u * jnp.abs(z)) / step
+    terms = (jnp.abs(points) + (jnp.abs(w) + jnp.abs(z))[None]) * pull[None]
+    terms += jnp.abs(points - w[None]) * (jnp.abs(z) / step)[None]
+    unseen = jnp.abs(energies) + jnp.abs(own) + terms.sum(1)
     slack = _ROUNDINGS * u * unseen + _SLACK * jnp.abs(rises).sum(1)
     return jnp.isfinite(own) & ~(energies - own < rises.sum(1) - slack).any()
